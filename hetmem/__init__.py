@@ -1,0 +1,1 @@
+"""One memory model for every accelerator."""

@@ -1,0 +1,126 @@
+"""The plain records that cross the line between hetmem and a plugin."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from hetmem.backend._dialect import Dialect
+
+DeviceType = Literal["cpu", "integrated_gpu", "discrete_gpu", "other"]
+MemoryKind = Literal["device", "pinned", "host", "shared"]
+Parameter = Literal["global", "constant", "local", "value"]
+Triple = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the driver allows. All are bytes, but for `group_size`, which counts work-items."""
+
+    memory: int
+    max_allocation: int
+    constant_memory: int
+    local_memory: int
+    group_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceInfo:
+    """What a device is, and what it can do."""
+
+    name: str
+    type: DeviceType
+    driver: str
+    """The driver's name and version. With `name`, it keys cached kernels and profiles."""
+    limits: Limits
+    dialect: Dialect | None
+    """The C dialect in which kernels arrive, or None to get them as Python callables."""
+    languages: frozenset[str] = frozenset()
+    """The `NativeKernel` languages that `compile` accepts."""
+    kinds: frozenset[MemoryKind] = frozenset({"device"})
+    """What `allocate` offers. `pinned` is host memory that is quick to copy but that kernels
+    cannot use; kernels use `host` and `shared` in place, with no copy hidden in the driver."""
+    shares_host_memory: bool = False
+    """Whether `Device.share` works."""
+    copies_rectangles: bool = False
+    """Whether `Stream.copy_rectangle` works."""
+    doubles: bool = True
+    """Whether kernels may use float64."""
+    alignment: int = 1
+    """The offset of a `Span` that is a kernel argument is a multiple of this."""
+    max_groups: Triple = (2**31 - 1, 2**31 - 1, 2**31 - 1)
+    """The most work-groups in one launch, fastest axis first."""
+    max_group: Triple | None = None
+    """The widest work-group on each axis, if that is less than `limits.group_size`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """One block that a device can reach, aligned to 64 bytes or more if `allocate` made it."""
+
+    handle: Any
+    """The plugin's own object. hetmem never looks at it."""
+    nbytes: int
+    address: int | None = None
+    """Where the CPU sees the first byte. None for `device` memory."""
+
+
+class Span(NamedTuple):
+    """A position in a block, in bytes."""
+
+    memory: Memory
+    offset: int = 0
+
+
+class LocalBytes(NamedTuple):
+    """A kernel argument that asks for this much local memory in each work-group."""
+
+    nbytes: int
+
+
+Location = Span | int
+"""One end of a copy: a position in a block, or the address of any host memory."""
+
+Argument = Span | LocalBytes | bytes
+"""A kernel argument: a pointer, local memory, or the bytes of a value."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """A kernel to compile."""
+
+    name: str
+    """The entry point: a C identifier."""
+    language: str
+    """The dialect's language, one of `DeviceInfo.languages`, or "python"."""
+    parameters: tuple[Parameter, ...]
+    """What each argument is: a `Span` (global, constant), `LocalBytes` or `bytes` (value)."""
+    text: str | bytes = ""
+    """The code: text, or bytes for a binary language such as SPIR-V."""
+    function: Callable[[Triple, Triple, Sequence[Any]], None] | None = None
+    """For "python": call it with the groups, the group and the arguments, having replaced each
+    `Span` by a uint8 ndarray from that position to the end of its block."""
+    native: bool = False
+    """True for the user's own code. Otherwise arithmetic must be exact: build with no fused
+    multiply-add, and with correctly rounded division and square root where the device has them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceArray:
+    """A strided array in a block, as it is imported from or exported to another library."""
+
+    start: Span
+    """The element whose indices are all zero."""
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes."""
+    dtype: np.dtype[Any]
+    readonly: bool = False
+    owner: object = None
+    """What keeps the memory alive. Whoever holds the array must hold this."""
+    identity: int = 0
+    """On import, a number for the block's first byte, such that two arrays overlap just when
+    their numbered bytes do. A device pointer will do."""
