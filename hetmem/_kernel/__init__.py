@@ -1,0 +1,1 @@
+"""The kernel compiler: Python source, typed IR, analysis, C and the interpreter."""
