@@ -9,7 +9,11 @@ from hetmem._errors import (
 )
 from hetmem.backend._device import Device, Fence, Program, Stream
 from hetmem.backend._dialect import CUDA_C, OPENCL_C, Dialect
+from hetmem.backend._dlpack import array_at, from_dlpack, to_dlpack
+from hetmem.backend._fork import abandon_after_fork
 from hetmem.backend._hook import INTERFACE_VERSION, Backend, hookimpl
+from hetmem.backend._host import host_bytes
+from hetmem.backend._icd import expose_intel_runtime, opencl_loader_faults
 from hetmem.backend._records import (
     Argument,
     DeviceArray,
@@ -23,6 +27,7 @@ from hetmem.backend._records import (
     Span,
     Triple,
 )
+from hetmem.backend._worker import WorkerStream
 
 __all__ = [
     "CUDA_C",
@@ -50,5 +55,13 @@ __all__ = [
     "Stream",
     "Triple",
     "UnsupportedError",
+    "WorkerStream",
+    "abandon_after_fork",
+    "array_at",
+    "expose_intel_runtime",
+    "from_dlpack",
     "hookimpl",
+    "host_bytes",
+    "opencl_loader_faults",
+    "to_dlpack",
 ]

@@ -1,0 +1,29 @@
+"""Keeping a forked child's finalisers away from its parent's driver."""
+
+from __future__ import annotations
+
+import os
+import weakref
+
+_holders: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+def abandon_after_fork(holder: object) -> None:
+    """Never finalise `holder`, or what it holds, in a forked child.
+
+    A driver's threads do not survive a fork, so even releasing a handle there can hang.
+    `holder` is hashable and can be weakly referenced; this process collects it as usual.
+    """
+    _holders.add(holder)
+
+
+def _abandon() -> None:
+    if _holders:
+        import ctypes
+
+        # A reference that nobody owns outlasts even the clearing of modules at exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_holders)))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon)
