@@ -7,8 +7,145 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
+    """How one C-family language spells what a kernel needs. The defaults are those of GCC's C.
+
+    The source defines one function, `Source.name`, which runs one work-item. It takes a pointer
+    for each "global", "constant" and "local" entry of `Source.parameters`, and last a struct by
+    value, whose type is named `hm_values`. All of a group's local memory is that one "local"
+    block, which must be aligned to 8 bytes. Every name that hetmem makes up starts with `hm_` or
+    holds a digit.
+
+    The language must have C99's expressions, statements, structs, unions and math functions,
+    with little-endian 8-, 16- and 32-bit `char`, `short` and `int`.
+    """
+
     language: str
+    """What `Source.language` will say."""
+    global_id: tuple[str, str, str]
+    """`group_id * group size + local_id` for each axis, fastest first. It is below 2**31."""
+    group_id: tuple[str, str, str]
+    local_id: tuple[str, str, str]
+    barrier: str
+    """An expression that waits for the work-group, and orders local and global memory."""
+
+    prelude: str = "#include <math.h>"
+    """The start of every source.
+
+    It may define macros that replace hetmem's portable code with the device's instructions:
+    `hm_atomic_OP_SPACE_DTYPE(pointer, value)`, as in `hm_atomic_add_global_float32`, which gives
+    the old value; and `hm_float16_to_float32(bits)` and `hm_float32_to_float16(value)`.
+    """
+    kernel: str = "void"
+    """What stands before the entry point's name."""
+    fixed_group: str = ""
+    """What follows `kernel` if the group is known. `{x}`, `{y}`, `{z}` and `{size}` are filled."""
+    function: str = "static inline"
+    """What stands before a helper function's return type."""
+    int64: str = "long long"
+    restrict: str = "__restrict__"
+    float_suffix: str = "f"
+    """What turns `sin` into the function for float32."""
+    compare_exchange: tuple[str, str] = ("__sync_val_compare_and_swap",) * 2
+    """Atomic functions of (pointer, expected, new) that give the old value: for unsigned
+    integers of 32 bits, and of 64."""
+
+    global_space: str = ""
+    """The qualifier of a pointer to global memory."""
+    constant_space: str = ""
+    local_space: str = ""
+    local_block: str | None = None
+    """If local memory is not passed as a pointer: a declaration of it as the array `{name}`.
+    The function then has no parameter for the "local" entry."""
+    constant_block: str | None = None
+    """If constant memory is not read through its pointer: a declaration of the array `{name}`, of
+    `{size}` bytes. For entry k of `Source.parameters` the name is `hm_constant_k`, and the plugin
+    fills the array from the start of that argument before each launch."""
 
 
-OPENCL_C = Dialect(language="opencl-c")
-CUDA_C = Dialect(language="cuda-c")
+def _atomics(operation: str, dtypes: str, function: str) -> str:
+    return "".join(
+        f"#define hm_atomic_{operation}_{space}_{dtype} {function}\n"
+        for space in ("global", "local")
+        for dtype in dtypes.split()
+    )
+
+
+# OpenCL 1.2 has no atomic addition of floats, and a loop of exchanges crawls on a large GPU.
+_OPENCL_PRELUDE = """\
+#pragma OPENCL FP_CONTRACT OFF
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+#ifdef cl_khr_int64_base_atomics
+#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
+#endif
+#ifdef __NV_CL_C_VERSION
+static inline float hm_nvidia_add(__global float *p, float v) {
+    float old;
+    asm volatile("atom.global.add.f32 %0, [%1], %2;" : "=f"(old) : "l"(p), "f"(v) : "memory");
+    return old;
+}
+#define hm_atomic_add_global_float32 hm_nvidia_add
+#endif
+"""
+
+OPENCL_C = Dialect(
+    language="opencl-c",
+    global_id=("get_global_id(0)", "get_global_id(1)", "get_global_id(2)"),
+    group_id=("get_group_id(0)", "get_group_id(1)", "get_group_id(2)"),
+    local_id=("get_local_id(0)", "get_local_id(1)", "get_local_id(2)"),
+    barrier="barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)",
+    prelude=_OPENCL_PRELUDE
+    + _atomics("add", "int32 uint32", "atomic_add")
+    + _atomics("min", "int32 uint32", "atomic_min")
+    + _atomics("max", "int32 uint32", "atomic_max")
+    + _atomics("add", "int64 uint64", "atom_add"),
+    kernel="__kernel void",
+    fixed_group="__attribute__((reqd_work_group_size({x}, {y}, {z})))",
+    int64="long",
+    restrict="restrict",
+    float_suffix="",
+    compare_exchange=("atomic_cmpxchg", "atom_cmpxchg"),
+    global_space="__global",
+    constant_space="__constant",
+    local_space="__local",
+)
+
+_CUDA_PRELUDE = """\
+static __device__ inline float hm_widen(unsigned short h) {
+    float f;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(h));
+    return f;
+}
+static __device__ inline unsigned short hm_shorten(float f) {
+    unsigned short h;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f));
+    return h;
+}
+#define hm_float16_to_float32 hm_widen
+#define hm_float32_to_float16 hm_shorten
+#define hm_add_signed(p, v) (long long)atomicAdd((unsigned long long *)(p), (unsigned long long)(v))
+"""
+
+CUDA_C = Dialect(
+    language="cuda-c",
+    global_id=(
+        "(blockIdx.x * blockDim.x + threadIdx.x)",
+        "(blockIdx.y * blockDim.y + threadIdx.y)",
+        "(blockIdx.z * blockDim.z + threadIdx.z)",
+    ),
+    group_id=("blockIdx.x", "blockIdx.y", "blockIdx.z"),
+    local_id=("threadIdx.x", "threadIdx.y", "threadIdx.z"),
+    barrier="__syncthreads()",
+    prelude=_CUDA_PRELUDE
+    + _atomics("add", "int32 uint32 uint64 float32 float64", "atomicAdd")
+    + _atomics("add", "int64", "hm_add_signed")
+    + _atomics("min", "int32 uint32 int64 uint64", "atomicMin")
+    + _atomics("max", "int32 uint32 int64 uint64", "atomicMax"),
+    kernel='extern "C" __global__ void',
+    fixed_group="__launch_bounds__({size})",
+    function="static __device__ inline",
+    compare_exchange=("atomicCAS", "atomicCAS"),
+    local_block="extern __shared__ __align__(16) unsigned char {name}[];",
+    constant_block='extern "C" {{ __constant__ __align__(16) unsigned char {name}[{size}]; }}',
+)
