@@ -75,6 +75,8 @@ class Usage:
     """Element loads and stores over the whole launch, or None if that depends on the data."""
     sequential: bool
     """Whether neighbouring items touch the same element, or neighbours along the last axis."""
+    wraps: bool = True
+    """With a halo: False if no access needs the `mod`, as under a guard or a clamp."""
 
 
 @dataclass(frozen=True)
