@@ -1,0 +1,106 @@
+"""Blocks of OpenCL memory, and the test of whether a driver really uses host memory in place."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import pyopencl as cl
+
+from hetmem.backend import Memory, abandon_after_fork, host_bytes
+
+_FLAGS = cl.mem_flags
+PROBE_BYTES = 128
+
+
+class Block:
+    """The handle of a `Memory`."""
+
+    def __init__(
+        self,
+        buffer: Any,
+        *,
+        backing: object = None,
+        release: Callable[[], object] | None = None,
+        staging: bool = False,
+    ) -> None:
+        self.buffer = buffer
+        self.backing = backing
+        self.staging = staging
+        """Whether it stays mapped. The device may not use it then, so copies use its address."""
+        self._release = release
+        self._parts: WeakValueDictionary[int, Block] = WeakValueDictionary()
+        abandon_after_fork(self)
+
+    def part(self, offset: int) -> Block:
+        """The block from `offset` on. It is freed with this one, if it lasts that long."""
+        if not offset:
+            return self
+        part = Block(self.buffer.get_sub_region(offset, self.buffer.size - offset))
+        self._parts[id(part)] = part
+        return part
+
+    def free(self) -> None:
+        for part in list(self._parts.values()):
+            part.free()
+        if self._release is not None:
+            self._release()
+        # The buffer goes before the memory under it.
+        self.buffer = None
+        self.backing = self._release = None
+
+
+def device_memory(context: Any, nbytes: int) -> Memory:
+    return Memory(Block(cl.Buffer(context, _FLAGS.READ_WRITE, nbytes)), nbytes)
+
+
+def pinned_memory(queue: Any, nbytes: int) -> Memory:
+    buffer = cl.Buffer(queue.context, _FLAGS.READ_WRITE | _FLAGS.ALLOC_HOST_PTR, nbytes)
+    mapped, _ = cl.enqueue_map_buffer(
+        queue, buffer, cl.map_flags.WRITE_INVALIDATE_REGION, 0, (nbytes,), np.uint8
+    )
+    block = Block(
+        buffer, backing=mapped, release=lambda: mapped.base.release(queue).wait(), staging=True
+    )
+    return Memory(block, nbytes, mapped.ctypes.data)
+
+
+def wrapped_memory(context: Any, address: int, nbytes: int, backing: object = None) -> Memory:
+    """A buffer over host memory."""
+    # Never READ_ONLY: Intel's GPU driver takes that as leave to copy pages that it cannot pin.
+    flags = _FLAGS.READ_WRITE | _FLAGS.USE_HOST_PTR
+    buffer = cl.Buffer(context, flags, hostbuf=host_bytes(address, nbytes))
+    return Memory(Block(buffer, backing=backing), nbytes, address)
+
+
+def aligned_memory(context: Any, nbytes: int, skew: int = 0) -> Memory:
+    """New host memory that starts `skew` bytes into a page."""
+    pages = np.empty(nbytes + skew + mmap.PAGESIZE, np.uint8)
+    address = pages.ctypes.data + -pages.ctypes.data % mmap.PAGESIZE + skew
+    return wrapped_memory(context, address, nbytes, pages)
+
+
+def svm_memory(context: Any, nbytes: int) -> Memory:
+    """Fine-grain SVM. A buffer made over it has it for storage, so all blocks are used alike."""
+    flags = cl.svm_mem_flags.READ_WRITE | cl.svm_mem_flags.SVM_FINE_GRAIN_BUFFER
+    # Drivers refuse an alignment as large as a page, so the block is aligned inside the allocation.
+    svm = cl.SVMAllocation(context, nbytes + mmap.PAGESIZE, 0, flags)
+    return wrapped_memory(context, svm.svm_ptr + -svm.svm_ptr % mmap.PAGESIZE, nbytes, svm)
+
+
+def is_in_place(address: int, repeat: Callable[[], object]) -> bool:
+    """Whether the host and the device see each other's writes at `address`, with no mapping.
+
+    `repeat` has the device copy the first half of PROBE_BYTES there to the second half, and waits.
+    """
+    first, second = host_bytes(address, PROBE_BYTES).reshape(2, -1)
+    # A driver that keeps a copy may fill it at first use, and only a second round shows that.
+    for value in (1, 2):
+        first[:], second[:] = value, 0
+        repeat()
+        if (second != value).any():
+            return False
+    return True

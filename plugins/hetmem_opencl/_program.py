@@ -1,0 +1,139 @@
+"""Building OpenCL kernels, and launching them safely from any thread."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import pyopencl as cl
+
+from hetmem.backend import (
+    Argument,
+    KernelError,
+    LocalBytes,
+    Program,
+    Source,
+    Span,
+    Triple,
+    UnsupportedError,
+    abandon_after_fork,
+)
+from hetmem_opencl._errors import translate
+from hetmem_opencl._memory import Block
+
+_EXACT = "#pragma OPENCL FP_CONTRACT OFF\n#line 1\n"
+
+
+def _options(device: Any, source: Source) -> bytes:
+    # Some compilers print warnings straight to stderr.
+    options = [b"-w"]
+    rounds = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    if rounds and not source.native:
+        options.append(b"-cl-fp32-correctly-rounded-divide-sqrt")
+    return b" ".join(options)
+
+
+def _seal(image: bytes) -> bytes:
+    """Drivers crash on a damaged binary, so each starts with its digest."""
+    return hashlib.sha256(image).digest() + image
+
+
+def _build(context: Any, device: Any, source: Source, binary: bytes | None) -> Any:
+    # `pyopencl.Program.build` would keep a second disk cache, and turn build logs into warnings.
+    options = _options(device, source)
+    if binary and _seal(binary[32:]) == binary:
+        with suppress(cl.Error):
+            program = cl._cl._Program(context, [device], [binary[32:]])
+            program._build(options, [device])
+            return program
+    text = source.text if isinstance(source.text, bytes) else source.text.encode()
+    log = ""
+    try:
+        if source.language == "spirv":
+            program = cl._cl._create_program_with_il(context, text)
+        else:
+            program = cl._cl._Program(context, ("" if source.native else _EXACT) + text.decode())
+        try:
+            program._build(options, [device])
+        except cl.Error:
+            log = program.get_build_info(device, cl.program_build_info.LOG).strip()
+            raise
+    except cl.Error as error:
+        raise KernelError(f"kernel `{source.name}` does not build:\n{log or error}") from None
+    return program
+
+
+class OpenCLProgram(Program):
+    def __init__(self, context: Any, device: Any, source: Source, binary: bytes | None) -> None:
+        self._name = source.name
+        program = _build(context, device, source, binary)
+        try:
+            self._kernel = cl.Kernel(program, source.name)
+            count = self._kernel.num_args
+        except cl.Error:
+            raise KernelError(f"the source has no kernel named `{source.name}`") from None
+        if count != len(source.parameters):
+            raise KernelError(
+                f"kernel `{source.name}` has {count} parameters, "
+                f"and was given {len(source.parameters)} arguments"
+            )
+        ask = cl.kernel_work_group_info
+        self.max_group_size = self._kernel.get_work_group_info(ask.WORK_GROUP_SIZE, device)
+        self._static_local = self._kernel.get_work_group_info(ask.LOCAL_MEM_SIZE, device)
+        self._local_limit = device.local_mem_size
+        with suppress(cl.Error):
+            image = program.get_info(cl.program_info.BINARIES)[0]
+            self.binary = _seal(image) if image else None
+        self._lock = threading.Lock()  # Guards the kernel's arguments, from set to enqueue.
+        self._loaded: object = None  # Stands for the binding whose arguments the kernel has.
+        abandon_after_fork(self)
+
+    def bind(self, groups: Triple, group: Triple, arguments: Sequence[Argument]) -> Any:
+        local = self._static_local + sum(a.nbytes for a in arguments if isinstance(a, LocalBytes))
+        if local > self._local_limit:
+            raise UnsupportedError(
+                f"kernel `{self._name}` needs {local} bytes of local memory, and the device has "
+                f"{self._local_limit}. Use smaller local arrays."
+            )
+        return Launch(self, groups, group, arguments)
+
+    def enqueue(self, queue: Any, launch: Launch) -> Any:
+        kernel = self._kernel
+        with self._lock:
+            if self._loaded is not launch.token:
+                self._loaded = None
+                for position, value in enumerate(launch.values):
+                    try:
+                        kernel.set_arg(position, value.buffer if type(value) is Block else value)
+                    except cl.LogicError as error:
+                        raise KernelError(
+                            f"argument {position} does not suit kernel `{self._name}`: {error}"
+                        ) from None
+                self._loaded = launch.token
+            return cl.enqueue_nd_range_kernel(queue, kernel, launch.items, launch.group)
+
+
+class Launch:
+    """A program with its range and arguments."""
+
+    def __init__(
+        self, program: OpenCLProgram, groups: Triple, group: Triple, arguments: Sequence[Argument]
+    ) -> None:
+        self.program = program
+        self.items = (groups[0] * group[0], groups[1] * group[1], groups[2] * group[2])
+        self.group = group
+        self.token = object()
+        try:
+            self.values = [_value(argument) for argument in arguments]
+        except cl.Error as error:
+            raise translate(error) from None
+
+
+def _value(argument: Argument) -> Any:
+    if isinstance(argument, Span):
+        # The block, not its buffer, so that a binding that is kept does not keep freed memory.
+        return argument.memory.handle.part(argument.offset)
+    return cl.LocalMemory(argument.nbytes) if isinstance(argument, LocalBytes) else argument
