@@ -1,0 +1,117 @@
+"""Works out what one launch of a kernel does with each of its arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import isfinite
+
+from hetmem._kernel import ir
+from hetmem._kernel.affine import Form, Interval, Reach
+from hetmem._kernel.contract import Analysis, Call, Shape, Specialisation, Usage
+from hetmem._kernel.coverage import Region, covers
+from hetmem._kernel.dependence import dependence
+from hetmem._kernel.survey import Access, Given, Survey
+
+# A halo that spans its array says nothing. But a stencil stays one when its array is tiny.
+_WIDEST_STENCIL = 64
+
+
+def analyse(spec: Specialisation, call: Call) -> Analysis:
+    assert isinstance(spec, ir.Program)
+    steering = dependence(spec).steering
+    values = {a: int(ir.convert(spec, a, call.scalars[a.position]).item()) for a in steering}
+    given = Given(
+        extent=tuple((n, n) for n in call.extent),
+        group=call.group,
+        shapes={position: tuple((n, n) for n in shape) for position, shape in call.shapes.items()},
+        scalars={argument: (value, value) for argument, value in values.items()},
+    )
+    survey = Survey(spec, given)
+    usages = {
+        array.position: _usage(survey, array, call.shapes[array.position], call.extent)
+        for array in spec.arrays
+        if array.position is not None and array.space != "local"
+    }
+    depends_on = frozenset(argument.position for argument in steering)
+    return Analysis(usages, _estimate(survey.operations), depends_on)
+
+
+def _estimate(count: float) -> float | None:
+    return count if isfinite(count) else None
+
+
+def _usage(survey: Survey, array: ir.Array, shape: Shape, extent: Shape) -> Usage:
+    accesses = [access for access in survey.accesses if access.element.array is array]
+    stores = [access for access in accesses if access.use == "store"]
+    atomic = any(access.use == "atomic" for access in accesses)
+    reads = atomic or any(access.use == "load" and not access.own for access in accesses)
+    populated = all(extent) and all(shape)
+    halo, wraps = (
+        _halo(survey, accesses, shape[0], extent[0]) if populated and shape else (None, True)
+    )
+    return Usage(
+        reads=reads,
+        writes=atomic or bool(stores),
+        atomic=atomic,
+        overwrites=populated and not reads and _overwritten(survey, stores, array, shape),
+        halo=halo,
+        touches=_estimate(sum(a.path.weight * (1 + (a.use == "atomic")) for a in accesses)),
+        sequential=all(map(_sequential, accesses)),
+        wraps=wraps,
+    )
+
+
+def _overwritten(survey: Survey, stores: Sequence[Access], array: ir.Array, shape: Shape) -> bool:
+    fields: dict[tuple[int, int, Shape, Shape], list[tuple[tuple[Form, ...], list[Region]]]] = {}
+    for store in stores:
+        element = store.element
+        lengths = tuple(inner.length for inner in element.inner)
+        strides = tuple(inner.stride for inner in element.inner)
+        field = element.offset, element.stored.itemsize, lengths, strides
+        fields.setdefault(field, []).append((store.subscripts, store.path.regions))
+
+    written = 0  # one bit for each byte of an element
+    for (offset, size, lengths, strides), made in fields.items():
+        if all(lengths) and covers(made, shape + lengths, survey.integers.symbols):
+            bits = ((1 << size) - 1) << offset
+            for length, stride in zip(lengths, strides, strict=True):
+                row, bits = bits, 0
+                for k in range(length):
+                    bits |= row << (k * stride)
+            written |= bits
+    return bool(written) and written == (1 << array.dtype.itemsize) - 1
+
+
+def _halo(
+    survey: Survey, accesses: Sequence[Access], length: int, items: int
+) -> tuple[Interval | None, bool]:
+    """The halo, and whether a row may be reached by going round the array's end."""
+    reaches = [a.path.facts.reach(a.subscripts[0], survey.integers.index) for a in accesses]
+    if not any(reach.follows for reach in reaches):
+        return None, True
+    for reach in reaches:
+        # A fixed row is near the index only under a guard that pins the index, as at an edge.
+        unrelated = not reach.follows and reach.high - reach.low + 1 >= max(items, 2)
+        if unrelated or reach.modulus % length:
+            return None, True
+    wraps = any(reach.modulus for reach in reaches) or any(
+        access.path.facts.bounds(access.subscripts[0])[0] < 0 for access in accesses
+    )
+    low, high = _span([reach.wrapped(length) if reach.modulus else reach for reach in reaches])
+    least, most = _span([reach.wrapped(length) for reach in reaches])
+    if (most - least, abs(least)) < (high - low, abs(low)) and (
+        wraps or high - low > _WIDEST_STENCIL
+    ):
+        low, high, wraps = least, most, True
+    return (low, high) if low <= high < low + max(length - 1, _WIDEST_STENCIL) else None, wraps
+
+
+def _span(reaches: Sequence[Reach]) -> Interval:
+    return min(reach.low for reach in reaches), max(reach.high for reach in reaches)
+
+
+def _sequential(access: Access) -> bool:
+    paces = [
+        access.path.facts.pace(form) for form in access.subscripts[: access.element.array.ndim]
+    ]
+    return all(pace < 1 for pace in paces[:-1]) and all(pace <= 1 for pace in paces[-1:])

@@ -1,0 +1,58 @@
+"""The one struct in which a kernel gets its numbers: its C declaration, and its bytes."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from hetmem._kernel import ir
+from hetmem._kernel.c_numbers import UINT8, Numbers, Text, part_of
+from hetmem._kernel.contract import ArrayLayout, Call
+
+Getter = Callable[[Call, int, int, Mapping[int, ArrayLayout]], Any]
+"""Takes the arguments of `Code.pack`, and gives one number."""
+
+_FORMATS = {"b": "?", "i": "bhiq", "u": "BHIQ", "f": " efd"}
+
+
+class Packer(NamedTuple):
+    layout: struct.Struct
+    getters: tuple[Getter, ...]
+
+
+class Values:
+    """The struct `hm_values`. It holds only the fields that the source asks for."""
+
+    def __init__(self, numbers: Numbers) -> None:
+        self._numbers = numbers
+        self._fields: dict[str, tuple[ir.DType, Getter]] = {}
+
+    def field(self, name: str, dtype: ir.DType, getter: Getter) -> Text:
+        self._fields[name] = dtype, getter
+        return Text(f"hm_v.{name}", dtype)
+
+    def argument(self, argument: ir.Argument) -> Text:
+        position, dtype = argument.position, argument.dtype
+        name = f"scalar_{position}_{dtype.name}"
+        if dtype.kind == "c":
+            parts = (
+                self.field(f"{name}_re", part_of(dtype), lambda c, *_: c.scalars[position].real),
+                self.field(f"{name}_im", part_of(dtype), lambda c, *_: c.scalars[position].imag),
+            )
+            return self._numbers.operation("complex", parts, dtype)
+        value = self.field(name, dtype, lambda call, *_: call.scalars[position])
+        return Text(f"((int){value.code})", dtype) if dtype.kind == "b" else value
+
+    def finish(self) -> tuple[str, Packer]:
+        """The declaration, and what packs it. With larger fields first, none needs padding."""
+        fields = sorted(self._fields.items(), key=lambda field: -field[1][0].itemsize)
+        lines, formats = [], "<"
+        for name, (dtype, _) in fields:
+            lines.append(
+                f"    {self._numbers.type(UINT8 if dtype.kind == 'b' else dtype)} {name};\n"
+            )
+            formats += _FORMATS[dtype.kind][dtype.itemsize.bit_length() - 1]
+        formats += "x" * (-struct.calcsize(formats) % fields[0][1][0].itemsize)
+        packer = Packer(struct.Struct(formats), tuple(getter for _, (_, getter) in fields))
+        return f"typedef struct {{\n{''.join(lines)}}} hm_values;", packer

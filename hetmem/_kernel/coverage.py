@@ -1,0 +1,149 @@
+"""Decides whether the stores that surely happen leave no element of an array unwritten."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from math import lcm
+
+from hetmem._kernel.affine import ENDLESS, Facts, Form, Interval, Symbol, Terms, meet, restate
+from hetmem._kernel.contract import Shape
+
+Region = dict[Terms, Interval]
+"""The work-items and loop iterations for which all these bounds hold."""
+
+_ANY = (-ENDLESS, ENDLESS)
+# Forgetting a region or giving up only ever loses an overwrite, so these may bound the work.
+_MOST_REGIONS = 16
+_LONGEST_PERIOD = 64
+
+
+def restrict(regions: Iterable[Region], form: Form, low: int, high: int) -> list[Region]:
+    """The parts of the regions where `low <= form <= high`."""
+    terms, interval = restate(form, low, high)
+    parts = []
+    for region in regions:
+        least, most = meet(region.get(terms, _ANY), interval)
+        if least <= most:
+            parts.append({**region, terms: (least, most)})
+    return parts
+
+
+def unite(regions: Iterable[Region]) -> list[Region]:
+    """The same set in fewer regions, so that both sides of a condition cancel it."""
+    united: list[Region] = []
+    for region in regions:
+        at = len(united)
+        while at:
+            at -= 1
+            both = _union(united[at], region)
+            if both is not None:
+                del united[at]
+                region, at = both, len(united)
+        united.append(region)
+        del united[_MOST_REGIONS:]
+    return united
+
+
+def _union(a: Region, b: Region) -> Region | None:
+    differing = [terms for terms in a.keys() | b.keys() if a.get(terms) != b.get(terms)]
+    if len(differing) != 1:
+        return None if differing else a
+    (terms,) = differing
+    first, second = sorted((a.get(terms, _ANY), b.get(terms, _ANY)))
+    if second[0] > first[1] + 1:
+        return None
+    both = {**a, terms: (first[0], max(first[1], second[1]))}
+    if both[terms] == _ANY:
+        del both[terms]
+    return both
+
+
+def covers(
+    stores: Iterable[tuple[tuple[Form, ...], list[Region]]], shape: Shape, symbols: list[Symbol]
+) -> bool:
+    """Whether stores at these subscripts, each made all over its regions, fill the shape."""
+    by_subscripts: dict[tuple[Form, ...], list[Region]] = {}
+    for subscripts, regions in stores:
+        by_subscripts.setdefault(subscripts, []).extend(regions)
+    images = (
+        _image(subscripts, region, symbols)
+        for subscripts, regions in by_subscripts.items()
+        for region in unite(regions)
+    )
+    return _fills([image for image in images if image is not None], shape)
+
+
+def _image(
+    subscripts: tuple[Form, ...], region: Region, symbols: list[Symbol]
+) -> tuple[range, ...] | None:
+    """A product of ranges that is surely written, if there is an evident one."""
+    limits = [(Form(terms), interval) for terms, interval in region.items()]
+    used = {s for form in (*subscripts, *(form for form, _ in limits)) for s, _ in form.terms}
+    if not all(symbols[s].free for s in used):
+        return None
+    box = {s: symbols[s].bounds for s in used}
+
+    def settled(form: Form) -> Form:
+        fixed = sum(c * box[s][0] for s, c in form.terms if box[s][0] == box[s][1])
+        return Form(
+            tuple(t for t in form.terms if box[t[0]][0] != box[t[0]][1]), form.constant + fixed
+        )
+
+    # Pinning one symbol can turn a bound on a sum into a bound on another symbol.
+    while simple := [limit for limit in limits if len(settled(limit[0]).terms) < 2]:
+        limits.remove(simple[0])
+        form, (low, high) = settled(simple[0][0]), simple[0][1]
+        if form.terms:
+            ((symbol, _),), interval = restate(form, low, high)
+            box[symbol] = low, high = meet(box[symbol], interval)
+            if low > high:
+                return None
+        elif not low <= form.constant <= high:
+            return None
+
+    facts = Facts(symbols, {((s, 1),): interval for s, interval in box.items()})
+    clips: Region = {}
+    for form, interval in limits:
+        if meet(interval, bounds := facts.bounds(form)) != bounds:
+            terms, interval = restate(settled(form), *interval)
+            clips[terms] = meet(clips.get(terms, _ANY), interval)
+
+    axes = [settled(form) for form in subscripts]
+    moving = [s for form in axes for s, _ in form.terms]
+    if len(moving) != len(set(moving)):
+        return None
+    image = []
+    for form in axes:
+        if not form.terms:
+            image.append(range(form.constant, form.constant + 1))
+            continue
+        terms, _ = restate(form, *_ANY)
+        span = 0
+        for size, symbol in sorted((abs(c), s) for s, c in terms):
+            if size > span + 1:
+                return None
+            span += size * (box[symbol][1] - box[symbol][0])
+        low, high = meet(facts.bounds(Form(terms)), clips.pop(terms, _ANY))
+        if low > high:
+            return None
+        scale = form.terms[0][1] // terms[0][1]
+        first, last = sorted((form.constant + scale * low, form.constant + scale * high))
+        image.append(range(first, last + 1, abs(scale)))
+    return None if clips else tuple(image)
+
+
+def _fills(images: Sequence[tuple[range, ...]], shape: Shape) -> bool:
+    if not shape or not images:
+        return bool(images)
+    length = shape[0]
+    period = lcm(*(image[0].step for image in images))
+    if period > _LONGEST_PERIOD:
+        return False
+    # Between the ends of the ranges, which of them hold a row repeats with the period.
+    ends = {0, *(end % length for image in images for end in (image[0].start, image[0].stop))}
+    holders = {
+        tuple(image[1:] for image in images if row in image[0] or row - length in image[0])
+        for end in ends
+        for row in range(end, min(end + period, length))
+    }
+    return all(_fills(rest, shape[1:]) for rest in holders)

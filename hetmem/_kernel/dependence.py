@@ -1,0 +1,139 @@
+"""Finds what does not change between launches: which values steer a kernel, and which are data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from hetmem._kernel import ir
+
+COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
+
+
+@dataclass(frozen=True)
+class Loop:
+    assigned: tuple[ir.Variable, ...]
+    breaks: bool
+    """Whether it may end early, and go on with the statement after it."""
+    escapes: bool
+    """Whether a jump may skip the statement after it."""
+    follows_data: bool
+    """Whether the data decides its bounds or its condition."""
+
+
+@dataclass(frozen=True)
+class Dependence:
+    steering: tuple[ir.Argument, ...]
+    """The integer and bool arguments that decide which elements are touched."""
+    loops: dict[int, Loop]
+    """By the `id` of the statement."""
+
+
+_found: WeakKeyDictionary[ir.Program, Dependence] = WeakKeyDictionary()
+
+
+def dependence(program: ir.Program) -> Dependence:
+    found = _found.get(program)
+    if found is None:
+        found = _found[program] = _Finder(program).result()
+    return found
+
+
+def _jumps(body: ir.Body) -> Iterator[type[ir.Statement]]:
+    """The kinds of jump that lead out of these statements."""
+    for node in body:
+        match node:
+            case ir.Break() | ir.Return() | ir.Leave():
+                yield type(node)
+            case ir.If():
+                yield from _jumps(node.then + node.otherwise)
+            case ir.For() | ir.While():
+                yield from (kind for kind in _jumps(node.body) if kind is not ir.Break)
+            case ir.Block():
+                yield from (kind for kind in _jumps(node.body) if kind is not ir.Leave)
+
+
+def _steers(node: ir.Node) -> bool:
+    """Whether it matters to the analysis if this node runs."""
+    if isinstance(node, ir.Assign):
+        return node.target.dtype.kind in "biu"
+    return isinstance(node, ir.Element | ir.Break | ir.Continue | ir.Return | ir.Leave)
+
+
+class _Finder:
+    def __init__(self, program: ir.Program) -> None:
+        self.nodes = list(ir.walk(*program.body))
+        self.sources: dict[ir.Variable, list[ir.Expression]] = {}
+        self.data: set[ir.Variable] = set()
+        for node in self.nodes:
+            if isinstance(node, ir.Assign):
+                self.sources.setdefault(node.target, []).append(node.value)
+            elif isinstance(node, ir.For):
+                self.sources[node.counter] = [node.start, node.step]
+            elif isinstance(node, ir.Atomic) and node.result is not None:
+                self.data.add(node.result)
+        size = -1
+        while size != len(self.data):
+            size = len(self.data)
+            for variable, values in self.sources.items():
+                if variable not in self.data and self.is_data(*values):
+                    self.data.add(variable)
+
+    def is_data(self, *values: ir.Expression) -> bool:
+        """Whether memory or a float goes into any of these. The analysis follows neither."""
+        return any(
+            isinstance(node, ir.Load | ir.Element)
+            or (isinstance(node, ir.Variable) and node in self.data)
+            or (isinstance(node, ir.Expression) and node.dtype.kind in "fc")
+            for node in ir.walk(*values)
+        )
+
+    def result(self) -> Dependence:
+        roots: list[ir.Node] = []
+        loops = {}
+        for node in self.nodes:
+            match node:
+                case ir.Element():
+                    roots += ir.children(node)
+                case ir.If() | ir.Select():
+                    if any(map(_steers, ir.walk(*ir.children(node)[1:]))):
+                        roots.append(node.condition)
+                case ir.For():
+                    roots += (node.start, node.stop, node.step)
+                    loops[id(node)] = self.loop(node.body, node.start, node.stop, node.step)
+                case ir.While():
+                    roots.append(node.condition)
+                    loops[id(node)] = self.loop(node.body, node.condition)
+        return Dependence(self.arguments_of(roots), loops)
+
+    def loop(self, body: ir.Body, *controls: ir.Expression) -> Loop:
+        targets = (
+            node.target if isinstance(node, ir.Assign) else node.result
+            for node in ir.walk(*body)
+            if isinstance(node, ir.Assign | ir.Atomic)
+        )
+        assigned = tuple(dict.fromkeys(target for target in targets if target is not None))
+        jumps = set(_jumps(body))
+        return Loop(assigned, ir.Break in jumps, bool(jumps - {ir.Break}), self.is_data(*controls))
+
+    def arguments_of(self, pending: list[ir.Node]) -> tuple[ir.Argument, ...]:
+        found: dict[ir.Argument, None] = {}
+        seen: set[int] = set()
+        while pending:
+            node = pending.pop()
+            if id(node) in seen or not isinstance(node, ir.Expression):
+                continue
+            seen.add(id(node))
+            if node.dtype.kind not in "biu":
+                continue
+            match node:
+                case ir.Argument():
+                    found[node] = None
+                case ir.Variable():
+                    pending += self.sources.get(node, ())
+                case ir.Operation() if node.name in COMPARISONS and self.is_data(node):
+                    pass
+                case _:
+                    pending += ir.children(node)
+        return tuple(found)
