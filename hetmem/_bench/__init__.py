@@ -1,0 +1,1 @@
+"""Workloads, timing and reports, for the command line and for asv."""

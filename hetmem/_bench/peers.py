@@ -1,0 +1,228 @@
+"""The round trip of y = 2x + 1 as other libraries do it, each at its best, and at the bus limit.
+
+Whatever a careful user would keep between calls is made beforehand: kernels, pools, staging.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from functools import cache
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hetmem._bench import arrays
+from hetmem._bench.arrays import Array
+from hetmem._bench.timing import Rival
+from hetmem._errors import UnsupportedError
+
+if TYPE_CHECKING:
+    import hetmem as hm
+
+_Trip = tuple[Callable[[], object], Array]
+"""What to time, and where it leaves the result."""
+
+_OPENCL = """
+__kernel void affine(__global const float *restrict x, __global float *restrict y) {
+    size_t i = get_global_id(0);
+    y[i] = 2 * x[i] + 1;
+}
+"""
+
+_CUDA = """
+extern "C" __global__ void by_1(const float *__restrict__ x, float *__restrict__ y) {
+    size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x;
+    y[i] = 2 * x[i] + 1;
+}
+extern "C" __global__ void by_4(const float4 *__restrict__ x, float4 *__restrict__ y) {
+    size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x;
+    float4 v = x[i];
+    y[i] = make_float4(2 * v.x + 1, 2 * v.y + 1, 2 * v.z + 1, 2 * v.w + 1);
+}
+"""
+
+
+def peer(name: str, acc: hm.Accelerator, x: Array, y: Array, expected: Array) -> Rival:
+    """Set a peer up on the accelerator's hardware, or raise `UnsupportedError` with the reason."""
+    run, output = PEERS[name](acc, x, y)
+    return Rival(
+        run=run,
+        poison=lambda: arrays.fill(output, arrays.POISON),
+        check=lambda: arrays.difference(output, expected),
+    )
+
+
+def _library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise UnsupportedError(f"{name} cannot be imported: {error}") from None
+
+
+def _position(acc: hm.Accelerator, library: str, names: list[str]) -> int:
+    for at, name in enumerate(names):
+        if name.strip() == acc.name.strip():
+            return at
+    raise UnsupportedError(f"{library} does not list {acc.name}")
+
+
+def cupy_on(acc: hm.Accelerator) -> Any:
+    """CuPy, with the accelerator's GPU as its current device."""
+    cp = _library("cupy")
+    runtime = cp.cuda.runtime
+    try:
+        count = runtime.getDeviceCount()
+    except runtime.CUDARuntimeError:
+        count = 0
+    names = [runtime.getDeviceProperties(k)["name"].decode() for k in range(count)]
+    cp.cuda.Device(_position(acc, "CuPy", names)).use()
+    return cp
+
+
+def _torch_on(acc: hm.Accelerator) -> tuple[Any, Any]:
+    torch = _library("torch")
+    names = [torch.cuda.get_device_name(k) for k in range(torch.cuda.device_count())]
+    return torch, torch.device("cuda", _position(acc, "PyTorch", names))
+
+
+@cache
+def _opencl_on(acc: hm.Accelerator) -> tuple[Any, Any, Any]:
+    """PyOpenCL, a queue of its own, and the kernel."""
+    cl = _library("pyopencl")
+    try:
+        devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
+    except cl.Error:
+        devices = []
+    context = cl.Context([devices[_position(acc, "PyOpenCL", [d.name for d in devices])]])
+    return cl, cl.CommandQueue(context), cl.Kernel(cl.Program(context, _OPENCL).build(), "affine")
+
+
+def _numpy(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
+    return lambda: np.add(np.multiply(x, 2, out=y), 1, out=y), y
+
+
+def _cupy(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
+    cp = cupy_on(acc)
+    affine = cp.ElementwiseKernel("float32 x", "float32 y", "y = 2 * x + 1", "affine")
+
+    def run() -> None:
+        there = cp.asarray(x)
+        affine(there, there)
+        there.get(out=y)
+
+    return run, y
+
+
+def _torch(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
+    torch, device = _torch_on(acc)
+    source, target = torch.from_numpy(x), torch.from_numpy(y)
+    there, one = torch.empty_like(source, device=device), torch.ones((), device=device)
+
+    def run() -> None:
+        there.copy_(source, non_blocking=True)
+        torch.add(one, there, alpha=2, out=there)
+        target.copy_(there)
+
+    return run, y
+
+
+def _torch_pinned(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
+    torch, device = _torch_on(acc)
+    source, target = torch.from_numpy(x), torch.from_numpy(y)
+    there, one = torch.empty_like(source, device=device), torch.ones((), device=device)
+    staging = torch.empty(x.shape, dtype=torch.float32, pin_memory=True)
+    stream = torch.cuda.current_stream(device)
+
+    def run() -> None:
+        staging.copy_(source)
+        there.copy_(staging, non_blocking=True)
+        torch.add(one, there, alpha=2, out=there)
+        staging.copy_(there, non_blocking=True)
+        stream.synchronize()
+        target.copy_(staging)
+
+    return run, y
+
+
+def _pyopencl(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
+    _, queue, affine = _opencl_on(acc)
+    cl_array, tools = _library("pyopencl.array"), _library("pyopencl.tools")
+    pool = tools.MemoryPool(tools.ImmediateAllocator(queue))
+
+    def run() -> None:
+        there = cl_array.to_device(queue, x, allocator=pool)
+        result = cl_array.empty_like(there)
+        affine(queue, x.shape, None, there.data, result.data)
+        result.get(ary=y)
+
+    return run, y
+
+
+def _dpnp(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
+    dpctl = _library("dpctl")
+    devices = [d for d in dpctl.get_devices() if d.has_aspect_usm_device_allocations]
+    device = devices[_position(acc, "dpctl", [d.name for d in devices])]
+    dpnp, queue = _library("dpnp"), dpctl.get_device_cached_queue(device)
+    there = dpnp.empty(x.shape, dtype=x.dtype, sycl_queue=queue)
+    memory = there.get_array().usm_data
+
+    def run() -> None:
+        memory.copy_from_host(x.view(np.uint8))
+        dpnp.add(dpnp.multiply(there, 2, out=there), 1, out=there)
+        queue.wait()
+        memory.copy_to_host(y.view(np.uint8))
+
+    return run, y
+
+
+def _limit(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
+    """A hand-written kernel that uses host memory in place. It has nothing left to save."""
+    return (_limit_of_bus if acc.type == "discrete_gpu" else _limit_of_memory)(acc, x, y)
+
+
+def _limit_of_bus(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
+    cp, cupyx = cupy_on(acc), _library("cupyx")
+    source, target = cupyx.empty_pinned(x.shape, x.dtype), cupyx.empty_pinned(y.shape, y.dtype)
+    arrays.copy(x, source)
+    pointers = np.uint64(source.ctypes.data), np.uint64(target.ctypes.data)
+    wait = cp.cuda.get_current_stream().synchronize
+
+    def variant(width: int) -> Callable[[], float]:
+        kernel, grid = cp.RawKernel(_CUDA, f"by_{width}"), (x.size // (256 * width),)
+
+        def run() -> float:
+            start = perf_counter()
+            kernel(grid, (256,), pointers)
+            wait()
+            return perf_counter() - start
+
+        return run
+
+    return min(map(variant, (1, 4)), key=lambda run: min(run() for _ in range(4))), target
+
+
+def _limit_of_memory(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
+    cl, queue, affine = _opencl_on(acc)
+    flags = cl.mem_flags
+    source = cl.Buffer(queue.context, flags.READ_ONLY | flags.USE_HOST_PTR, hostbuf=x)
+    target = cl.Buffer(queue.context, flags.WRITE_ONLY | flags.USE_HOST_PTR, hostbuf=y)
+
+    def run() -> None:
+        affine(queue, x.shape, None, source, target)
+        mapped, _ = cl.enqueue_map_buffer(queue, target, cl.map_flags.READ, 0, y.shape, y.dtype)
+        mapped.base.release(queue).wait()
+
+    return run, y
+
+
+PEERS: dict[str, Callable[[hm.Accelerator, Array, Array], _Trip]] = {
+    "numpy": _numpy,
+    "dpnp": _dpnp,
+    "pyopencl": _pyopencl,
+    "cupy": _cupy,
+    "torch": _torch,
+    "torch_pinned": _torch_pinned,
+    "limit": _limit,
+}

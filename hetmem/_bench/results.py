@@ -1,0 +1,74 @@
+"""What a comparison of placements found, and its versioned JSON."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from hetmem._bench.timing import Status
+
+if TYPE_CHECKING:
+    import hetmem as hm
+
+FORMAT = "hetmem-compare"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Decision:
+    argument: str
+    placement: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """One placement of one workload, at one size, on one accelerator."""
+
+    accelerator: str
+    workload: str
+    reuse: float
+    nbytes: int
+    data: str
+    placement: str
+    status: Status
+    reason: str = ""
+    seconds: float | None = None
+    """The median of the samples, if the status is "ok"."""
+    samples: tuple[float, ...] = ()
+    bytes_to_device: int | None = None
+    bytes_to_host: int | None = None
+    decisions: tuple[Decision, ...] = ()
+
+
+def ranking(cell: Iterable[Result]) -> list[tuple[float, Result]]:
+    """The forced placements that gave right results, with their times, fastest first."""
+    timed = [(r.seconds, r) for r in cell if r.placement != "auto" and r.seconds is not None]
+    return sorted(timed, key=lambda entry: entry[0])
+
+
+def document(
+    accelerators: Sequence[hm.Accelerator], results: Iterable[Result], file: str | None = None
+) -> dict[str, Any]:
+    """What `hetmem compare --json` prints."""
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+        "machine": {
+            "name": platform.node(),
+            "arch": platform.machine(),
+            "os": f"{platform.system()} {platform.release()}",
+            "cpus": os.cpu_count(),
+        },
+        "file": file,
+        "accelerators": [
+            {"id": acc.id, "backend": acc.backend, "name": acc.name, "type": acc.type}
+            for acc in accelerators
+        ],
+        "results": [asdict(result) for result in results],
+    }

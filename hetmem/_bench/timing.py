@@ -1,0 +1,128 @@
+"""Timing rivals against each other: warmed up, in turns, and with their results checked."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from statistics import median
+from time import perf_counter
+from typing import Literal
+
+from hetmem._errors import HetmemError, OutOfMemoryError, UnsupportedError
+
+Status = Literal["ok", "skipped", "wrong", "failed"]
+
+SETTLING_RUNS = 13
+"""`auto` tries its close choices during about the first dozen repeats of a launch."""
+
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 7
+_LONGEST_TURN = 15
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rival:
+    run: Callable[[], object]
+    """What is timed. It returns only when the device has finished."""
+    poison: Callable[[], object]
+    """Stands in for `reset` before a checked run, and also spoils the output."""
+    check: Callable[[], str | None]
+    """Says what is wrong with the output, if anything is."""
+    reset: Callable[[], object] = lambda: None
+    warm_ups: int = 1
+    may_drop: bool = False
+    """Whether one timing is enough if it is slow, and far behind the fastest rival."""
+
+
+@dataclass
+class Timing:
+    status: Status = "ok"
+    reason: str = ""
+    """Why the status is not "ok"."""
+    samples: list[float] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float | None:
+        """The median, or None if there is no result to trust."""
+        return median(self.samples) if self.status == "ok" else None
+
+
+@contextmanager
+def recording_failure(timing: Timing) -> Iterator[None]:
+    """Turn an error into a status. What a device cannot do is skipped; the rest has failed."""
+    try:
+        yield
+    except HetmemError as error:
+        cannot = isinstance(error, UnsupportedError | OutOfMemoryError)
+        timing.status, timing.reason = "skipped" if cannot else "failed", str(error)
+        timing.samples.clear()
+
+
+def race(rivals: Mapping[str, Rival], budget: float = 0.5) -> dict[str, Timing]:
+    """Time the rivals in about `budget` seconds, or as long as three rounds take.
+
+    They take turns, so that a slow spell of the machine falls on all alike. The first timed run
+    of each is checked, and so is the last if the budget allows more than three rounds.
+    """
+    timings = {name: Timing() for name in rivals}
+    for name, rival in rivals.items():
+        with recording_failure(timings[name]):
+            _warm_up(rival, budget)
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        _take_turns([(rivals[name], timings[name]) for name in rivals], budget)
+    finally:
+        if collecting:
+            gc.enable()
+    return timings
+
+
+def _warm_up(rival: Rival, budget: float) -> None:
+    rival.reset()
+    rival.run()  # Compilation is in this run, so it tells nothing of the cost of the next.
+    deadline = perf_counter() + 2 * budget
+    for _ in range(rival.warm_ups - 1):
+        rival.reset()
+        rival.run()
+        if perf_counter() > deadline:
+            break
+
+
+def _take_turns(entries: list[tuple[Rival, Timing]], budget: float) -> None:
+    for rival, timing in entries:
+        _turn(rival, timing, 0.0, checked=True)
+    entries = [(rival, timing) for rival, timing in entries if timing.status == "ok"]
+    if not entries:
+        return
+    # A first sample under a millisecond may be mostly noise, and more of them cost nothing.
+    hopeless = max(3 * min(timing.samples[0] for _, timing in entries), budget / 20, 1e-3)
+    entries = [(r, t) for r, t in entries if not (r.may_drop and t.samples[0] > hopeless)]
+    one_round = sum(timing.samples[0] for _, timing in entries)
+    rounds = min(max(int(budget / one_round), _LEAST_ROUNDS), _MOST_ROUNDS)
+    share = budget / rounds / len(entries)
+    for done in range(1, rounds):
+        first = done % len(entries)
+        for rival, timing in entries[first:] + entries[:first]:
+            _turn(rival, timing, share, checked=done == rounds - 1 and rounds == _MOST_ROUNDS)
+
+
+def _turn(rival: Rival, timing: Timing, seconds: float, checked: bool) -> None:
+    if timing.status != "ok":
+        return
+    deadline = perf_counter() + seconds
+    with recording_failure(timing):
+        for repeat in range(_LONGEST_TURN):
+            checking = checked and not repeat
+            (rival.poison if checking else rival.reset)()
+            start = perf_counter()
+            rival.run()
+            end = perf_counter()
+            timing.samples.append(end - start)
+            if checking and (wrong := rival.check()):
+                timing.status, timing.reason = "wrong", wrong
+                timing.samples.clear()
+                return
+            if 2 * end - start > deadline:
+                return

@@ -1,0 +1,210 @@
+"""The workloads: what each launches on an array of float32 values, and what NumPy gets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from hetmem._bench import kernels
+from hetmem._bench.arrays import Array, finite_range, in_blocks
+
+GRAIN = 4096
+"""A workload's size, the bytes of its main array, is a multiple of this."""
+
+Launch = tuple[Any, ...]
+"""The positional arguments of `Queue.parallel_for`."""
+
+_ROUNDING = 2.0**-23
+_SWEEPS = 6
+_BINS = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """A workload on particular values."""
+
+    inputs: Sequence[Array]
+    expected: Array
+    launches: Callable[..., Sequence[Launch]]
+    """Given the inputs, the output and, if `iterates`, a scratch array like the output."""
+    tolerance: float = 0.0
+    """The most that adding in another order can change an element."""
+    accumulates: bool = False
+    """Whether the output must start as zeros."""
+    iterates: bool = False
+    """Whether it makes several launches, and so wraps its arrays in buffers."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    summary: str
+    reuse: float
+    """How often a byte of the main array is touched."""
+    pose: Callable[[Array], Problem]
+
+
+def _magnitude(values: Array) -> float:
+    return max(map(abs, finite_range(values)))
+
+
+def _as_matrix(values: Array, most_columns: int) -> Array:
+    return values.reshape(-1, min(most_columns, 1 << (values.size.bit_length() - 1) // 2))
+
+
+def _blockwise(like: Array, compute: Callable[[slice], Array]) -> Array:
+    result = np.empty_like(like)
+    in_blocks(result, lambda part: np.copyto(result[part], compute(part)))
+    return result
+
+
+def _touch_once(values: Array) -> Problem:
+    return Problem(
+        inputs=[values],
+        expected=_blockwise(values, lambda part: 2 * values[part] + 1),
+        launches=lambda x, y: [(x.shape, kernels.affine, x, y)],
+    )
+
+
+def _write_only(values: Array) -> Problem:
+    def ramp(part: slice) -> Array:
+        return np.float32(0.5) * np.arange(part.start, part.stop).astype(np.float32)
+
+    return Problem(
+        inputs=[],
+        expected=_blockwise(values, ramp),
+        launches=lambda y: [(y.shape, kernels.ramp, y)],
+    )
+
+
+def _reduction(values: Array) -> Problem:
+    columns = 256
+    depth = min(64, values.size // columns)
+    rows = values.size // (depth * columns)
+    cube = values[: rows * depth * columns].reshape(rows, depth, columns)
+    sums = in_blocks(cube, lambda part: cube[part].sum(axis=1).sum(axis=0, dtype=np.float64))
+    with np.errstate(all="ignore"):
+        expected = np.sum(sums, axis=0).astype(np.float32)
+    return Problem(
+        inputs=[cube],
+        expected=expected,
+        launches=lambda x, totals: [((rows, columns), kernels.column_sums, x, totals)],
+        tolerance=(rows + depth) * _ROUNDING * rows * depth * _magnitude(values),
+        accumulates=True,
+    )
+
+
+def _neighbours(grid: Array) -> Array:
+    padded = np.pad(grid, 1, "edge")
+    total: Array = padded[:-2, 1:-1] + padded[2:, 1:-1]
+    total += padded[1:-1, :-2] + padded[1:-1, 2:]
+    return total
+
+
+def _swept(grid: Array, weight: float, sweeps: int) -> Array:
+    def sweep_rows(part: slice) -> Array:
+        first = max(part.start - sweeps, 0)
+        state = source = grid[first : part.stop + sweeps]
+        for _ in range(sweeps):
+            state = _neighbours(state)
+            state += source
+            state *= weight
+        return state[part.start - first : part.stop - first]
+
+    return _blockwise(grid, sweep_rows)
+
+
+def _stencil(values: Array) -> Problem:
+    grid = _as_matrix(values, 1024)
+    return Problem(
+        inputs=[grid],
+        expected=_swept(grid, 0.2, 1),
+        launches=lambda x, y: [(x.shape, kernels.blur, x, y)],
+    )
+
+
+def _solver(values: Array) -> Problem:
+    def launches(source: Any, result: Any, scratch: Any) -> list[Launch]:
+        states = [source, *[scratch, result] * (_SWEEPS // 2)]
+        return [(source.shape, kernels.relax, source, *states[k : k + 2]) for k in range(_SWEEPS)]
+
+    grid = _as_matrix(values, 1024)
+    return Problem(
+        inputs=[grid], expected=_swept(grid, 0.25, _SWEEPS), launches=launches, iterates=True
+    )
+
+
+def _matmul(values: Array) -> Problem:
+    tall = _as_matrix(values, 128)
+    width = tall.shape[1]
+    square = np.random.default_rng(1).uniform(0.5, 1, (width, width)).astype(np.float32) / width
+    with np.errstate(all="ignore"):
+        expected = tall @ square
+    return Problem(
+        inputs=[tall, square],
+        expected=expected,
+        launches=lambda a, b, c: [(c.shape, kernels.multiply, a, b, c)],
+        tolerance=width * _ROUNDING * _magnitude(values),
+    )
+
+
+def _passes(count: int, values: Array) -> Problem:
+    step = values.size // count
+    rows = values.reshape(count, step)
+    expected = np.empty_like(rows)
+    in_blocks(rows[0], lambda part: np.copyto(expected[:, part], rows[:, part].sum(axis=0)))
+    return Problem(
+        inputs=[values],
+        expected=expected.reshape(-1),
+        launches=lambda x, y: [(x.shape, kernels.revisit, x, y, count, step)],
+        tolerance=(count - 1) * _ROUNDING * count * _magnitude(values),
+    )
+
+
+def _gather(values: Array) -> Problem:
+    places = np.random.default_rng(2).integers(values.size, size=values.size // 1000)
+    return Problem(
+        inputs=[values, places],
+        expected=values[places],
+        launches=lambda x, where, y: [(y.shape, kernels.gather, x, where, y)],
+    )
+
+
+def _histogram(values: Array) -> Problem:
+    least, most = finite_range(values)
+    low, scale = np.float32(least), np.float32((_BINS - 1) / max(most - least, 1e-30))
+
+    def count(part: slice) -> Array:
+        position = (values[part] - low) * scale
+        inside = position[(position >= 0) & (position < _BINS)]
+        return np.bincount(inside.astype(np.intp), minlength=_BINS)
+
+    return Problem(
+        inputs=[values],
+        expected=np.sum(in_blocks(values, count), axis=0).astype(np.int32),
+        launches=lambda x, counts: [(x.shape, kernels.tally, x, counts, low, scale)],
+        accumulates=True,
+    )
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("touch_once", "y = 2x + 1", 1, _touch_once),
+        Workload("write_only", "fill an array, reading none", 1, _write_only),
+        Workload("reduction", "sum the columns of a matrix", 1, _reduction),
+        Workload("stencil", "five-point blur", 5, _stencil),
+        Workload("matmul", "a tall matrix times a square one, up to 128 wide", 128, _matmul),
+        *(
+            Workload(f"passes_{n}", f"read the whole array {n}x", n, partial(_passes, n))
+            for n in (1, 2, 4, 8, 16, 32)
+        ),
+        Workload("gather", "read 0.1% of the array, at random", 0.001, _gather),
+        Workload("solver", f"{_SWEEPS} Jacobi sweeps on buffers", 5 * _SWEEPS, _solver),
+        Workload("histogram", f"count into {_BINS} bins with atomics", 1, _histogram),
+    )
+}
