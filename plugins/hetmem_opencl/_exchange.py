@@ -47,7 +47,7 @@ def root_buffer(array: Any) -> tuple[Any, int]:
     data = array.base_data
     if not isinstance(data, cl.MemoryObjectHolder):
         raise UnsupportedError(
-            "the PyOpenCL array is held in SVM; allocate it in a buffer, as PyOpenCL does by default"
+            "the PyOpenCL array is held in SVM; allocate it in a buffer, which is the default"
         )
     parent = data.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
     if parent is None:
@@ -89,7 +89,7 @@ def _view_class() -> Any:
     from pyopencl.array import Array
 
     class DeviceView(Array):  # type: ignore[misc]
-        """A PyOpenCL array that also speaks DLPack: as host memory if it is that, else as OpenCL."""
+        """A PyOpenCL array that speaks DLPack: as host memory if it is that, else as OpenCL."""
 
         def __dlpack_device__(self) -> tuple[int, int]:
             on_host = getattr(self.base_data, "_hetmem_address", None) is not None

@@ -1,0 +1,128 @@
+"""One SYCL device: what it can do, and its unified shared memory."""
+
+from __future__ import annotations
+
+import mmap
+from functools import cached_property
+from typing import Any, Literal
+
+import dpctl
+import dpctl.memory
+
+from hetmem.backend import (
+    OPENCL_C,
+    Device,
+    DeviceArray,
+    DeviceInfo,
+    Limits,
+    Memory,
+    MemoryKind,
+    OutOfMemoryError,
+    Program,
+    Source,
+    Stream,
+    UnsupportedError,
+    abandon_after_fork,
+)
+from hetmem_sycl import _exchange, _opencl
+from hetmem_sycl._program import SyclProgram
+from hetmem_sycl._stream import SyclStream
+
+_USM: dict[MemoryKind, Any] = {
+    "device": dpctl.memory.MemoryUSMDevice,
+    "host": dpctl.memory.MemoryUSMHost,
+    "shared": dpctl.memory.MemoryUSMShared,
+}
+_PROMISED_CONSTANT_BYTES = 64 << 10
+
+
+def _type(device: Any) -> Literal["cpu", "integrated_gpu", "discrete_gpu", "other"]:
+    if not device.is_gpu:
+        return "cpu" if device.is_cpu else "other"
+    unified = _opencl.device_number(device.name, _opencl.HOST_UNIFIED_MEMORY, 0)
+    return "integrated_gpu" if unified else "discrete_gpu"
+
+
+class SyclDevice(Device):
+    """A block's handle is its pointer. With a `compiler`, kernels are built through SPIR-V."""
+
+    def __init__(self, device: Any, compiler: str | None) -> None:
+        self._device = device
+        self._compiler = compiler
+        self._allocations: dict[Memory, Any] = {}
+        abandon_after_fork(self)
+        kind = _type(device)
+        route = f"{device.backend.name}{', SPIR-V' if compiler else ''}"
+        self.info = DeviceInfo(
+            name=device.name.strip(),
+            type=kind,
+            driver=f"SYCL ({route}) {device.driver_version}",
+            limits=Limits(
+                memory=device.global_mem_size,
+                max_allocation=device.max_mem_alloc_size,
+                constant_memory=_opencl.device_number(
+                    device.name, _opencl.CONSTANT_BUFFER_SIZE, _PROMISED_CONSTANT_BYTES
+                ),
+                local_memory=device.local_mem_size,
+                group_size=device.max_work_group_size,
+            ),
+            dialect=OPENCL_C,
+            languages=frozenset({"opencl-c", "spirv"}),
+            kinds=frozenset(k for k in _USM if getattr(device, f"has_aspect_usm_{k}_allocations")),
+            # A discrete GPU that takes system pointers migrates their pages, which is a copy.
+            shares_host_memory=device.has_aspect_usm_system_allocations and kind != "discrete_gpu",
+            doubles=device.has_aspect_fp64,
+            max_group=tuple(device.max_work_item_sizes3d[::-1]),
+        )
+
+    @cached_property
+    def _queue(self) -> Any:
+        """dpnp's own queue. Its context is the platform's default, the only one DLPack knows."""
+        return dpctl.get_device_cached_queue(self._device)
+
+    def allocate(self, nbytes: int, kind: MemoryKind, write_combined: bool) -> Memory:
+        if kind not in self.info.kinds:
+            raise UnsupportedError(f"{self.info.name} has no {kind} memory")
+        if nbytes > (limit := self.info.limits.max_allocation):
+            raise OutOfMemoryError(
+                f"{nbytes} bytes were asked for, and the driver allows {limit} in one allocation"
+            )
+        # Drivers refuse an alignment as large as a page, so the block is aligned inside.
+        slack = 0 if kind == "device" or nbytes + mmap.PAGESIZE > limit else mmap.PAGESIZE
+        try:
+            usm = _USM[kind](nbytes + slack, alignment=64, queue=self._queue)
+        except (dpctl.memory.USMAllocationError, MemoryError):
+            raise OutOfMemoryError(f"cannot allocate {nbytes} bytes of {kind} memory") from None
+        pointer = usm.__sycl_usm_array_interface__["data"][0]
+        pointer += -pointer % (slack or 1)
+        memory = Memory(pointer, nbytes, None if kind == "device" else pointer)
+        self._allocations[memory] = usm
+        return memory
+
+    def free(self, memory: Memory) -> None:
+        self._allocations.pop(memory, None)
+
+    def share(self, address: int, nbytes: int, writable: bool) -> Memory:
+        if not self.info.shares_host_memory:
+            raise UnsupportedError("its kernels reach only USM memory; use an hm.empty array")
+        return Memory(address, nbytes, address)
+
+    def compile(self, source: Source, binary: bytes | None) -> Program:
+        if source.language not in self.info.languages:
+            raise UnsupportedError(f"{self.info.name} does not build {source.language}")
+        return SyclProgram(self._queue, self._compiler, source, binary)
+
+    def create_stream(self) -> Stream:
+        context = self._queue.sycl_context
+        return SyclStream(dpctl.SyclQueue(context, self._device, property="in_order"))
+
+    def import_array(self, foreign: object) -> DeviceArray | None:
+        return _exchange.import_array(foreign, self._queue)
+
+    def export_array(self, array: DeviceArray) -> object:
+        if not _exchange.is_usm(array.start.memory.handle, self._queue):
+            raise UnsupportedError(
+                "SYCL libraries take only USM memory, and this is an ordinary host array. "
+                'Use placement="copy", or an hm.empty array.'
+            )
+        return _exchange.DeviceView(array, self._queue)

@@ -1,0 +1,71 @@
+"""Listing SYCL devices, best first, each with a way to build kernels for it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import dpctl
+
+from hetmem.backend import AcceleratorNotFoundError, expose_intel_runtime, opencl_loader_faults
+from hetmem_sycl import _spirv
+from hetmem_sycl._device import SyclDevice
+
+# For tests: it sends every device down the route that Level Zero needs.
+_FORCE_SPIRV = "_HETMEM_SYCL_SPIRV"
+_ORDER = ("discrete_gpu", "integrated_gpu", "cpu", "other")
+
+
+def choose_routes(
+    devices: Sequence[Any], compiler: str | None, notes: list[str]
+) -> list[tuple[Any, str | None]]:
+    """Pick one driver for each piece of hardware, with the SPIR-V compiler if it needs one."""
+    usable = [device for device in devices if device.has_aspect_usm_device_allocations]
+    level_zero = [device for device in usable if device.backend.name == "level_zero"]
+    opencl = [device for device in usable if device.backend.name == "opencl"]
+    if compiler is not None:
+        taken = {device.name for device in level_zero}
+        routes: list[tuple[Any, str | None]] = [(device, compiler) for device in level_zero]
+        return routes + [(device, None) for device in opencl if device.name not in taken]
+    for name in dict.fromkeys(device.name for device in level_zero):
+        if any(device.name == name for device in opencl):
+            outcome = "is used through SYCL's OpenCL backend, apart from dpnp's default device"
+        else:
+            outcome = "is left out"
+        notes.append(
+            f"{name} {outcome}, because Level Zero needs a SPIR-V compiler. {_spirv.INSTALL}."
+        )
+    return [(device, None) for device in opencl]
+
+
+def _why_no_cpu(runtime: str | None) -> str:
+    if runtime is None:
+        return (
+            "Intel's CPU runtime is not installed. "
+            'In a clone of hetmem, run: pip install ".[sycl]"'
+        )
+    if selector := os.environ.get("ONEAPI_DEVICE_SELECTOR"):
+        return f"ONEAPI_DEVICE_SELECTOR={selector} may hide Intel's CPU runtime. Unset it."
+    return (
+        "Intel's CPU runtime is installed, but SYCL does not list it. That happens when the "
+        "program enumerated SYCL devices before hetmem did. Call hetmem.accelerators() before "
+        f"using dpctl or importing dpnp, or set OCL_ICD_FILENAMES={runtime}"
+    )
+
+
+def find_devices(notes: list[str]) -> list[SyclDevice]:
+    """List the devices, and add advice to `notes`."""
+    runtime = expose_intel_runtime()
+    compiler = _spirv.find_compiler()
+    routes = choose_routes(dpctl.get_devices(), compiler, notes)
+    if os.environ.get(_FORCE_SPIRV):
+        if compiler is None:
+            raise AcceleratorNotFoundError(f"{_FORCE_SPIRV} is set. {_spirv.INSTALL}.")
+        routes = [(device, compiler) for device, _ in routes]
+    if not any(device.is_cpu for device, _ in routes):
+        notes += [*opencl_loader_faults(), _why_no_cpu(runtime)]
+    if not routes:
+        raise AcceleratorNotFoundError(" ".join(["SYCL lists no usable device.", *notes]))
+    devices = [SyclDevice(device, route) for device, route in routes]
+    return sorted(devices, key=lambda device: _ORDER.index(device.info.type))

@@ -1,0 +1,120 @@
+"""dpnp's and dpctl's arrays in and out, with no copy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import dpctl
+import numpy as np
+from dpctl.utils import SequentialOrderManager
+
+from hetmem.backend import DeviceArray, UnsupportedError, array_at, from_dlpack, to_dlpack
+from hetmem_sycl import _library
+
+_DL_ONEAPI = 14
+
+
+class DeviceView:
+    """USM memory, for `dpnp.from_dlpack` and for readers of the SYCL array interface."""
+
+    def __init__(self, array: DeviceArray, queue: Any) -> None:
+        self.shape, self.dtype = array.shape, array.dtype
+        self.sycl_queue = queue
+        self._array = array
+        self._queues = [queue]
+
+    def __repr__(self) -> str:
+        return f"<SYCL device view of {self.dtype} {self.shape}>"
+
+    @property
+    def __sycl_usm_array_interface__(self) -> dict[str, Any]:
+        array, itemsize = self._array, self.dtype.itemsize
+        if any(stride % itemsize for stride in array.strides):
+            raise BufferError(f"SYCL cannot step {array.strides} bytes over {self.dtype} elements")
+        # Readers expect the pointer to be the lowest byte, and an offset to the first element.
+        below = -sum(
+            min(s, 0) * max(n - 1, 0) for n, s in zip(self.shape, array.strides, strict=True)
+        )
+        return {
+            "version": 1,
+            "data": (array.start.memory.handle + array.start.offset - below, array.readonly),
+            "offset": below // itemsize,
+            "shape": self.shape,
+            "strides": tuple(stride // itemsize for stride in array.strides),
+            "typestr": self.dtype.str,
+            "syclobj": self.sycl_queue,
+        }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DL_ONEAPI, self.sycl_queue.sycl_device.get_device_id()
+
+    def __dlpack__(self, *, stream: object = None, **request: Any) -> Any:
+        if isinstance(stream, dpctl.SyclQueue) and stream not in self._queues:
+            self._queues.append(stream)
+        pointer = self._array.start.memory.handle + self._array.start.offset
+        return to_dlpack(self._array, pointer, self.__dlpack_device__(), **request)
+
+
+def is_usm(pointer: int, queue: Any) -> bool:
+    return bool(_library.pointer_type(pointer, queue.sycl_context.addressof_ref()))
+
+
+def _speaks_oneapi(foreign: Any) -> bool:
+    return hasattr(foreign, "__dlpack_device__") and foreign.__dlpack_device__()[0] == _DL_ONEAPI
+
+
+def _from_interface(foreign: Any, interface: dict[str, Any]) -> DeviceArray:
+    dtype = np.dtype(interface["typestr"])
+    strides = interface.get("strides")
+    # Producers disagree on whether the interface's flag means read-only or writable.
+    writable = getattr(getattr(foreign, "flags", None), "writable", True)
+    return array_at(
+        interface["data"][0] + interface.get("offset", 0) * dtype.itemsize,
+        interface["shape"],
+        None if strides is None else [stride * dtype.itemsize for stride in strides],
+        dtype,
+        readonly=foreign._array.readonly if isinstance(foreign, DeviceView) else not writable,
+        owner=foreign,
+    )
+
+
+def import_array(foreign: Any, queue: Any) -> DeviceArray | None:
+    device = queue.sycl_device
+    if (interface := getattr(foreign, "__sycl_usm_array_interface__", None)) is not None:
+        array = _from_interface(foreign, interface)
+        here = getattr(interface["syclobj"], "sycl_device", device) == device
+    elif _speaks_oneapi(foreign):
+        try:
+            array = from_dlpack(foreign, queue)
+        except TypeError as error:
+            raise UnsupportedError(f"its library cannot order a dpctl queue: {error}") from error
+        here = foreign.__dlpack_device__()[1] == device.get_device_id()
+    else:
+        return None
+    first = array.start.memory.handle + array.start.offset
+    if not here or (all(array.shape) and not is_usm(first, queue)):
+        raise UnsupportedError(
+            "the array is on another SYCL device, or in a context of its own. "
+            f'Move it with `array.to_device("{device.filter_string}")`.'
+        )
+    return array
+
+
+def finish_work_on(foreign: Any, ours: Any) -> None:
+    """Wait for the queues on which other libraries may have work for an array."""
+    if isinstance(foreign, DeviceView):
+        queues = foreign._queues
+    elif (interface := getattr(foreign, "__sycl_usm_array_interface__", None)) is not None:
+        named = interface["syclobj"]
+        if not isinstance(named, dpctl.SyclQueue):
+            named = dpctl.get_device_cached_queue(ours.sycl_device)
+        queues = [named]
+    else:
+        if _speaks_oneapi(foreign):
+            from_dlpack(foreign, ours)  # The producer orders the queue that it is given.
+            ours.wait()
+        return
+    for queue in queues:
+        # dpnp records its work in the order manager. Plain dpctl code only queues it.
+        dpctl.SyclEvent.wait_for(SequentialOrderManager[queue].submitted_events)
+        queue.wait()
