@@ -1,0 +1,76 @@
+"""What each IR operation and cast computes, on NumPy scalars and arrays alike.
+
+Constant folding and the interpreter share it. Call it with NumPy's float warnings turned off.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hetmem._kernel import ir
+
+
+def cast(value: Any, dtype: ir.DType) -> Any:
+    """`ir.Cast`."""
+    converted = value.astype(dtype)
+    if value.dtype.kind != "f" or dtype.kind not in "iu":
+        return converted
+    # Both ends are powers of two or zero, so every float holds them exactly.
+    limits = np.iinfo(dtype)
+    low, high = float(limits.min), float(limits.max + 1)
+    if value.min() >= low and value.max() < high:
+        return converted
+    converted = np.where(value >= high, dtype.type(limits.max), converted)
+    converted = np.where(value <= low, dtype.type(limits.min), converted)
+    return np.where(np.isnan(value), dtype.type(0), converted)[()]
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if exponent.dtype.kind != "i" or exponent.min() >= 0:
+        return np.power(base, exponent)
+    negative = exponent < 0
+    result = np.power(base, np.where(negative, exponent & 1, exponent))
+    return np.where(negative & (base != 1) & (base != -1), 0, result)[()]
+
+
+def _complex(real: Any, imag: Any) -> Any:
+    result = np.empty(np.broadcast(real, imag).shape, np.result_type(real, ir.COMPLEX64))
+    result.real, result.imag = real, imag
+    return result[()]
+
+
+def _gamma(x: float) -> float:
+    try:
+        return math.gamma(x)
+    except (OverflowError, ValueError):
+        return math.nan if x <= -1 else math.copysign(math.inf, x)
+
+
+def _log_gamma(x: float) -> float:
+    try:
+        return math.lgamma(x)
+    except (OverflowError, ValueError):
+        return math.inf
+
+
+def _elementwise(function: Callable[[float], float]) -> Callable[[Any], Any]:
+    """For the functions that NumPy lacks."""
+    each = np.frompyfunc(function, 1, 1)
+    return lambda x: np.asarray(each(x), ir.FLOAT64).astype(x.dtype)[()]
+
+
+_SPECIAL: dict[str, Callable[..., Any]] = {
+    "power": _power,
+    "complex": _complex,
+    "erf": _elementwise(math.erf),
+    "erfc": _elementwise(math.erfc),
+    "tgamma": _elementwise(_gamma),
+    "lgamma": _elementwise(_log_gamma),
+}
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    name: _SPECIAL.get(name) or getattr(np, name) for name in ir.OPERATIONS
+}

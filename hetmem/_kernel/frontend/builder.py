@@ -1,0 +1,184 @@
+"""Collects the IR of one pass over a kernel: statements, temporaries, casts and errors."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from hetmem._errors import HetmemError, KernelError, UnsupportedError
+from hetmem._kernel import arithmetic, ir
+from hetmem._kernel.frontend import limits
+from hetmem._kernel.frontend.values import Number
+
+FIXED = (ir.Constant, ir.Argument, ir.Coordinate, ir.Length)
+"""The nodes whose value never changes for a work-item."""
+_PYTHON_DTYPES = {bool: ir.BOOL, int: ir.INT64, float: ir.FLOAT64, complex: ir.COMPLEX128}
+_SINGLE = {ir.FLOAT64: ir.FLOAT32, ir.COMPLEX128: ir.COMPLEX64}
+
+
+def identifier(prefix: str, name: str) -> str:
+    """A C identifier that recalls the user's name. The prefix is what makes it safe and unique."""
+    return "_".join([prefix, *re.findall("[A-Za-z0-9]+", name[:32])])
+
+
+def part_of(dtype: ir.DType) -> ir.DType:
+    """The dtype of a complex dtype's real part."""
+    return ir.FLOAT32 if dtype == ir.COMPLEX64 else ir.FLOAT64
+
+
+def fits(value: Any, dtype: ir.DType) -> bool:
+    """Whether an integer dtype holds this int."""
+    return bool(np.iinfo(dtype).min <= value <= np.iinfo(dtype).max)
+
+
+class Builder:
+    def __init__(self, kernel: str, line: ir.Line, doubles: bool, rank: int) -> None:
+        self.kernel = kernel
+        self.doubles = doubles
+        self.rank = rank
+        self.line = line
+        self.callers: list[ir.Line] = []
+        self.statements: list[ir.Statement] = []
+        self.declared: list[ir.Array] = []
+        self.uses_groups = False
+        self.depth = 0
+        self.target = ""
+        """The name that the current statement assigns, which labels an array that it declares."""
+        self._names = 0
+        self._operations = 0
+
+    def error(self, message: str, kind: type[HetmemError] = KernelError) -> HetmemError:
+        """An error at the current line, with the helper calls that led there."""
+        places = "\n  ".join(map(str, [*self.callers, self.line]))
+        return kind(f"kernel `{self.kernel}`: {message}\n  {places}")
+
+    def count(self) -> None:
+        self._operations += 1
+        if self._operations > limits.OPERATIONS:
+            raise self.error(
+                f"with its helpers written out, it has more than {limits.OPERATIONS:,} "
+                "operations. Use loops, or split it into several kernels."
+            )
+
+    def name(self, prefix: str, label: str = "") -> str:
+        self._names += 1
+        return identifier(f"{prefix}{self._names}", label)
+
+    def emit(self, statement: ir.Statement) -> None:
+        self.count()
+        self.statements.append(statement)
+
+    @contextmanager
+    def collect(self, into: list[ir.Statement] | None = None) -> Iterator[list[ir.Statement]]:
+        """Send what is emitted meanwhile to a list of its own."""
+        outer, self.statements = self.statements, [] if into is None else into
+        try:
+            yield self.statements
+        finally:
+            self.statements = outer
+
+    def variable(self, dtype: ir.DType, label: str = "") -> ir.Variable:
+        return ir.Variable(self.name("v", label), dtype)
+
+    def hold(self, number: Number, label: str = "") -> Number:
+        """The number as it is now, whatever is assigned or stored later."""
+        if isinstance(number.node, FIXED):
+            return number
+        variable = self.variable(number.dtype, label)
+        self.emit(ir.Assign(variable, number.node))
+        return Number(variable, number.strength)
+
+    def share(self, number: Number, label: str = "") -> Number:
+        """The number in a form that costs nothing to mention twice."""
+        return number if isinstance(number.node, ir.Variable) else self.hold(number, label)
+
+    def available(self, dtype: ir.DType) -> ir.DType:
+        """What stands in for a dtype that came from promotion."""
+        return dtype if self.doubles else _SINGLE.get(dtype, dtype)
+
+    def require(self, dtype: ir.DType, what: str) -> None:
+        """Refuse a dtype that the user asked for by name, if the device lacks it."""
+        if self.available(dtype) != dtype:
+            raise self.error(
+                f"{what} is {dtype}, and this accelerator has no doubles. "
+                f"Use {self.available(dtype)}.",
+                UnsupportedError,
+            )
+
+    def literal(self, value: bool | int | float | complex) -> Number:
+        if isinstance(value, int) and value.bit_length() > limits.INTEGER_BITS:
+            raise self.error(f"this int has more than {limits.INTEGER_BITS} bits. Use a float.")
+        return Number(ir.Constant(value, self.available(_PYTHON_DTYPES[type(value)])), "weak")
+
+    def constant(self, value: bool | int | float | complex, dtype: ir.DType) -> ir.Constant:
+        try:
+            with np.errstate(all="ignore"):
+                return ir.Constant(dtype.type(value).item(), dtype)
+        except OverflowError:
+            raise self.error(
+                f"the Python int {value} does not fit {dtype}. "
+                "Cast the other operand to a wider type, or write a float."
+            ) from None
+
+    def operation(self, name: str, *operands: ir.Expression) -> ir.Expression:
+        """An `ir.Operation`, or its result if that is already known."""
+        dtype = operands[0].dtype
+        if name in ("real", "imag"):
+            dtype = part_of(dtype)
+        elif name == "complex":
+            dtype = np.result_type(dtype, ir.COMPLEX64)
+        elif name.startswith(("is", "signbit", "equal", "not_equal", "less", "greater")):
+            dtype = ir.BOOL
+        known = [o.dtype.type(o.value) for o in operands if isinstance(o, ir.Constant)]
+        if len(known) < len(operands):
+            return ir.Operation(name, operands, dtype)
+        with np.errstate(all="ignore"):
+            return ir.Constant(arithmetic.FUNCTIONS[name](*known).item(), dtype)
+
+    def cast(self, number: Number, dtype: ir.DType | None = None) -> ir.Expression:
+        """The number's IR in a dtype, by default its own. A Python int must fit, as in NumPy."""
+        node = number.node
+        dtype = node.dtype if dtype is None else dtype
+        if (number.is_python and isinstance(node, ir.Constant)) or (
+            number.strength == "weak" and isinstance(node, ir.Argument)
+        ):
+            direct = _KINDS[dtype.kind] >= _KINDS[node.dtype.kind]
+            target = dtype if direct else node.dtype
+            if isinstance(node, ir.Constant):
+                node = self.constant(node.value, target)
+            else:
+                node = ir.Argument(node.position, target)
+        return self._convert(node, dtype)
+
+    def _convert(self, node: ir.Expression, dtype: ir.DType) -> ir.Expression:
+        source = node.dtype
+        if source == dtype:
+            return node
+        if source.kind == "c" and dtype == ir.BOOL:
+            node = self.share(Number(node)).node
+            parts = (self._convert(self.operation(p, node), dtype) for p in ("real", "imag"))
+            return self.operation("bitwise_or", *parts)
+        if source.kind == "c" and dtype.kind != "c":
+            return self._convert(self.operation("real", node), dtype)
+        if source.kind != "c" and dtype.kind == "c":
+            part = part_of(dtype)
+            return self.operation("complex", self._convert(node, part), ir.Constant(0.0, part))
+        pair = (source, dtype)
+        if ir.FLOAT16 in pair and ir.FLOAT32 not in pair and source != ir.FLOAT64:
+            return self._convert(self._convert(node, ir.FLOAT32), dtype)
+        if isinstance(node, ir.Constant):
+            with np.errstate(all="ignore"):
+                return ir.Constant(arithmetic.cast(source.type(node.value), dtype).item(), dtype)
+        return ir.Cast(node, dtype)
+
+    def truth(self, number: Number) -> ir.Expression:
+        if number.constant is not None:
+            return ir.Constant(bool(number.constant), ir.BOOL)
+        return self._convert(number.node, ir.BOOL)
+
+
+_KINDS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}

@@ -1,0 +1,328 @@
+"""The functions that a kernel may call, other than its own helpers."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from hetmem._kernel import ir
+from hetmem._kernel.contract import MAX_RANK
+from hetmem._kernel.frontend import access, formulas, limits, promotion
+from hetmem._kernel.frontend.access import number
+from hetmem._kernel.frontend.builder import Builder
+from hetmem._kernel.frontend.values import NONE, Number, Reference, Static, Value, describe
+
+_FIRST_AXIS = Number(ir.Constant(0, ir.INT64), "weak")
+
+
+def call(builder: Builder, function: Value, args: list[Value], named: dict[str, Value]) -> Value:
+    if isinstance(function, Static) and function.kind == "dtype":
+        name, handler = str(function.value), functools.partial(_cast, function)
+    elif isinstance(function, Static) and function.value in BUILTINS and function.kind == "builtin":
+        name, handler = str(function.value), functools.partial(BUILTINS[str(function.value)])
+    else:
+        raise builder.error(f"{describe(function)} cannot be called. Subscripts use [ ].")
+    try:
+        inspect.signature(handler).bind(builder, *args, **named)
+    except TypeError as error:
+        raise builder.error(f"{name}() in a kernel: {error}. Give just its operands.") from None
+    return handler(builder, *args, **named)
+
+
+def _dtype(builder: Builder, value: Value, /) -> Static:
+    dtype = None
+    if isinstance(value, Static) and value.kind in ("dtype", "text", "builtin"):
+        try:
+            dtype = np.dtype(value.value).newbyteorder("=")  # type: ignore[arg-type]
+        except (TypeError, ValueError, SyntaxError, Warning):
+            dtype = None
+    if dtype is None or dtype not in ir.DTYPES:
+        raise builder.error(
+            f"a numeric dtype is needed here, and {describe(value)} is not one. "
+            'Write np.float32, "int32" or x.dtype.'
+        )
+    return Static("dtype", dtype)
+
+
+def _explicit(builder: Builder, value: Value, what: str) -> ir.DType:
+    dtype = _dtype(builder, value).value
+    assert isinstance(dtype, np.dtype)
+    builder.require(dtype, what)
+    return dtype
+
+
+def _cast(dtype: Static, builder: Builder, value: Value, /) -> Number:
+    return Number(builder.cast(number(builder, value), _explicit(builder, dtype, "this cast")))
+
+
+def _real(builder: Builder, value: Value) -> Number:
+    found = number(builder, value)
+    if found.dtype.kind == "c":
+        raise builder.error("a real number is needed here. Use .real, .imag or abs().")
+    return found
+
+
+def _python(dtype: ir.DType, builder: Builder, value: Value, /) -> Number:
+    """`int(v)` and `float(v)`."""
+    found = _real(builder, value)
+    if isinstance(found.constant, int | float) and abs(found.constant) < 2**63:
+        return builder.literal((int if dtype == ir.INT64 else float)(found.constant))
+    node = builder.cast(found, builder.available(dtype))
+    return Number(node, promotion.python_strength([found]))
+
+
+def _bool(builder: Builder, value: Value, /) -> Number:
+    found = number(builder, value)
+    return Number(builder.truth(found), promotion.python_strength([found]))
+
+
+def _complex(builder: Builder, real: Value, imag: Value | None = None) -> Number:
+    given = [number(builder, real)] if imag is None else [_real(builder, v) for v in (real, imag)]
+    if imag is None:
+        node = builder.cast(given[0], builder.available(ir.COMPLEX128))
+    else:
+        parts = (builder.cast(part, builder.available(ir.FLOAT64)) for part in given)
+        node = builder.operation("complex", *parts)
+    return Number(node, promotion.python_strength(given))
+
+
+def _to_integer(name: str, builder: Builder, value: Value, /) -> Number:
+    """`round`, `math.floor` and the like, which give a Python int."""
+    found = _real(builder, value)
+    if found.dtype.kind == "f":
+        found = promotion.math_function(builder, name, found)
+    return _python(ir.INT64, builder, found)
+
+
+def _len(builder: Builder, value: Value, /) -> Number:
+    if isinstance(value, tuple):
+        return builder.literal(len(value))
+    if isinstance(value, Reference) and value.ndim:
+        return access.shape(value)[0]
+    raise builder.error(f"{describe(value)} has no len(). Use it on an array or a tuple.")
+
+
+def _range(builder: Builder, /, *bounds: Value) -> Value:
+    raise builder.error("range() belongs in a loop's head. Write `for k in range(n):`.")
+
+
+def _extreme(name: str, builder: Builder, /, *values: Value) -> Number:
+    """Python's `min` and `max`: the first wins unless a later one beats it, so NaN never does."""
+    items = values[0] if len(values) == 1 else values
+    if not isinstance(items, tuple) or not items:
+        raise builder.error("min() and max() take several numbers. For an array, write a loop.")
+    numbers = [_real(builder, item) for item in items]
+    known: list[Any] = [each.constant for each in numbers if each.is_python]
+    if len(known) == len(numbers) and None not in known:
+        return builder.literal(min(known) if name == "minimum" else max(known))
+    dtype, strength = promotion.common(builder, numbers)
+    best, *others = (Number(builder.cast(each, dtype)) for each in numbers)
+    for count, other in enumerate(others, 1):
+        if dtype.kind == "f":
+            best, other = builder.share(best), builder.share(other)
+            beats = promotion.ufunc(builder, "less" if name == "minimum" else "greater", other, best)
+            best = Number(ir.Select(beats.node, other.node, best.node, dtype))
+        else:
+            best = promotion.ufunc(builder, name, best, other)
+        best = best if count % 8 else builder.share(best)
+    return Number(best.node, strength)
+
+
+def _divmod(builder: Builder, a: Value, b: Value, /) -> Value:
+    pair = [builder.share(number(builder, value)) for value in (a, b)]
+    return tuple(promotion.operate(builder, name, *pair) for name in ("floor_divide", "remainder"))
+
+
+def _of(count: int, rule: Callable[..., Number], name: str) -> Callable[..., Value]:
+    """A handler that takes one or two numbers."""
+
+    def unary(builder: Builder, x: Value, /) -> Value:
+        return rule(builder, name, number(builder, x))
+
+    def binary(builder: Builder, x: Value, y: Value, /) -> Value:
+        return rule(builder, name, number(builder, x), number(builder, y))
+
+    return unary if count == 1 else binary
+
+
+def _logical(builder: Builder, name: str, *operands: Number) -> Number:
+    return Number(builder.operation(name, *map(builder.truth, operands)))
+
+
+def _log(builder: Builder, x: Value, base: Value | None = None, /) -> Number:
+    value = promotion.math_function(builder, "log", number(builder, x))
+    if base is None:
+        return value
+    scale = promotion.math_function(builder, "log", number(builder, base))
+    return promotion.operate(builder, "divide", value, scale)
+
+
+def _hypot(builder: Builder, x: Value, y: Value, /, *more: Value) -> Number:
+    result = number(builder, x)
+    for value in (y, *more):
+        result = promotion.math_function(builder, "hypot", builder.share(result), number(builder, value))
+    return result
+
+
+def _clip(builder: Builder, a: Value, /, a_min: Value, a_max: Value) -> Number:
+    result = number(builder, a)
+    for name, bound in (("maximum", a_min), ("minimum", a_max)):
+        if bound != NONE:
+            result = promotion.ufunc(builder, name, result, number(builder, bound))
+    return result
+
+
+def _where(builder: Builder, condition: Value, x: Value, y: Value, /) -> Number:
+    sides = [builder.share(number(builder, side)) for side in (x, y)]
+    dtype = promotion.common(builder, sides).dtype
+    then, otherwise = (builder.cast(side, dtype) for side in sides)
+    return Number(ir.Select(builder.truth(number(builder, condition)), then, otherwise, dtype))
+
+
+def _round(builder: Builder, name: str, value: Number) -> Number:
+    return value if value.dtype.kind in "iu" else promotion.ufunc(builder, name, value)
+
+
+def _part(builder: Builder, name: str, value: Number) -> Number:
+    return access.part(builder, value, name)
+
+
+def _angle(builder: Builder, name: str, value: Number) -> Number:
+    value = builder.share(value)
+    return promotion.ufunc(builder, name, *(_part(builder, p, value) for p in ("imag", "real")))
+
+
+def _coordinate(
+    kind: Literal["local_id", "group_id", "group_size", "num_groups"],
+    builder: Builder,
+    /,
+    d: Value = _FIRST_AXIS,
+) -> Number:
+    axis = access.constant_integer(builder, d, "the axis", "Write 0, 1 or 2.")
+    if not -builder.rank <= axis < builder.rank:
+        raise builder.error(
+            f"the extent has {builder.rank} dimension(s), so there is no axis {axis}. "
+            "Launch over an extent with more dimensions."
+        )
+    builder.uses_groups = True
+    return Number(ir.Coordinate(kind, axis % builder.rank), "varying")
+
+
+def _barrier(builder: Builder, /) -> Value:
+    builder.uses_groups = True
+    builder.emit(ir.Barrier(builder.line))
+    return NONE
+
+
+def _declare(
+    space: Literal["local", "private"], builder: Builder, /, shape: Value, dtype: Value
+) -> Reference:
+    advice = "Use a literal or a global"
+    advice += ", or pass hm.Local(shape, dtype) as an argument." if space == "local" else "."
+    lengths = tuple(
+        access.constant_integer(builder, length, f"each length of hm.{space}", advice)
+        for length in (shape if isinstance(shape, tuple) else (shape,))
+    )
+    if len(lengths) > MAX_RANK or any(length < 1 for length in lengths):
+        raise builder.error(f"hm.{space} needs at most {MAX_RANK} lengths. Make each 1 or more.")
+    element = _explicit(builder, dtype, f"this hm.{space} array")
+    label = builder.target or f"hm.{space}"
+    array = ir.Array(builder.name("d", label), label, space, element, len(lengths), None, lengths)
+    builder.declared.append(array)
+    builder.uses_groups |= space == "local"
+    total = sum(declared_bytes(each) for each in builder.declared if each.space == space)
+    limit = limits.LOCAL_BYTES if space == "local" else limits.PRIVATE_BYTES
+    if total > limit:
+        raise builder.error(
+            f"its hm.{space} arrays take {min(total, 2**63):,} bytes, and the limit is {limit:,}. "
+            "Make them smaller, or pass a scratch array as an argument."
+        )
+    return Reference(array, element)
+
+
+def declared_bytes(array: ir.Array) -> int:
+    return math.prod(array.shape or ()) * array.dtype.itemsize
+
+
+def _atomic(
+    operation: Literal["add", "min", "max"], builder: Builder, /, x: Value, index: Value, v: Value
+) -> Number:
+    if not isinstance(x, Reference) or x.indices:
+        raise builder.error(
+            f"an atomic takes the array and the index apart: hm.atomic_{operation}(x, i, v)."
+        )
+    dtype = x.array.dtype
+    if dtype.kind not in "iuf" or dtype.itemsize not in (4, 8) or not dtype.isnative:
+        raise builder.error(
+            f"`{x.array.label}` is {dtype}, and atomics need 32- or 64-bit integers or floats in "
+            "native byte order. Use such an array, int32 for instance."
+        )
+    if x.array.space == "private":
+        raise builder.error("no other work-item sees an hm.private array. Use a plain store.")
+    element = access.element(builder, access.writable(builder, access.subscript(builder, x, index)))
+    old = builder.variable(dtype, "old")
+    value = access.as_stored(builder, number(builder, v), dtype)
+    builder.emit(ir.Atomic(operation, element, value, old))
+    return Number(old)
+
+
+_NOT_NUMPY = ("erf", "erfc", "tgamma", "lgamma", "real", "imag", "complex")
+_UFUNCS = {
+    **{name: name for name in (*ir.OPERATIONS, *formulas.REAL) if name not in _NOT_NUMPY},
+    "deg2rad": "radians",
+    "rad2deg": "degrees",
+}
+_MATH = {
+    **{name: name for name in ir.OPERATIONS if hasattr(math, name) and name != "remainder"},
+    **{name: name for name in ("fabs", "radians", "degrees")},
+    **{"pow": "power", "gamma": "tgamma"},
+}
+_NEWER_MATH = ("fmin", "fmax", "signbit")  # the language is the same on every Python
+
+BUILTINS: dict[str, Callable[..., Value]] = {
+    **{f"numpy.{k}": _of(getattr(np, k).nin, promotion.ufunc, v) for k, v in _UFUNCS.items()},
+    **{
+        f"math.{key}": _of(ir.OPERATIONS.get(name, 1), promotion.math_function, name)
+        for key, name in _MATH.items()
+        if key not in _NEWER_MATH
+    },
+    **{f"math.{k}": functools.partial(_to_integer, k) for k in ("floor", "ceil", "trunc")},
+    "math.log": _log,
+    "math.hypot": _hypot,
+    **{f"numpy.logical_{k}": _of(2, _logical, f"bitwise_{k}") for k in ("and", "or", "xor")},
+    "numpy.logical_not": _of(1, _logical, "invert"),
+    "numpy.clip": _clip,
+    "numpy.where": _where,
+    "numpy.round": _of(1, _round, "rint"),
+    "numpy.real": _of(1, _part, "real"),
+    "numpy.imag": _of(1, _part, "imag"),
+    "numpy.angle": _of(1, _angle, "atan2"),
+    "numpy.dtype": _dtype,
+    "abs": _of(1, promotion.operate, "absolute"),
+    "pow": _of(2, promotion.operate, "power"),
+    "divmod": _divmod,
+    "min": functools.partial(_extreme, "minimum"),
+    "max": functools.partial(_extreme, "maximum"),
+    "round": functools.partial(_to_integer, "rint"),
+    "int": functools.partial(_python, ir.INT64),
+    "float": functools.partial(_python, ir.FLOAT64),
+    "bool": _bool,
+    "complex": _complex,
+    "len": _len,
+    "range": _range,
+    "hetmem.local_id": functools.partial(_coordinate, "local_id"),
+    "hetmem.group_id": functools.partial(_coordinate, "group_id"),
+    "hetmem.group_size": functools.partial(_coordinate, "group_size"),
+    "hetmem.num_groups": functools.partial(_coordinate, "num_groups"),
+    "hetmem.barrier": _barrier,
+    "hetmem.local": functools.partial(_declare, "local"),
+    "hetmem.private": functools.partial(_declare, "private"),
+    "hetmem.atomic_add": functools.partial(_atomic, "add"),
+    "hetmem.atomic_min": functools.partial(_atomic, "min"),
+    "hetmem.atomic_max": functools.partial(_atomic, "max"),
+}

@@ -1,0 +1,110 @@
+"""The interpreter as a `contract.Code`: a Python callable, and the values that it is given."""
+
+from __future__ import annotations
+
+import functools
+import marshal
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hetmem._errors import KernelError
+from hetmem._kernel import ir
+from hetmem._kernel.contract import ArrayLayout, Call, Code, Options, Specialisation
+from hetmem._kernel.interpreter.batch import Launch
+from hetmem._kernel.interpreter.machine import Machine
+from hetmem._kernel.interpreter.memory import Storage
+from hetmem.backend import Source, Triple
+from hetmem.backend._records import Parameter
+
+
+def generate(spec: Specialisation, call: Call, options: Options) -> Code:
+    """The code of a launch. Layouts travel in `pack`, so one code serves nearly all launches."""
+    assert isinstance(spec, ir.Program)
+    positions = tuple(sorted(options.layouts))
+    if options.checked and options.written:
+        return _Interpreted(spec, positions, options.spilled, options.written)
+    return _shared(spec, positions, options.spilled, options.checked)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(
+    program: ir.Program, positions: tuple[int, ...], spilled: frozenset[int], checked: bool
+) -> Code:
+    return _Interpreted(program, positions, spilled, {} if checked else None)
+
+
+_machine = functools.lru_cache(maxsize=256)(Machine)
+
+
+class _Interpreted:
+    reports_faults = False  # the callable raises
+
+    def __init__(
+        self,
+        program: ir.Program,
+        positions: tuple[int, ...],
+        spilled: frozenset[int],
+        written: Mapping[int, np.ndarray[Any, Any]] | None,
+    ) -> None:
+        self._program = program
+        self._positions = positions
+        self._written = written
+        self._machine = _machine(program)
+        self._arrays = {a.position: a for a in program.arrays if a.position is not None}
+        self._local = {p: a for p, a in self._arrays.items() if a.space == "local"}
+        constant = {p for p, a in self._arrays.items() if a.space == "constant"} - spilled
+        parameters: list[Parameter] = ["constant" if p in constant else "global" for p in positions]
+        parameters += ["local", "value"] if self._local else ["value"]
+        self.source = Source(
+            name=program.symbol, language="python", parameters=tuple(parameters), function=self._run
+        )
+
+    def local_bytes(self, call: Call) -> int:
+        sizes = (math.prod(call.shapes[p]) * a.dtype.itemsize for p, a in self._local.items())
+        return sum(max(1, -(-size // 16)) * 16 for size in sizes)
+
+    def grid(self, call: Call, rows: int, max_group_size: int) -> tuple[Triple, Triple]:
+        """One call runs all the work-items that `pack` names."""
+        return (1, 1, 1), (1, 1, 1)
+
+    def pack(self, call: Call, first: int, rows: int, layouts: Mapping[int, ArrayLayout]) -> bytes:
+        program = self._program
+        group = call.group if program.uses_groups and call.group else (1,) * program.rank
+        scalars = [
+            ir.convert(program, argument, call.scalars[argument.position]).tobytes()
+            for argument in program.arguments
+        ]
+        shapes = [_ints(call.shapes[position]) for position in self._arrays]
+        places = [
+            (int(each.offset), _ints(each.strides), None if each.origin is None else int(each.origin))
+            for each in map(layouts.__getitem__, self._positions)
+        ]
+        span = _ints((first, first + rows))
+        return marshal.dumps((_ints(call.extent), _ints(group), span, shapes, places, scalars))
+
+    def fault(self, report: bytes) -> KernelError | None:
+        return None
+
+    def _run(self, groups: Triple, group: Triple, arguments: Sequence[Any]) -> None:
+        program = self._program
+        extent, sizes, span, given, places, packed = marshal.loads(arguments[-1])
+        shapes = {array: array.shape for array in program.arrays if array.shape is not None}
+        shapes.update(zip(self._arrays.values(), given, strict=True))
+        storages = {
+            array: Storage(block, shapes[array], *place)
+            for position, block, place in zip(self._positions, arguments, places, strict=False)
+            if (array := self._arrays.get(position)) is not None
+        }
+        scalars = {
+            argument: np.frombuffer(raw, argument.dtype)[0]
+            for argument, raw in zip(program.arguments, packed, strict=True)
+        }
+        launch = Launch(program, extent, sizes, range(*span), shapes, storages, scalars)
+        self._machine.run(launch, self._written)
+
+
+def _ints(values: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(int, values))

@@ -1,0 +1,168 @@
+"""The names that users write kernels with. The compiler is imported only when it is needed."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from hetmem._errors import KernelError
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from hetmem._kernel.contract import ArgumentType
+    from hetmem._kernel.frontend.capture import Definition
+    from hetmem._kernel.ir import Program
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_PICKLE_VERSION = 1
+
+
+class Kernel:
+    """A function that runs once for each index of an extent. `@hm.kernel` makes one."""
+
+    __name__: str
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        from hetmem._kernel.frontend import capture, source
+
+        checked = _plain_function(function, "kernel")
+        text = source.find(checked)
+        self._start(checked.__code__.co_name, lambda: capture.capture(checked, text))
+        self.__doc__ = checked.__doc__
+        self.__wrapped__ = checked
+
+    def _start(self, name: str, capture: Callable[[], tuple[Definition, ...]]) -> None:
+        self.__name__ = name
+        self._capture = capture
+        self._programs: dict[object, Program] = {}
+        self._lock = threading.RLock()  # guards additions to _programs, and the fixing of _capture
+
+    def _specialise(self, rank: int, types: tuple[ArgumentType, ...], doubles: bool) -> Program:
+        key = (rank, types, doubles)
+        if (program := self._programs.get(key)) is not None:
+            return program
+        from hetmem._kernel.frontend.program import build
+
+        with self._lock:
+            if key not in self._programs:
+                definitions = self._capture()
+                self._programs[key] = build(definitions, rank, types, doubles)
+                # Only success fixes the globals, so a missing one can still be defined.
+                self._capture = lambda: definitions
+            return self._programs[key]
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            f"a kernel is launched, not called: queue.parallel_for(extent, {self.__name__}, ...)"
+        )
+
+    def __repr__(self) -> str:
+        own = self._capture()[0]
+        return f"<hetmem kernel {own.name}({', '.join(own.parameters)}) at {own.file}:{own.line}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (_PICKLE_VERSION, tuple(map(tuple, self._capture())))
+
+    def __dask_tokenize__(self) -> tuple[str, str]:
+        # A notebook names its cells anew in each run, so the place is no part of the identity.
+        return "hetmem.Kernel", repr([d._replace(file="", line=0) for d in self._capture()])
+
+
+def _restore(version: int, state: tuple[tuple[Any, ...], ...]) -> Kernel:
+    """What stored pickles call, so its name and module are part of their format."""
+    if version != _PICKLE_VERSION:
+        raise KernelError(
+            f"this kernel was pickled in format {version}, and this hetmem reads format "
+            f"{_PICKLE_VERSION}. Install the same version of hetmem on both sides."
+        )
+    return _shared_kernel(state, repr(state))
+
+
+@functools.lru_cache(maxsize=128)
+def _shared_kernel(state: tuple[tuple[Any, ...], ...], spelling: str) -> Kernel:
+    """One kernel for all the tasks that carry it. `spelling` tells 1 from 1.0, and 0.0 from -0.0."""
+    from hetmem._kernel.frontend.capture import Definition
+
+    definitions = tuple(Definition(*fields) for fields in state)
+    restored = Kernel.__new__(Kernel)
+    restored._start(definitions[0].name, lambda: definitions)
+    return restored
+
+
+def kernel(function: Callable[..., object]) -> Kernel:
+    """Make a kernel of a function whose first parameter is the index."""
+    return Kernel(function)
+
+
+def function(function: _Function) -> _Function:
+    """Let kernels call this helper. It stays an ordinary Python function too."""
+    from hetmem._kernel.frontend import source
+
+    source.mark(_plain_function(function, "function"))
+    return function
+
+
+def _plain_function(function: object, decorator: str) -> FunctionType:
+    if not isinstance(function, FunctionType):
+        raise TypeError(
+            f"@hm.{decorator} takes a function made by `def`, not a {type(function).__name__}"
+        )
+    return function
+
+
+def _outside(name: str) -> KernelError:
+    return KernelError(f"hm.{name} has a meaning only inside a kernel that a queue launches")
+
+
+def local_id(d: int = 0) -> int:
+    """This work-item's place in its group, along axis `d` of the extent."""
+    raise _outside("local_id")
+
+
+def group_id(d: int = 0) -> int:
+    """This work-group's place among the groups, along axis `d` of the extent."""
+    raise _outside("group_id")
+
+
+def group_size(d: int = 0) -> int:
+    """How many work-items a group has along axis `d` of the extent."""
+    raise _outside("group_size")
+
+
+def num_groups(d: int = 0) -> int:
+    """How many work-groups there are along axis `d` of the extent."""
+    raise _outside("num_groups")
+
+
+def barrier() -> None:
+    """Wait for the whole work-group. What it wrote before is then visible to all of it."""
+    raise _outside("barrier")
+
+
+def local(shape: int | tuple[int, ...], dtype: DTypeLike) -> Any:
+    """An uninitialised array of constant shape, shared by one work-group."""
+    raise _outside("local")
+
+
+def private(shape: int | tuple[int, ...], dtype: DTypeLike) -> Any:
+    """A small uninitialised array of constant shape, for one work-item."""
+    raise _outside("private")
+
+
+def atomic_add(x: Any, index: Any, v: Any) -> Any:
+    """Add `v` to `x[index]` in one step, and return the old value."""
+    raise _outside("atomic_add")
+
+
+def atomic_min(x: Any, index: Any, v: Any) -> Any:
+    """Lower `x[index]` to `v` in one step, keeping NaN, and return the old value."""
+    raise _outside("atomic_min")
+
+
+def atomic_max(x: Any, index: Any, v: Any) -> Any:
+    """Raise `x[index]` to `v` in one step, keeping NaN, and return the old value."""
+    raise _outside("atomic_max")
