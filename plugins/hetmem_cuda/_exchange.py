@@ -70,6 +70,8 @@ def import_array(foreign: Any, context: Context, ordinal: int) -> DeviceArray | 
     if (numpy_typed and hasattr(foreign, _INTERFACE)) or not hasattr(foreign, "__dlpack_device__"):
         array = _from_interface(foreign)
     elif foreign.__dlpack_device__()[0] in (_DL_CUDA, _DL_MANAGED):
+        if hasattr(foreign, "is_neg") and foreign.is_neg():  # PyTorch would export it unnegated.
+            raise UnsupportedError("the tensor has a pending negation; pass `tensor.resolve_neg()`")
         array = from_dlpack(foreign)
     else:
         return None

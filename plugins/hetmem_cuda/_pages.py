@@ -34,18 +34,18 @@ class Piece:
 
 
 class Registry:
-    """Disjoint registered pieces, each kept while any shared range overlaps it."""
+    """Disjoint registered pieces, each kept while any shared range overlaps it.
 
-    def __init__(self, granule: int) -> None:
-        self._granule = granule
+    The driver counts bytes, not pages, so ranges that only share a page are apart here too.
+    """
+
+    def __init__(self) -> None:
         self._lock = threading.RLock()  # Guards the pieces, and keeps the driver in step with them.
-        self._pieces: list[Piece] = []
+        self.pieces: list[Piece] = []
 
     def acquire(self, pinner: Pinner, address: int, nbytes: int, writable: bool) -> list[Piece]:
         """Have the whole range pinned. The result is for `release`."""
-        position = address - address % self._granule
-        end = address + nbytes + -(address + nbytes) % self._granule
-        edges = (position + self._granule, end - self._granule) if self._granule > 1 else ()
+        position, end = address, address + nbytes
         held: list[Piece] = []
         with self._lock:
             try:
@@ -56,9 +56,8 @@ class Registry:
                             position = until
                             continue
                         stop = min(end, piece.start) if piece else end
-                        stop = min([stop, *(edge for edge in edges if edge > position)])
                         piece = Piece(position, stop, pinner.register(position, stop, writable))
-                        insort(self._pieces, piece, key=_END)
+                        insort(self.pieces, piece, key=_END)
                     piece.users += 1
                     held.append(piece)
                     if writable and not piece.writable:
@@ -74,11 +73,11 @@ class Registry:
             for piece in held:
                 piece.users -= 1
                 if not piece.users:
-                    del self._pieces[bisect_right(self._pieces, piece.start, key=_END)]
+                    del self.pieces[bisect_right(self.pieces, piece.start, key=_END)]
                     pinner.unregister(piece.start)
 
     def reach(self, address: int, nbytes: int) -> int:
-        """How many of these bytes come before the first edge of a piece. No copy may cross one."""
+        """How many of these bytes come before the first edge of a piece."""
         with self._lock:
             piece = self._next(address)
         if piece is None:
@@ -87,9 +86,9 @@ class Registry:
 
     def _next(self, address: int) -> Piece | None:
         """The first piece that ends after `address`."""
-        index = bisect_right(self._pieces, address, key=_END)
-        return self._pieces[index] if index < len(self._pieces) else None
+        index = bisect_right(self.pieces, address, key=_END)
+        return self.pieces[index] if index < len(self.pieces) else None
 
 
-REGISTRY = Registry(1)
+REGISTRY = Registry()
 """Registration is for the whole process, so all devices share one record of it."""

@@ -70,13 +70,13 @@ class CudaProgram(Program):
         self._local_limit = local_limit
         self._local_allowed = _SHARED_WITHOUT_ASKING
 
-        self._symbols: list[tuple[int, Any, int]] = []
+        self._symbols: list[tuple[int, int, int]] = []
         for position, parameter in enumerate(source.parameters):
             if parameter == "constant" and not source.native:
                 name = f"hm_constant_{position}".encode()
                 unused, pointer, size = context.attempt(cu.cuModuleGetGlobal, module, name)
                 if not unused:
-                    self._symbols.append((position, pointer, size))
+                    self._symbols.append((position, int(pointer), size))
         self.symbols_lock = threading.Lock()
         """Guards the symbols from an upload until `symbols_free` is recorded behind its launch."""
         self.symbols_free = None
@@ -133,7 +133,9 @@ class CudaProgram(Program):
         for position, symbol, size in self._symbols:
             span = arguments[position]
             assert isinstance(span, Span)
-            uploads.append((symbol, span.memory.handle, min(size, span.memory.nbytes)))
+            uploads.append(
+                (symbol, span.memory.address or span.memory.handle, min(size, span.memory.nbytes))
+            )
         # A plain tuple, as it is taken apart on every launch. Its last item keeps the table valid.
         start = partial(_launch, self._function, *groups, *group, local)
         return start, table.buffer_info()[0], uploads, (self, data, table)

@@ -15,6 +15,7 @@ from hetmem_cuda._driver import Context, Status, checked
 from hetmem_cuda._pages import REGISTRY
 
 _NOT_READY = Status.CUDA_ERROR_NOT_READY
+_registered, _reach = REGISTRY.pieces, REGISTRY.reach
 _copy = cu.cuMemcpyAsync
 _record = cu.cuEventRecord
 _query = cu.cuEventQuery
@@ -62,14 +63,13 @@ class CudaStream(Stream):
         self._spare_events: list[Any] = []
 
     def copy(self, source: Location, target: Location, nbytes: int) -> None:
-        if _copy(_pointer(target), _pointer(source), nbytes, self._stream)[0]:
-            self._copy_in_parts(_pointer(source), _pointer(target), nbytes)
-
-    def _copy_in_parts(self, source: int, target: int, nbytes: int) -> None:
-        """The driver refuses a copy that runs over the end of a registered range."""
+        source, target = _pointer(source), _pointer(target)
         while nbytes:
-            part = REGISTRY.reach(target, REGISTRY.reach(source, nbytes))
-            self._context.call(_copy, target, source, part, self._stream)
+            # The driver judges a range by its first byte. It refuses one that runs out of pinned
+            # memory, and reads one that runs into pinned memory at once, out of the stream's order.
+            part = _reach(target, _reach(source, nbytes)) if _registered else nbytes
+            if _copy(target, source, part, self._stream)[0]:
+                self._context.call(_copy, target, source, part, self._stream)
             source, target, nbytes = source + part, target + part, nbytes - part
 
     def copy_rectangle(
@@ -85,15 +85,17 @@ class CudaStream(Stream):
         if rows == 1:
             self.copy(source, target, width)
             return
-        plan = cu.CUDA_MEMCPY2D()
-        plan.srcMemoryType = plan.dstMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
-        plan.srcDevice, plan.srcPitch = source, source_pitch
-        plan.dstDevice, plan.dstPitch = target, target_pitch
-        plan.WidthInBytes, plan.Height = width, rows
-        result = self._context.attempt(cu.cuMemcpy2DAsync, plan, self._stream)
-        if result[0] != Status.CUDA_ERROR_INVALID_VALUE:
-            checked(result)
-            return
+        reads, writes = (rows - 1) * source_pitch + width, (rows - 1) * target_pitch + width
+        if _reach(source, reads) == reads and _reach(target, writes) == writes:
+            plan = cu.CUDA_MEMCPY2D()
+            plan.srcMemoryType = plan.dstMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
+            plan.srcDevice, plan.srcPitch = source, source_pitch
+            plan.dstDevice, plan.dstPitch = target, target_pitch
+            plan.WidthInBytes, plan.Height = width, rows
+            result = self._context.attempt(cu.cuMemcpy2DAsync, plan, self._stream)
+            if result[0] != Status.CUDA_ERROR_INVALID_VALUE:
+                checked(result)
+                return
         # Halving closes in on the rows that cross the edge of a registered range or an allocation.
         half = rows // 2
         for first, count in ((0, half), (half, rows - half)):
@@ -103,22 +105,26 @@ class CudaStream(Stream):
     def launch(self, bound: Any) -> None:
         start, parameters, uploads, held = bound
         if uploads:
-            self._context.attempt(self._launch_with_constants, start, parameters, uploads, held[0])
+            self._launch_with_constants(start, parameters, uploads, held[0])
         elif start(self._stream, parameters, 0)[0]:
             self._context.call(start, self._stream, parameters, 0)
 
     def _launch_with_constants(
-        self, start: Any, parameters: int, uploads: list[tuple[Any, int, int]], program: Any
+        self, start: Any, parameters: int, uploads: list[tuple[int, int, int]], program: Any
     ) -> None:
-        stream = self._stream
         with program.symbols_lock:
-            checked(_wait_event(stream, program.symbols_free, 0))
+            self._call(_wait_event, self._stream, program.symbols_free, 0)
             try:
                 for symbol, pointer, nbytes in uploads:
-                    checked(_copy(symbol, pointer, nbytes, stream))
-                checked(start(stream, parameters, 0))
+                    self.copy(pointer, symbol, nbytes)
+                self._call(start, self._stream, parameters, 0)
             finally:
-                _record(program.symbols_free, stream)
+                self._call(_record, program.symbols_free, self._stream)
+
+    def _call(self, function: Any, *arguments: Any) -> None:
+        """The hot methods spell this out, to save a Python call."""
+        if function(*arguments)[0]:
+            self._context.call(function, *arguments)
 
     def fence(self) -> Fence:
         spare = self._spare_events
@@ -133,8 +139,7 @@ class CudaStream(Stream):
 
     def wait_for(self, fence: Fence) -> None:
         assert isinstance(fence, _Fence)
-        if _wait_event(self._stream, fence.event, 0)[0]:
-            self._context.call(_wait_event, self._stream, fence.event, 0)
+        self._call(_wait_event, self._stream, fence.event, 0)
 
     def follow(self, foreign: object) -> None:
         # The exchange protocols name only a library's current stream, and its work on the array

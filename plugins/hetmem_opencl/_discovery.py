@@ -48,7 +48,12 @@ def find_devices(notes: list[str]) -> list[OpenCLDevice]:
     runtime = expose_intel_runtime()
     found = _driver_devices()
     notes += opencl_loader_faults()
-    if runtime and not any(_is_intel(d) and d.type & cl.device_type.CPU for d in found):
+    simulated = any(device.platform.name == "Oclgrind" for device in found)  # It hides all others.
+    if (
+        runtime
+        and not simulated
+        and not any(_is_intel(d) and d.type & cl.device_type.CPU for d in found)
+    ):
         notes.append(
             "Intel's CPU runtime is installed, but OpenCL does not list it. That happens when the "
             "program enumerated OpenCL platforms before hetmem did. Call hetmem.accelerators() "
