@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 import threading
@@ -57,8 +58,6 @@ def opencl_loader_faults() -> list[str]:
 
 
 def _fault(library: str) -> str | None:
-    import ctypes
-
     if not library or (os.path.isabs(library) and not os.path.exists(library)):
         return "does not exist"
     try:

@@ -50,7 +50,7 @@ def _why_no_cpu(runtime: str | None) -> str:
     return (
         "Intel's CPU runtime is installed, but SYCL does not list it. That happens when the "
         "program enumerated SYCL devices before hetmem did. Call hetmem.accelerators() before "
-        f"using dpctl or importing dpnp, or set OCL_ICD_FILENAMES={runtime}"
+        f"using dpctl or dpnp, or set OCL_ICD_FILENAMES={runtime}"
     )
 
 

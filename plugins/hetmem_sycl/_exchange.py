@@ -22,6 +22,10 @@ class DeviceView:
         self.sycl_queue = queue
         self._array = array
         self._queues = [queue]
+        # Under both protocols dpnp wants the lowest byte, and an offset to the first element.
+        axes = zip(array.shape, array.strides, strict=True)
+        self._offset = -sum(min(stride, 0) * max(length - 1, 0) for length, stride in axes)
+        self._lowest = array.start.memory.handle + array.start.offset - self._offset
 
     def __repr__(self) -> str:
         return f"<SYCL device view of {self.dtype} {self.shape}>"
@@ -31,14 +35,10 @@ class DeviceView:
         array, itemsize = self._array, self.dtype.itemsize
         if any(stride % itemsize for stride in array.strides):
             raise BufferError(f"SYCL cannot step {array.strides} bytes over {self.dtype} elements")
-        # Readers expect the pointer to be the lowest byte, and an offset to the first element.
-        below = -sum(
-            min(s, 0) * max(n - 1, 0) for n, s in zip(self.shape, array.strides, strict=True)
-        )
         return {
             "version": 1,
-            "data": (array.start.memory.handle + array.start.offset - below, array.readonly),
-            "offset": below // itemsize,
+            "data": (self._lowest, array.readonly),
+            "offset": self._offset // itemsize,
             "shape": self.shape,
             "strides": tuple(stride // itemsize for stride in array.strides),
             "typestr": self.dtype.str,
@@ -51,8 +51,8 @@ class DeviceView:
     def __dlpack__(self, *, stream: object = None, **request: Any) -> Any:
         if isinstance(stream, dpctl.SyclQueue) and stream not in self._queues:
             self._queues.append(stream)
-        pointer = self._array.start.memory.handle + self._array.start.offset
-        return to_dlpack(self._array, pointer, self.__dlpack_device__(), **request)
+        device = self.__dlpack_device__()
+        return to_dlpack(self._array, self._lowest, device, byte_offset=self._offset, **request)
 
 
 def is_usm(pointer: int, queue: Any) -> bool:

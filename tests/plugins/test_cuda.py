@@ -1,0 +1,144 @@
+"""What is particular to CUDA. The compiler's tests need no GPU."""
+
+import mmap
+import random
+
+import numpy as np
+import pytest
+
+from hetmem.backend import KernelError, LocalBytes, Source, Span, UnsupportedError
+from tests.plugins.drivers import devices, shared
+
+ONE = (1, 1, 1)
+PAUSE = "for (long long t = clock64(); clock64() - t < 10000000;);"
+MULTIPLY_ADD = "__global__ void k(float *x) { x[3] = x[0] * x[1] + x[2]; }"
+
+
+def source(text, *parameters, native=True):
+    return Source(name="k", language="cuda-c", parameters=parameters, text=text, native=native)
+
+
+@pytest.fixture
+def compiler():
+    pytest.importorskip("cuda.bindings")
+    from hetmem_cuda import _compiler
+
+    return _compiler
+
+
+@pytest.fixture
+def device():
+    return devices("cuda")[0]
+
+
+def read(stream, span, count):
+    result = np.zeros(count, "f4")
+    stream.copy(span, result.ctypes.data, result.nbytes)
+    stream.fence().wait()
+    return result
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_only_native_kernels_fuse_multiply_and_add(compiler, native):
+    _, ptx = compiler.build(source(MULTIPLY_ADD, "global", native=native), "compute_90")
+    assert (b"fma.rn" in ptx) == native
+
+
+def test_known_gpus_get_machine_code_and_newer_ones_ptx(compiler):
+    symbol, image = compiler.build(source(MULTIPLY_ADD, "global"), compiler.target_for(90))
+    assert (symbol, image[:4]) == (b"_Z1kPf", b"\x7fELF")
+    assert compiler.target_for(990).startswith("compute_")
+    assert compiler.target_for(35) is None
+
+
+def test_a_failed_build_has_the_compilers_log(compiler):
+    with pytest.raises(KernelError, match='"oops" is undefined'):
+        compiler.build(source(MULTIPLY_ADD.replace("x[2]", "oops"), "global"), "sm_90")
+
+
+def test_copies_keep_their_order_across_overlapping_shared_ranges(device):
+    text = f"__global__ void k(float *x) {{ {PAUSE} x[threadIdx.x] += 1; }}"
+    program = device.compile(source(text, "global"), None)
+    x, expected = np.zeros(4000, "f4"), np.zeros(4000, "f4")
+    stream, block = device.create_stream(), Span(device.allocate(x.nbytes, "device", False))
+    choose, live = random.Random(0), []
+    for step in range(20):
+        start = choose.randrange(3000)
+        live.append(shared(device, x[start : start + 1000]))
+        stream.launch(program.bind(ONE, (1000, 1, 1), live[-1:]))
+        expected[start : start + 1000] += 1
+        if step % 2:
+            stream.copy(x.ctypes.data, block, x.nbytes)
+            np.testing.assert_array_equal(read(stream, block, 4000), expected)
+        else:
+            stream.copy_rectangle(x.ctypes.data, 400, block, 200, 200, 40)
+            left = expected.reshape(40, 100)[:, :50]
+            np.testing.assert_array_equal(read(stream, block, 2000), left.ravel())
+        if len(live) > 2:
+            device.free(live.pop(choose.randrange(3)).memory)
+    for span in live:
+        device.free(span.memory)
+
+
+def test_pinned_memory_can_be_shared_again(device):
+    pinned = device.allocate(4096, "host", False)
+    for _ in range(2):
+        memory = device.share(pinned.address + 64, 64, True)
+        assert memory.handle == pinned.handle + 64
+        device.free(memory)
+    device.free(pinned)
+
+
+def test_read_only_pages_are_shared_for_reading_alone(device, tmp_path):
+    np.arange(mmap.PAGESIZE, dtype="f4").tofile(tmp_path / "x")
+    x = np.memmap(tmp_path / "x", "f4", "r")
+    span = shared(device, x)
+    np.testing.assert_array_equal(read(device.create_stream(), span, x.size), x)
+    device.free(span.memory)
+    with pytest.raises(UnsupportedError, match="will not pin"):
+        device.share(x.ctypes.data, x.nbytes, True)
+
+
+def test_local_arguments_add_up_to_more_than_48_kib(device):
+    text = """__global__ void k(float *y) {
+        extern __shared__ volatile float tile[];
+        tile[15000] = 4;
+        y[0] = tile[15000];
+    }"""
+    program = device.compile(source(text, "local", "global", "local"), None)
+    stream, y = device.create_stream(), Span(device.allocate(4, "device", False))
+    stream.launch(program.bind(ONE, ONE, [LocalBytes(30 << 10), y, LocalBytes(30 << 10)]))
+    assert read(stream, y, 1) == [4]
+    with pytest.raises(UnsupportedError, match="local memory"):
+        program.bind(ONE, ONE, [LocalBytes(1 << 20), y, LocalBytes(4)])
+
+
+def test_two_streams_do_not_overwrite_each_others_constants(device):
+    text = f"""__constant__ float hm_constant_0[1];
+    __global__ void k(const float *, float *y) {{
+        {PAUSE}
+        y[0] = ((volatile float *)hm_constant_0)[threadIdx.x];
+    }}"""
+    program = device.compile(source(text, "constant", "global", native=False), None)
+    values = np.array([1, 2], "f4")
+    streams = [device.create_stream() for _ in values]
+    blocks = [Span(device.allocate(64, "device", False)) for _ in values]
+    for k, (stream, block) in enumerate(zip(streams, blocks, strict=True)):
+        stream.copy(values[k:].ctypes.data, block, 4)
+        stream.launch(program.bind(ONE, ONE, [block, block]))
+    assert [read(*pair, 1)[0] for pair in zip(streams, blocks, strict=True)] == [1, 2]
+
+
+def test_the_callers_context_is_left_alone(device):
+    from cuda.bindings import driver as cu
+
+    _, theirs = cu.cuCtxCreate(None, 0, 0)
+    try:
+        stream, x = device.create_stream(), Span(device.allocate(16, "device", False))
+        values = np.array([2, 3, 4, 0], "f4")
+        stream.copy(values.ctypes.data, x, 16)
+        stream.launch(device.compile(source(MULTIPLY_ADD, "global"), None).bind(ONE, ONE, [x]))
+        assert read(stream, x, 4)[3] == 10
+        assert int(cu.cuCtxGetCurrent()[1]) == int(theirs)
+    finally:
+        cu.cuCtxDestroy(theirs)

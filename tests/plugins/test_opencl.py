@@ -1,0 +1,135 @@
+"""What is particular to OpenCL drivers."""
+
+import mmap
+import shutil
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from hetmem.backend import KernelError, Source, Span, UnsupportedError
+from tests.plugins.drivers import SCALE, SCALE_PARAMETERS, devices, run, shared
+
+SOURCE = Source(name="scale", language="opencl-c", parameters=SCALE_PARAMETERS, text=SCALE)
+
+
+@pytest.fixture
+def cpus():
+    found = [device for device in devices("opencl") if device.info.type == "cpu"]
+    if not found:
+        pytest.skip("no OpenCL driver for the CPU")
+    return found
+
+
+def scale(device, program, factor=2):
+    x, y = np.arange(64, dtype="f4"), np.zeros(64, "f4")
+    block, stream = Span(device.allocate(x.nbytes, "device", False)), device.create_stream()
+    bound = program.bind((64, 1, 1), (1, 1, 1), [block, block, np.float32(factor).tobytes()])
+    for _ in range(50):
+        stream.copy(x.ctypes.data, block, x.nbytes)
+        stream.launch(bound)
+    stream.copy(block, y.ctypes.data, y.nbytes)
+    stream.fence().wait()
+    np.testing.assert_array_equal(y, factor * x + 1)
+
+
+def rebuilt(device, monkeypatch, copies):
+    """The device again, on a driver that silently copies the host pointers that `copies` picks."""
+    import pyopencl as cl
+
+    real, flags = cl.Buffer, cl.mem_flags
+
+    def buffer(context, how, size=0, hostbuf=None):
+        if how & flags.USE_HOST_PTR and copies(hostbuf.ctypes.data, hostbuf.nbytes):
+            how ^= flags.USE_HOST_PTR | flags.COPY_HOST_PTR
+        return real(context, how, size, hostbuf)
+
+    monkeypatch.setattr(cl, "Buffer", buffer)
+    return type(device)(device.device)
+
+
+def test_a_driver_that_copies_host_pointers_is_not_called_zero_copy(cpus, monkeypatch):
+    assert cpus[0].info.shares_host_memory
+    device = rebuilt(cpus[0], monkeypatch, lambda address, nbytes: True)
+    assert not device.info.shares_host_memory
+    assert device.info.kinds == {"device", "pinned"}
+    with pytest.raises(UnsupportedError, match="copies"):
+        shared(device, np.zeros(4))
+
+
+def test_an_integrated_gpu_with_intels_alignment_rule_gets_whole_pages(cpus, monkeypatch):
+    monkeypatch.setattr("hetmem_opencl._device._type", lambda device: "integrated_gpu")
+    device = rebuilt(cpus[0], monkeypatch, lambda at, nbytes: at % mmap.PAGESIZE or nbytes % 64)
+    x = np.arange(2000, dtype="f4")[3:]
+    span = shared(device, x)
+    assert span.memory.address % mmap.PAGESIZE == 0
+    stream = device.create_stream()
+    stream.copy(span, Span(span.memory, span.offset + 4), 4)
+    stream.fence().wait()
+    assert x[:3].tolist() == [3, 3, 5]
+
+
+def test_a_discrete_gpu_stages_through_pinned_memory(cpus, monkeypatch):
+    monkeypatch.setattr("hetmem_opencl._device._type", lambda device: "discrete_gpu")
+    device = type(cpus[0])(cpus[0].device)
+    assert not device.info.shares_host_memory
+    x, y = np.arange(64, dtype="u1"), np.zeros(64, "u1")
+    kinds = ("pinned", "device", "pinned")
+    stops = [x.ctypes.data, *(Span(device.allocate(64, k, False)) for k in kinds), y.ctypes.data]
+    stream = device.create_stream()
+    for source, target in pairwise(stops):
+        stream.copy(source, target, 64)
+    stream.fence().wait()
+    np.testing.assert_array_equal(y, x)
+
+
+def test_threads_launch_one_kernel_with_their_own_arguments():
+    for device in devices("opencl"):
+        program = device.compile(SOURCE, None)
+        with ThreadPoolExecutor(4) as pool:
+            for job in [pool.submit(scale, device, program, factor) for factor in range(8)]:
+                job.result()
+
+
+def test_a_binary_is_used_instead_of_the_text_unless_it_is_damaged():
+    no_text = Source(name="scale", language="opencl-c", parameters=SCALE_PARAMETERS, text="?")
+    for device in devices("opencl"):
+        binary = device.compile(SOURCE, None).binary
+        scale(device, device.compile(no_text, binary))
+        with pytest.raises(KernelError, match="does not build"):
+            device.compile(no_text, binary[: len(binary) // 2])
+
+
+def test_compiler_warnings_are_not_shown(capfd):
+    noisy = '#warning "noise"\n' + SCALE
+    source = Source(name="scale", language="opencl-c", parameters=SCALE_PARAMETERS, text=noisy)
+    with warnings.catch_warnings(action="error"):
+        for device in devices("opencl"):
+            device.compile(source, None)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_oclgrind_runs_kernels_and_sees_one_leave_its_shared_range():
+    devices("opencl")
+    if not shutil.which("oclgrind"):
+        pytest.skip("Oclgrind is not installed")
+    script = f"""if True:
+        import sys, numpy as np, hetmem_opencl
+        from hetmem.backend import Source, Span
+        (device,) = hetmem_opencl.hetmem_backend().discover()
+        source = Source(
+            name="scale", language="opencl-c", parameters={SCALE_PARAMETERS}, text={SCALE!r}
+        )
+        x, stream = np.ones(4, "f4"), device.create_stream()
+        span = Span(device.share(x.ctypes.data, x.nbytes, True))
+        for items in (4, 5):
+            arguments = [span, span, np.float32(2).tobytes()]
+            stream.launch(device.compile(source, None).bind((items, 1, 1), (1, 1, 1), arguments))
+            stream.fence().wait()
+            print(x, file=sys.stderr, flush=True)
+    """
+    log = run(script, prefix=["oclgrind"]).stderr
+    assert log.startswith("[3. 3. 3. 3.]")
+    assert "Invalid write" in log
