@@ -11,7 +11,7 @@ from hetmem._bench.case import PLACEMENTS, Arena, Case, Data, Placement
 from hetmem._bench.results import Decision, Result
 from hetmem._bench.timing import SETTLING_RUNS, Rival, Timing, race, recording_failure
 from hetmem._bench.workloads import Problem, Workload
-from hetmem._units import size_text, time_text
+from hetmem._units import time_text
 
 
 def rival(case: Case, placement: Placement) -> Rival:
@@ -101,13 +101,18 @@ class Forecast:
         return {name: time * nbytes / size for name, (size, time) in self._latest.items()}
 
     def hopeless(self, nbytes: int, loser: float, winner: float) -> dict[str, str]:
-        """Reasons to skip a forced placement that is over `loser` seconds and thrice the best,
-        or all placements if even the best is over `winner`."""
+        """Reasons to skip: a forced placement that is over `loser` seconds and thrice the best;
+        `auto` if it is far over `winner`; and all if even the best is over `winner`."""
         times = self.seconds(nbytes)
         best = min((time for name, time in times.items() if name != "auto"), default=0.0)
+        if best > winner:
+            return dict.fromkeys(PLACEMENTS, _too_slow(best))
         return {
-            name: f"over the time budget: about {time_text(time)} a run, "
-            f"going by {size_text(self._latest[name][0])}"
+            name: _too_slow(time)
             for name, time in times.items()
-            if best > winner or (name != "auto" and time > max(loser, 3 * best))
+            if time > (4 * winner if name == "auto" else max(loser, 3 * best))
         }
+
+
+def _too_slow(seconds: float) -> str:
+    return f"over the time budget: going by a smaller size, a run takes {time_text(seconds)}"

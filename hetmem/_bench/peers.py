@@ -200,7 +200,9 @@ def _limit_of_bus(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
 
         return run
 
-    return min(map(variant, (1, 4)), key=lambda run: min(run() for _ in range(4))), target
+    fastest = min(map(variant, (1, 4)), key=lambda run: min(run() for _ in range(4)))
+    # The kernel has only its address, so the closure must keep `source` out of CuPy's pool.
+    return lambda: (fastest(), source), target
 
 
 def _limit_of_memory(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:

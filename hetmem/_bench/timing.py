@@ -17,6 +17,7 @@ Status = Literal["ok", "skipped", "wrong", "failed"]
 SETTLING_RUNS = 13
 """`auto` tries its close choices during about the first dozen repeats of a launch."""
 
+_SETTLING_SECONDS = 0.6
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 7
 _LONGEST_TURN = 15
 
@@ -63,7 +64,8 @@ def race(rivals: Mapping[str, Rival], budget: float = 0.5) -> dict[str, Timing]:
     """Time the rivals in about `budget` seconds, or as long as three rounds take.
 
     They take turns, so that a slow spell of the machine falls on all alike. The first timed run
-    of each is checked, and so is the last if the budget allows more than three rounds.
+    of each is checked, and so is the last if the budget allows all seven rounds. A budget of 0 is a
+    probe: one round.
     """
     timings = {name: Timing() for name in rivals}
     for name, rival in rivals.items():
@@ -82,7 +84,7 @@ def race(rivals: Mapping[str, Rival], budget: float = 0.5) -> dict[str, Timing]:
 def _warm_up(rival: Rival, budget: float) -> None:
     rival.reset()
     rival.run()  # Compilation is in this run, so it tells nothing of the cost of the next.
-    deadline = perf_counter() + 2 * budget
+    deadline = perf_counter() + max(2 * budget, _SETTLING_SECONDS)
     for _ in range(rival.warm_ups - 1):
         rival.reset()
         rival.run()
@@ -94,7 +96,7 @@ def _take_turns(entries: list[tuple[Rival, Timing]], budget: float) -> None:
     for rival, timing in entries:
         _turn(rival, timing, 0.0, checked=True)
     entries = [(rival, timing) for rival, timing in entries if timing.status == "ok"]
-    if not entries:
+    if not entries or not budget:
         return
     # A first sample under a millisecond may be mostly noise, and more of them cost nothing.
     hopeless = max(3 * min(timing.samples[0] for _, timing in entries), budget / 20, 1e-3)

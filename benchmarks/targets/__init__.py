@@ -1,0 +1,1 @@
+"""Scripts that hold hetmem to its performance targets. Run `python -m benchmarks.targets -h`."""

@@ -1,0 +1,77 @@
+"""Runs the named targets, one after another, and carries on if one fails."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import traceback
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
+from time import perf_counter
+
+NAMES = (
+    *("roundtrip", "launch", "layouts", "limit", "kernels"),
+    *("cpu_runtime", "footprint", "flat", "grid"),
+)
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    from hetmem._bench.case import DATA
+    from hetmem._bench.workloads import GRAIN, WORKLOADS
+    from hetmem._cli._options import size
+
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.targets",
+        description="Measure hetmem against its targets. The status is 1 if any is missed.",
+    )
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help=f"{', '.join(NAMES)} (default: all)")
+    add("--accelerator", action="append", metavar="A", help="may be repeated (default: the best)")
+    add("--json", type=Path, metavar="FILE", help="also write every figure there")
+    add("--sizes", nargs="+", type=size, metavar="S", help="in place of each target's own")
+    add("--workloads", nargs="+", choices=WORKLOADS, metavar="W", help="for grid")
+    add("--data", nargs="+", choices=DATA, default=DATA, help="for grid")
+    add("--effort", type=float, default=1.0, help="multiplies every time budget")
+    options = parser.parse_args(argv)
+    if unknown := [name for name in options.names if name not in NAMES]:
+        parser.error(f"there is no target {unknown[0]!r}; choose from {', '.join(NAMES)}")
+    if any(not nbytes or nbytes % GRAIN for nbytes in options.sizes or ()):
+        parser.error("sizes must be multiples of 4KiB")
+    if not options.effort > 0:
+        parser.error("--effort must be above 0")
+    return options
+
+
+def main(argv: list[str] | None = None) -> int:
+    from hetmem._runtime.calibration import ensure_profile
+
+    import hetmem as hm
+
+    from .sheet import Sheet
+
+    options = parse(argv)
+    sheets = []
+    for name in options.names or NAMES:
+        for selector in options.accelerator or ["sycl" if name == "cpu_runtime" else None]:
+            sheet, start = Sheet(name), perf_counter()
+            try:
+                acc = hm.accelerator(selector)
+                sheet.accelerator, sheet.device = acc.id, acc.name
+                print(f"== {name} on {acc.id} ({acc.name})", flush=True)
+                ensure_profile(acc._engine)
+                import_module(f"{__package__}.{name}").run(acc, options, sheet)
+                acc.trim()
+            except Exception:
+                sheet.error = traceback.format_exc(limit=-6)
+            sheet.seconds = perf_counter() - start
+            sheet.show()
+            sheets.append(sheet)
+            if options.json:
+                document = {"format": "hetmem-targets", "version": 1}
+                options.json.write_text(json.dumps(document | {"targets": [*map(asdict, sheets)]}))
+    return 0 if all(sheet.passed for sheet in sheets) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
