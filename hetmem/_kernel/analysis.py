@@ -98,12 +98,13 @@ def _halo(
         access.path.facts.bounds(access.subscripts[0])[0] < 0 for access in accesses
     )
     low, high = _span([reach.wrapped(length) if reach.modulus else reach for reach in reaches])
-    least, most = _span([reach.wrapped(length) for reach in reaches])
-    if (most - least, abs(least)) < (high - low, abs(low)) and (
-        wraps or high - low > _WIDEST_STENCIL
-    ):
-        low, high, wraps = least, most, True
-    return (low, high) if low <= high < low + max(length - 1, _WIDEST_STENCIL) else None, wraps
+    if wraps or high - low > _WIDEST_STENCIL:
+        least, most = _span([reach.wrapped(length) for reach in reaches])
+        if (most - least, abs(least)) < (high - low, abs(low)):
+            low, high, wraps = least, most, True
+    if not 0 <= high - low < max(length - 1, _WIDEST_STENCIL):
+        return None, True
+    return (low, high), wraps
 
 
 def _span(reaches: Sequence[Reach]) -> Interval:

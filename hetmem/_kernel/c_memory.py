@@ -112,8 +112,17 @@ class Memory:
 
     def _point(self, array: ir.Array, const: str, address: str) -> None:
         if array in self._used:
-            pointer = f"{self._places[array].space}{const}{self._pointee(array)} *"
-            self.declarations.append(f"{pointer}{array.name} = ({pointer})({address});")
+            pointee, rows = (
+                f"{self._places[array].space}{const}{self._pointee(array)}",
+                self._rows(array),
+            )
+            name, cast = (f"(*{n}){rows}" if rows else f"*{n}" for n in (array.name, ""))
+            self.declarations.append(f"{pointee} {name} = ({pointee} {cast})({address});")
+
+    def _rows(self, array: ir.Array) -> str:
+        """Compilers share out the addressing of a fixed array best if they see its shape."""
+        place = self._places[array]
+        return "".join(f"[{length or 1}]" for length in (place.shape or ())[1:] if place.typed)
 
     def _declare_argument(self, array: ir.Array, position: int) -> None:
         dialect, storage = self._numbers.dialect, self._storage[position]
@@ -149,7 +158,8 @@ class Memory:
             self._point(array, "", f"({space}hm_uint8 *)hm_local + {self.local_bytes}")
             self.local_bytes += nbytes + -nbytes % _LOCAL_ALIGNMENT
         elif self._places[array].typed:
-            self.declarations.append(f"{self._pointee(array)} {array.name}[{nbytes // size or 1}];")
+            bounds = f"[{(*shape, 1)[0] or 1}]{self._rows(array)}"
+            self.declarations.append(f"{self._pointee(array)} {array.name}{bounds};")
         else:
             self.declarations.append(f"hm_uint64 hm_{array.name}[{-(-nbytes // 8)}];")
             self._point(array, "", f"hm_{array.name}")
@@ -211,7 +221,10 @@ class Memory:
         return self.from_end(Text(f"{row.code} - {origin.code}", row.dtype), self.length(array, 0))
 
     def _distance(self, element: ir.Element, positions: Sequence[Text]) -> str:
+        """What goes between the brackets of a typed array, or else a number of bytes."""
         array = element.array
+        if self._rows(array):
+            return "][".join(position.code for position in positions)
         if array.ndim:
             positions = [self._row(array, positions[0]), *positions[1:]]
         strides = [self._stride(array, axis) for axis in range(array.ndim)]

@@ -79,8 +79,9 @@ class _Variant:
         where = f"axis {axis} of `{label}`" if axis < ndim else f"a field of `{label}`"
         item = tuple(index[: self._program.rank]) if self._program.rank > 1 else index[0]
         return KernelError(
-            f"kernel `{self._program.name}`: index {subscript} is out of bounds for {where}, "
-            f"whose length is {length}, in work-item {item}.\n  {line}"
+            f"kernel `{self._program.name}`: work-item {item} uses index {subscript}, which is out "
+            f"of bounds for {where}, of length {length}. Guard the access with `if`, or make the "
+            f"extent smaller.\n  {line}"
         )
 
 

@@ -68,6 +68,21 @@ class Integers:
                 best = Reach(low, high, modulus, True)
         return self.between(bounds, pace, best)
 
+    def window(self, facts: Facts, start: Form, stop: Form, step: int) -> tuple[Form, float] | None:
+        """For a loop between clamped neighbours of the index: its counter, and its most trips."""
+        if all(self.symbols[symbol].free for symbol, _ in stop.plus(start, -1).terms):
+            return None
+        pace, last = facts.pace(start), stop.plus(Form((), -1 if step > 0 else 1))
+        lower, upper = (start, last) if step > 0 else (last, start)
+        x, y = facts.reach(lower, self.index), facts.reach(upper, self.index)
+        bounds = facts.bounds(lower)[0], facts.bounds(upper)[1]
+        if x.modulus or y.modulus or not (x.follows and y.follows):
+            return None
+        if x.low > y.high or bounds[0] > bounds[1]:
+            return None
+        counter = self.between(bounds, pace, Reach(x.low, y.high, 0, True))
+        return counter, min(y.high - x.low, bounds[1] - bounds[0]) // abs(step) + 1
+
     def apply(self, facts: Facts, name: str, operands: Sequence[Form], dtype: ir.DType) -> Form:
         a, b = operands[0], operands[-1]
         exact = self._exact(facts, name, a, b, dtype)
@@ -92,7 +107,7 @@ class Integers:
             case "invert":
                 return Form((), -1).plus(a, -1)
             case "absolute":
-                return self._extreme(facts, True, a, a.times(-1))
+                return self._extreme(facts, True, self._extreme(facts, True, a, a.times(-1)), ZERO)
             case "minimum" | "maximum":
                 return self._extreme(facts, name == "maximum", a, b)
             case "multiply" | "bitwise_and" if b.terms and not a.terms:

@@ -290,6 +290,9 @@ class Survey:
             high = first[1] if most <= 0 else max(first[1], last[1] - 1)
             counter = integers.between((low, high), facts.pace(start) + facts.pace(step))
             inside, trips = path._replace(regions=[]), nan
+        elif (window := integers.window(facts, start, stop, step.constant)) is not None:
+            counter, trips = window
+            inside = path._replace(regions=[])
         else:
             size, sign = abs(step.constant), 1 if step.constant > 0 else -1
             least, most = (max(-(-end // size), 0) for end in facts.bounds(distance.times(sign)))
@@ -378,10 +381,11 @@ class Survey:
             values = dict(kept)
             for name, bounds in assumed.items():
                 values[name] = self.integers.between(bounds, path.facts.pace(carried[name]))
-            inside, past, trips = enter(path._replace(values=values))
+            weight = nan if cut_short or loop.follows_data else path.weight
+            inside, past, trips = enter(path._replace(values=values, weight=weight))
             if inside is not None:
-                weight = path.weight * (nan if cut_short or loop.follows_data else trips)
-                inside = inside._replace(weight=weight, regions=[] if cut_short else inside.regions)
+                regions = [] if cut_short else inside.regions
+                inside = inside._replace(weight=weight * trips, regions=regions)
 
             def iterate() -> Path | None:
                 end, continued = self._catch(ir.Continue, lambda: self._body(node.body, inside))

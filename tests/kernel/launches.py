@@ -1,0 +1,61 @@
+"""Describes launches to the kernel compiler directly, with no runtime."""
+
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+import hetmem as hm
+from hetmem._kernel.analysis import analyse
+from hetmem._kernel.codegen import generate
+from hetmem._kernel.contract import ArrayLayout, ArrayType, Call, Options, ScalarType
+from hetmem.backend import DeviceInfo, Limits
+
+
+class Shaped(NamedTuple):
+    """Stands for an array, which may be larger than memory."""
+
+    shape: tuple
+    dtype: object = "float32"
+    space: str = "global"
+
+
+def gpu(dialect, **changes):
+    facts = {
+        "name": "test",
+        "type": "discrete_gpu",
+        "driver": "test",
+        "limits": Limits(1 << 40, 1 << 40, 1 << 16, 1 << 17, 1024),
+        "dialect": dialect,
+        "max_groups": (2**31 - 1, 65535, 65535),
+        "max_group": (1024, 1024, 64),
+    }
+    return DeviceInfo(**facts | changes)
+
+
+class Launch:
+    def __init__(self, kernel, extent, *arguments, group=None, doubles=True):
+        kernel = kernel if hasattr(kernel, "_specialise") else hm.kernel(kernel)
+        types, shapes, scalars, self.layouts = [], {}, {}, {}
+        for position, value in enumerate(arguments):
+            if not isinstance(value, Shaped | np.ndarray):
+                types.append(ScalarType(np.asarray(value).dtype, not isinstance(value, np.generic)))
+                scalars[position] = value
+                continue
+            dtype, shape = np.dtype(value.dtype), value.shape
+            types.append(ArrayType(dtype, len(shape), getattr(value, "space", "global")))
+            shapes[position] = shape
+            packed = tuple(dtype.itemsize * prod(shape[k + 1 :]) for k in range(len(shape)))
+            if isinstance(value, np.ndarray):
+                self.layouts[position] = ArrayLayout(value.ctypes.data % 64, value.strides)
+            elif value.space != "local":
+                self.layouts[position] = ArrayLayout(0, packed)
+        self.arguments = arguments
+        self.spec = kernel._specialise(len(extent), tuple(types), doubles)
+        self.call = Call(extent=extent, group=group, shapes=shapes, scalars=scalars)
+
+    def analysis(self):
+        return analyse(self.spec, self.call)
+
+    def code(self, info, **options):
+        return generate(self.spec, info, self.call, Options(layouts=self.layouts, **options))

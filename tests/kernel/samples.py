@@ -1,0 +1,70 @@
+"""Launches that between them use every feature of the emitter, with no float64."""
+
+import math
+
+import numpy as np
+
+import hetmem as hm
+from tests.kernel.launches import Launch, Shaped
+
+PARTICLE = np.dtype([("tag", "u1"), ("mass", ">f4"), ("spin", "c8"), ("at", "f2", (3,))])
+
+
+@hm.function
+def first_above(x, limit):
+    for k in range(len(x)):
+        if x[k] > limit:
+            return k
+    return -1
+
+
+@hm.kernel
+def numbers(i, x, pixels, halves, waves, counts, flags, scale, turn):
+    v = x[i] * scale + 0.299 * pixels[i]
+    v = math.exp(v) + math.sin(v) // 0.5 + v % 3 + math.atan2(v, 2) + min(v, math.inf) ** 1.5
+    x[i] = v if math.isfinite(v) else math.nan
+    halves[i] = halves[i] * halves[i - 1] + np.float16(0.1)
+    waves[i] = waves[i] * turn / waves[0]
+    counts[i] = (counts[i] // i + int(v) % 5 << pixels[i]) ** 2 + first_above(x, v)
+    flags[i] = not flags[i] or np.signbit(v)
+
+
+@hm.kernel
+def memories(i, particles, weights, scratch, y, step):
+    r, c = i
+    tile, own = hm.local((4, 9), np.float32), hm.private(3, np.float32)
+    for k in range(3):
+        own[k] = particles[r]["at"][k] * weights[k]
+    tile[hm.local_id(0), hm.local_id(1)] = own[c % 3] + particles[r]["mass"]
+    scratch[hm.local_id(1)] = hm.num_groups(1)
+    hm.barrier()
+    for k in range(0, 4, step):
+        y[i] += tile[k, 0] + scratch[-1]
+    particles[r]["spin"] = particles[r]["mass"]
+    particles[r]["mass"] = hm.group_id(0)
+
+
+@hm.kernel
+def atomics(i, x, shared):
+    hm.atomic_max(x, 0, hm.atomic_add(shared, 0, x[1]))
+    hm.atomic_min(x, 0, hm.atomic_max(shared, 1, x[1]))
+    hm.atomic_add(x, 2, hm.atomic_min(shared, 2, x[1]))
+
+
+def launches(doubles):
+    """By name, each with the options for its code."""
+    arrays = [Shaped((64,), dtype) for dtype in ("f4", "u1", "f2", "c8", "i8", "?")]
+    arithmetic = Launch(numbers, (64,), *arrays, 0.5, 1j, doubles=doubles)
+    yield "numbers", arithmetic, {}
+    yield "checked", arithmetic, {"checked": True}
+    for name, rows in (("memories", 64), ("folded", 1 << 32)):
+        arrays = (
+            Shaped((rows,), PARTICLE),
+            Shaped((3,), "f4", "constant"),
+            Shaped((8,), "i2", "local"),
+        )
+        arguments = *arrays, Shaped((rows, 8)), 2
+        yield name, Launch(memories, (rows, 8), *arguments, group=(4, 8), doubles=doubles), {}
+    for dtype in ("i4", "u4", "f4", "i8", "u8", *["f8"] * doubles):
+        arguments = Shaped((3,), dtype), Shaped((3,), dtype, "local")
+        yield f"atomics {dtype}", Launch(atomics, (8,), *arguments, group=(8,), doubles=doubles), {}
