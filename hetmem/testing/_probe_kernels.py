@@ -1,0 +1,155 @@
+"""Small kernels written straight from a device's dialect table, or in Python if it has none.
+
+They bypass hetmem's compiler, so that what they show is the device's doing. All of them work on
+32-bit words, and take four words of values.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hetmem.backend import Dialect, Source, Triple
+from hetmem.backend._records import Parameter
+
+PAGE_WORDS = 1024
+TABLE_WORDS = 16
+_SECONDS_PER_ROUND = 2.5e-9
+
+# A xorshift never reaches 0, which no compiler knows: the loop stays, and `late` waits for it.
+_DELAY = """
+    unsigned x = seed | 1u;
+    for (unsigned n = 0; n < v.b; n++) { x ^= x << 13; x ^= x >> 17; x ^= x << 5; }
+    unsigned late = x == 0;
+"""
+
+_BODIES = {
+    "add": """
+    unsigned i = @X, seed = v.a;
+    @DELAY
+    p1[i] = p0[i + late] + v.a;
+""",
+    "watch": f"""
+    unsigned seed = p0[0];
+    @DELAY
+    p1[0] = seed;
+    p1[1] = p0[{PAGE_WORDS} + late];
+""",
+    "locate": """
+    unsigned i = (@Z * v.b + @Y) * v.a + @X;
+    if (@X < v.a && @Y < v.b && @Z < v.c) {
+        p0[2 * i] = @GX | @GY << 8 | @GZ << 16;
+        p0[2 * i + 1] = @LX | @LY << 8 | @LZ << 16;
+    }
+""",
+    "reverse": f"""
+    @LOCAL unsigned *tile = (@LOCAL unsigned *)p2;
+    tile[@LX] = p0[@X];
+    @BARRIER;
+    p0[@X] = tile[v.a - 1 - @LX] + ((@CONSTANT const unsigned *)@TABLE)[@LX % {TABLE_WORDS}];
+""",
+}
+
+_PARAMETERS: dict[str, tuple[Parameter, ...]] = {
+    "add": ("global", "global", "value"),
+    "watch": ("global", "global", "value"),
+    "locate": ("global", "value"),
+    "reverse": ("global", "constant", "local", "value"),
+}
+
+
+def _words(argument: Any) -> Any:
+    data = np.frombuffer(argument, np.uint8)
+    return data[: data.size // 4 * 4].view(np.uint32)
+
+
+def _delay(rounds: int) -> None:
+    if rounds:
+        time.sleep(int(rounds) * _SECONDS_PER_ROUND)
+
+
+def _add(groups: Triple, group: Triple, arguments: Sequence[Any]) -> None:
+    source, target, values = map(_words, arguments)
+    _delay(values[1])
+    count = groups[0] * group[0]
+    target[:count] = source[:count] + values[0]
+
+
+def _watch(groups: Triple, group: Triple, arguments: Sequence[Any]) -> None:
+    source, target, values = map(_words, arguments)
+    target[0] = source[0]
+    _delay(values[1])
+    target[1] = source[PAGE_WORDS]
+
+
+def locations(groups: Triple, group: Triple) -> Any:
+    """What `locate` writes: for each work-item by z, y and x, its packed group and local ids."""
+    z, y, x = np.indices([groups[axis] * group[axis] for axis in (2, 1, 0)], np.uint32)
+    (gx, lx), (gy, ly), (gz, lz) = divmod(x, group[0]), divmod(y, group[1]), divmod(z, group[2])
+    return np.stack([gx | gy << 8 | gz << 16, lx | ly << 8 | lz << 16], axis=-1)
+
+
+def _locate(groups: Triple, group: Triple, arguments: Sequence[Any]) -> None:
+    target, (width, height, depth, _) = map(_words, arguments)
+    ids = locations(groups, group)[:depth, :height, :width]
+    box = target[: 2 * width * height * depth].reshape(depth, height, width, 2)
+    box[: ids.shape[0], : ids.shape[1], : ids.shape[2]] = ids
+
+
+def _reverse(groups: Triple, group: Triple, arguments: Sequence[Any]) -> None:
+    data = _words(arguments[0])[: groups[0] * group[0]].reshape(groups[0], group[0])
+    data[:] = data[:, ::-1] + _words(arguments[1])[np.arange(group[0]) % TABLE_WORDS]
+
+
+_FUNCTIONS = {"add": _add, "watch": _watch, "locate": _locate, "reverse": _reverse}
+
+
+def _text(dialect: Dialect, name: str) -> str:
+    lines = [dialect.prelude, "typedef struct { unsigned a, b, c, d; } hm_values;"]
+    table, inside, parameters = "p1", "", []
+    for position, sort in enumerate(_PARAMETERS[name][:-1]):
+        if sort == "global":
+            parameters.append(f"{dialect.global_space} volatile unsigned *p{position}")
+        elif sort == "constant":
+            parameters.append(f"{dialect.constant_space} const unsigned char *p{position}")
+            if dialect.constant_block:
+                table = f"hm_constant_{position}"
+                lines.append(dialect.constant_block.format(name=table, size=4 * TABLE_WORDS))
+        elif dialect.local_block:
+            inside = dialect.local_block.format(name=f"p{position}")
+        else:
+            parameters.append(f"{dialect.local_space} unsigned *p{position}")
+    spellings = {
+        "DELAY": _DELAY,
+        "BARRIER": dialect.barrier,
+        "LOCAL": dialect.local_space,
+        "CONSTANT": dialect.constant_space,
+        "TABLE": table,
+    }
+    for prefix, ids in (("", dialect.global_id), ("G", dialect.group_id), ("L", dialect.local_id)):
+        spellings |= {prefix + a: f"(unsigned)({id_})" for a, id_ in zip("XYZ", ids, strict=True)}
+    body = _BODIES[name]
+    for mark, spelling in spellings.items():
+        body = body.replace(f"@{mark}", spelling)
+    signature = f"{dialect.kernel} hm_{name}({', '.join(parameters)}, hm_values v)"
+    return "\n".join([*lines, signature, "{", inside, body, "}", ""])
+
+
+def probe_source(dialect: Dialect | None, name: str) -> Source:
+    """One of these kernels, with values (a, b, c):
+
+    add: after b rounds of delay, p1[i] = p0[i] + a.
+    watch: p1[0] is p0's first word before b rounds of delay, and p1[1] its second page's after.
+    locate: fills p0 with `locations`, for a launch of a x b x c work-items.
+    reverse: reverses each group of a words of p0 in local memory, and adds a constant table.
+    """
+    return Source(
+        name=f"hm_{name}",
+        language=dialect.language if dialect else "python",
+        parameters=_PARAMETERS[name],
+        text=_text(dialect, name) if dialect else "",
+        function=None if dialect else _FUNCTIONS[name],
+    )

@@ -1,0 +1,27 @@
+"""Every conformance rule, from the device's methods up to the kernel language."""
+
+from hetmem.testing._rule import Rule
+from hetmem.testing._rules import (
+    accessors,
+    allocations,
+    blocks,
+    buffers,
+    exchange,
+    kernels,
+    launches,
+    placement,
+    queues,
+    sharing,
+    streams,
+)
+
+# In this order the first failure is the nearest to the cause.
+_INTERFACE = (blocks, launches, streams, sharing, exchange)
+_ON_TOP = (allocations, buffers, accessors, queues, placement, kernels)
+
+RULES = {
+    value.name: value
+    for module in _INTERFACE + _ON_TOP
+    for value in vars(module).values()
+    if isinstance(value, Rule)
+}

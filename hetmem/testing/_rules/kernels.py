@@ -1,0 +1,217 @@
+"""Rules for the kernel language, which hold a device's dialect and compiler to NumPy's results."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+import hetmem as hm
+from hetmem.testing import _kernels, _native
+from hetmem.testing._kernels import GROUP, TILE
+from hetmem.testing._rule import equal, expect, needs, raises, rule, same
+from hetmem.testing._subject import Subject, noise
+
+
+def _run(s: Subject, extent: Any, kernel: Any, *arguments: Any, **options: Any) -> None:
+    s.queue.parallel_for(extent, kernel, *arguments, **{"placement": "copy", **options}).wait()
+
+
+@rule("kernel.extent")
+def extent(s: Subject) -> None:
+    """A kernel runs once for each index of its extent, the last varying fastest, and for no
+    other."""
+    out = np.full((4, 7, 40), -1, "i4")
+    _run(s, (3, 5, 37), _kernels.coordinates, out)
+    model = np.full_like(out, -1)
+    model[:3, :5, :37] = np.tensordot([10000, 100, 1], np.indices((3, 5, 37)), 1)
+    equal("10000 * plane + 100 * row + column", out, model)
+
+
+@rule("kernel.integers")
+def integers(s: Subject) -> None:
+    """Integers wrap, divide and shift as NumPy's do, at their edge values too."""
+    edges = np.array([0, 1, -1, 7, -7, 33, 2**31 - 1, -(2**31)], "i4")
+    a, b, small = np.repeat(edges, 8), np.tile(edges, 8), noise(64)
+    wide = np.int64(3 << 40)
+    _run(s, 64, _kernels.integers, a, b, small, wide, out := np.zeros((64, 7), "i8"))
+    with np.errstate(all="ignore"):
+        models = {
+            "a // b": a // b,
+            "a % b": a % b,
+            "a * b + a": a * b + a,
+            "a >> (b & 63)": a >> (b & 63),
+            "abs(a)": abs(a),
+            "a product of uint8": small * small[::-1],
+            "int32 times int64": a * wide,
+        }
+    for column, (name, model) in enumerate(models.items()):
+        equal(name, out[:, column], model)
+
+
+def _floats(s: Subject, dtype: str) -> None:
+    a, b = np.random.default_rng(0).uniform(0.1, 3, (2, 64)).astype(dtype)
+    out, whole = np.zeros((64, 4), dtype), np.ones(64, "i4")
+    _run(s, 64, _kernels.floats, a, b, -(a * b), out, whole)
+    equal("a * b + c where c = -(a * b), which only a fused multiply-add misses", out[:, 0], 0)
+    ulp = float(np.finfo(dtype).eps)
+    equal("a / b", out[:, 1], a / b, tolerance=3 * ulp)
+    equal("sqrt(a)", out[:, 2], np.sqrt(a), tolerance=3 * ulp)
+    equal("sin(a) + exp(b)", out[:, 3], np.sin(a) + np.exp(b), tolerance=8 * ulp)
+    model = np.minimum((a * np.float32(1e9)).astype("i8"), 2**31 - 1)
+    equal("NaN, then a * 1e9, stored in int32", whole, [0, *model[1:]])
+
+
+@rule("kernel.float32")
+def float32(s: Subject) -> None:
+    """float32 arithmetic is NumPy's, with no fused multiply-add, and saturates into integers."""
+    _floats(s, "f4")
+
+
+@rule("kernel.float64")
+def float64(s: Subject) -> None:
+    """With `doubles`, float64 arithmetic is NumPy's. Without, it raises `UnsupportedError`."""
+    if s.info.doubles:
+        _floats(s, "f8")
+    else:
+        with raises("a float64 kernel", hm.UnsupportedError, "float32"):
+            _floats(s, "f8")
+
+
+@rule("kernel.records-helpers")
+def records_and_helpers(s: Subject) -> None:
+    """Packed record fields, helper functions, private arrays, loops and early returns work."""
+    p = np.zeros(100, [("tag", "u1"), ("mass", "<f4"), ("steps", "<i2")])
+    p["tag"], p["mass"] = np.arange(100) % 3, noise(100)
+    model = p.copy()
+    for i in map(int, np.flatnonzero(p["tag"])):
+        n, steps = i + 1, 0
+        while n != 1:
+            n, steps = 3 * n + 1 if n % 2 else n // 2, steps + 1
+        model["steps"][i] = steps + (i >> 2 * (i % 4) & 3)
+        model["mass"][i] *= 2
+    _run(s, 100, _kernels.particles, p)
+    for field in ("tag", "mass", "steps"):
+        equal(f"field {field}", p[field], model[field])
+
+
+def _need_groups(s: Subject) -> None:
+    needs(s.info.limits.group_size >= GROUP, f"groups of {GROUP} are beyond the device")
+
+
+@rule("kernel.groups")
+def groups(s: Subject) -> None:
+    """Work-groups know their ids and sizes on each axis, and share `hm.local` across a barrier."""
+    _need_groups(s)
+    x = noise(6 * TILE * TILE, "f4").reshape(2 * TILE, 3 * TILE)
+    y, ids = np.zeros(x.shape[::-1], "f4"), np.zeros(x.shape, "i4")
+    _run(s, x.shape, _kernels.transpose, x, y, ids, group=(TILE, TILE))
+    equal("a transpose through local tiles", y, x.T)
+    equal("1000 * num_groups(0) + 100 * num_groups(1) + group_size(1)", ids, 2300 + TILE)
+
+
+def _group_sums(s: Subject, local_words: int) -> None:
+    _need_groups(s)
+    x, sums = noise(5 * GROUP - 9, "i4"), np.zeros(5, "i4")
+    _run(s, 5 * GROUP, _kernels.group_sums, x, hm.Local(local_words, "i4"), sums, group=GROUP)
+    model = np.add.reduceat(x, range(0, x.size, GROUP))
+    equal(f"sums by group, in {4 * local_words} bytes of local memory", sums, model)
+
+
+@rule("kernel.barriers")
+def barriers(s: Subject) -> None:
+    """Barriers in a loop order a reduction in launch-sized local memory."""
+    _group_sums(s, GROUP)
+
+
+@rule("kernel.local-limit")
+def local_limit(s: Subject) -> None:
+    """Local memory can be used up to `limits.local_memory`, above 48 KiB too. More raises
+    `UnsupportedError`."""
+    limit = s.info.limits.local_memory
+    # Drivers keep a little for themselves.
+    _group_sums(s, max(GROUP, (min(limit, 256 << 10) - 1024) // 4))
+    with raises("asking for too much local memory", hm.UnsupportedError, "local memory"):
+        _group_sums(s, limit // 4 + 1024)
+
+
+def _look_up(s: Subject, words: int, seed: int) -> list[str]:
+    table, y = noise(words, "i4", seed), np.zeros(GROUP, "i4")
+    constant, model = hm.Constant(table), table[::-1][:GROUP].copy()
+    table[:] = 0
+    with hm.trace() as trace:
+        _run(s, GROUP, _kernels.look_up, constant, y)
+    equal(f"the end of a constant table of {4 * words} bytes", y, model)
+    return [decision.reason for decision in trace.decisions if decision.argument == "table"]
+
+
+@rule("kernel.constant")
+def constant(s: Subject) -> None:
+    """`hm.Constant` is a snapshot, and each launch sees its own."""
+    for seed in (1, 2):
+        _look_up(s, 256, seed)
+
+
+@rule("kernel.constant-spill")
+def constant_spill(s: Subject) -> None:
+    """A constant that does not fit goes to global memory, and the trace says so."""
+    limits = s.info.limits
+    room = min(32 << 20, limits.max_allocation // 2)
+    needs(limits.constant_memory < room, "constant memory is too large to overflow")
+    reasons = _look_up(s, limits.constant_memory // 4 + GROUP, 3)
+    expect("global" in "".join(reasons), "the trace's reason", "one about global memory", reasons)
+
+
+@rule("kernel.atomics")
+def atomics(s: Subject) -> None:
+    """Atomics on 32- and 64-bit integers and on floats lose no update under any placement, and
+    give the old value. Min and max keep NaN."""
+    x = noise(3000, "i4")
+    for placement in s.placements:
+        counts, tickets = np.zeros(4, "i4"), np.zeros_like(x)
+        wide, real = np.array([0, 999, 0], "i8"), np.zeros(3, "f4")
+        _run(s, x.size, _kernels.tally, x, counts, tickets, wide, real, placement=placement)
+        under = f"under placement={placement!r}"
+        equal(f"int32 counts {under}", counts, np.bincount(x % 4))
+        equal(f"old values {under}", np.sort(tickets[x % 4 == 1]), np.arange(counts[1]))
+        equal(f"int64 sum, min and max {under}", wide, [int(x.sum()) << 32, x.min(), x.max()])
+        equal(f"float32 sum, min and max {under}", real, [x.sum(), -x.max(), np.nan])
+
+
+@rule("kernel.local-atomics")
+def local_atomics(s: Subject) -> None:
+    """Atomics work in local memory, of which each group has its own."""
+    _need_groups(s)
+    x, counts = noise(20 * GROUP, "i4"), np.zeros(GROUP, "i4")
+    _run(s, x.size, _kernels.histogram, x, counts, group=GROUP)
+    equal("a histogram gathered by groups", counts, np.bincount(x % 8, minlength=GROUP))
+
+
+@rule("kernel.native")
+def native(s: Subject) -> None:
+    """A `NativeKernel` runs in each of `info.languages`, and is refused in any other."""
+    x = noise(2 * GROUP, "i4")
+    for language, source in _native.SOURCES.items():
+        kernel = hm.NativeKernel(_native.NAME, {language: source}, ("read", "write", None))
+        y = np.zeros_like(x)
+        if language in s.info.languages:
+            _run(s, x.size, kernel, x, y, np.int32(5))
+            equal(f"x + 5 in {language}", y, x + 5)
+        else:
+            with raises(f"a kernel in {language} alone", hm.UnsupportedError):
+                _run(s, x.size, kernel, x, y, np.int32(5))
+
+
+@rule("kernel.failure")
+def failure(s: Subject) -> None:
+    """A kernel's failure is raised by its wait, and by reads of its output until that is
+    overwritten."""
+    needs(s.info.dialect is None, "a compiled kernel cannot be made to fail safely")
+    with hm.Buffer(np.full(1, 30, "i4")) as where, hm.Buffer(np.zeros(32, "f4")) as b:
+        event = hm.Queue(s.acc).parallel_for(8, _kernels.scatter, where, b)
+        with raises("waiting for a kernel that went out of bounds", hm.KernelError):
+            event.wait()
+        with raises("reading its output", hm.KernelError):
+            b[0]
+        s.queue.fill(b, 2)
+        same("its output, once overwritten", b[0], 2)

@@ -1,0 +1,153 @@
+"""Rules for zero-copy: what a device says that kernels use in place, they really do."""
+
+from __future__ import annotations
+
+import mmap
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from hetmem.backend import Memory, Span, UnsupportedError
+from hetmem.testing._probe_kernels import PAGE_WORDS
+from hetmem.testing._rule import NotApplicable, Violation, equal, expect, needs, raises, rule
+from hetmem.testing._subject import Subject, noise, values
+
+_NO_SHARING = "the device does not share host memory"
+
+
+def _aligned_part(s: Subject, block: Memory, data: Any) -> tuple[Span, Any]:
+    """The words of `data` from the first place where a kernel argument may start."""
+    start, step = s.address(data), max(s.info.alignment, 4)
+    at = block.address
+    covers = at is not None and at <= start and start + data.nbytes <= at + block.nbytes
+    wanted = f"a range that covers {data.nbytes} bytes at {start}"
+    expect(covers, "the block's address and size", wanted, f"{block.nbytes} bytes at {at}")
+    offset = start - (at or 0)
+    skipped = -offset % step
+    return Span(block, offset + skipped), data[skipped:].view(np.uint32)
+
+
+def _check_both_ways(s: Subject, what: str, span: Span, words: Any) -> None:
+    # A driver that keeps a copy may fill it at first use, and only a second round shows that.
+    for seed in (1, 2):
+        words[:] = data = noise(words.size, np.uint32, seed)
+        s.stream.launch(s.add(span, span, 5, words.size))
+        s.drain()
+        equal(f"{what}, which the CPU wrote and a kernel added 5 to", words, data + 5)
+
+
+def _check_live(s: Subject, what: str, span: Span, words: Any) -> None:
+    """A copy made for each launch gives right results, but is blind while the kernel runs."""
+    rounds, result = s.slow, s.allocate(64)
+    bound = s.program("watch").bind((1, 1, 1), (1, 1, 1), [span, Span(result), values(0, rounds)])
+
+    def run() -> Any:
+        s.stream.launch(bound)
+        return s.get(result, 2, np.uint32)
+
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(8):
+            count = words[0] = words[PAGE_WORDS] = 0
+            running = pool.submit(run)
+            while not running.done():
+                count = words[0] = words[PAGE_WORDS] = count + 1
+                time.sleep(0.001)
+            early, late = map(int, running.result())
+            if late - early >= 3:
+                return
+    raise Violation(
+        f"a count that the CPU kept in {what}, as read at the start and end of a slow kernel",
+        f"a rise of about {count}",
+        f"{early}, then {late}: the kernel read a copy",
+    )
+
+
+@rule("zero-copy.allocated")
+def allocated_in_place(s: Subject) -> None:
+    """Kernels use `host` and `shared` blocks in place, with no copy hidden in the driver."""
+    needs(s.info.kinds & {"host", "shared"}, "the device has no host or shared memory")
+    for kind in sorted(s.info.kinds & {"host", "shared"}):
+        block = s.allocate(8 * PAGE_WORDS, kind)
+        words = s.view(block)[: 8 * PAGE_WORDS].view(np.uint32)
+        _check_both_ways(s, f"{kind} memory", Span(block), words)
+        # A GPU's driver may move shared pages, and bar the CPU from them while a kernel runs.
+        if kind == "host" or s.info.type == "cpu":
+            _check_live(s, f"{kind} memory", Span(block), words)
+
+
+@rule("zero-copy.shared")
+def shared_in_place(s: Subject) -> None:
+    """With `shares_host_memory`, kernels use the pages given to `share` in place, with no copy
+    hidden in the driver. Without it, `share` raises `UnsupportedError`."""
+    if not s.info.shares_host_memory:
+        with raises("share() on a device that does not claim it", UnsupportedError):
+            s.share(s.pages(1))
+        return
+    for writable in (True, False):
+        data = s.pages(3)
+        try:
+            span, words = _aligned_part(s, s.share(data, writable), data)
+        except UnsupportedError as error:
+            if writable:
+                raise Violation("share() of whole, writable pages", "a block", error) from None
+            continue
+        if writable:
+            _check_both_ways(s, "shared pages", span, words)
+        _check_live(s, f"pages shared with writable={writable}", span, words)
+
+
+@rule("zero-copy.ragged")
+def ragged_in_place(s: Subject) -> None:
+    """A range that is not whole pages is used in place or refused. It is never copied."""
+    needs(s.info.shares_host_memory, _NO_SHARING)
+    pages = s.pages(4)
+    data = pages[20 : 3 * mmap.PAGESIZE + 8]
+    try:
+        block = s.share(data)
+    except UnsupportedError as error:
+        raise NotApplicable(f"the device refuses it: {error}") from None
+    span, words = _aligned_part(s, block, data)
+    _check_both_ways(s, "a range that starts 20 bytes into a page", span, words)
+    _check_live(s, "a range that starts 20 bytes into a page", span, words)
+    equal("the bytes around the range", [*pages[:20], *pages[20 + data.size :]], 0)
+
+
+@rule("share.overlap")
+def share_overlap(s: Subject) -> None:
+    """Shared ranges may repeat and overlap, and freeing one leaves the others, and the host's
+    memory, as they were."""
+    needs(s.info.shares_host_memory, _NO_SHARING)
+    page, pages = mmap.PAGESIZE, s.pages(4)
+    first = s.device.share(s.address(pages), 2 * page, True)
+    parts = [(s.share(data), data) for data in (pages[: 2 * page], pages[page : 3 * page])]
+    with suppress(UnsupportedError):
+        for data in (pages[3 * page :][: page // 2], pages[3 * page + page // 2 :]):
+            parts.append((s.share(data), data))
+    pages[:] = 9
+    s.device.free(first)
+    equal("host memory after a share of it was freed", pages, 9)
+    for number, (block, data) in enumerate(parts):
+        _check_both_ways(s, f"overlapping range {number}", *_aligned_part(s, block, data))
+
+
+@rule("share.read-only")
+def share_read_only(s: Subject) -> None:
+    """Pages that the process may not write can be copied from, and are read in place or
+    refused."""
+    data = noise(mmap.PAGESIZE // 4, np.uint32)
+    with tempfile.TemporaryFile() as file:
+        file.write(data.tobytes())
+        file.flush()
+        pages = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    result = s.put(pages)
+    equal("a copy of read-only pages", s.get(result, data.size, np.uint32), data)
+    try:
+        span, _ = _aligned_part(s, s.share(pages, writable=False), pages)
+    except UnsupportedError:
+        return
+    s.stream.launch(s.add(span, Span(result), 1, data.size))
+    equal("read-only pages plus 1", s.get(result, data.size, np.uint32), data + 1)

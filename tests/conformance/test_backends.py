@@ -1,0 +1,50 @@
+"""Our backends and the example pass the suite that any author runs."""
+
+import shutil
+import tomllib
+
+import pytest
+
+import hetmem as hm
+from hetmem.testing import conformance_tests
+from tests.conformance.programs import EXAMPLE, conforming, hetmem, install
+
+# A backend that is expected and missing fails the whole run, in conftest.py.
+FOUND = {acc.backend for acc in hm.accelerators()}
+
+TestReference = conformance_tests("cpu")
+if "opencl" in FOUND:
+    TestOpenCL = conformance_tests("opencl")
+if "sycl" in FOUND:
+    TestSycl = conformance_tests("sycl")
+if "cuda" in FOUND:
+    TestCuda = conformance_tests("cuda")
+
+
+@pytest.mark.skipif("sycl" not in FOUND or not shutil.which("ocloc"), reason="needs SYCL and ocloc")
+def test_sycl_conforms_through_the_route_that_level_zero_needs():
+    assert {"launch.group", "kernel.atomics"} <= conforming("sycl", _HETMEM_SYCL_SPIRV="1")
+
+
+@pytest.fixture
+def example(tmp_path):
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    project = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]
+    install(tmp_path, "hetmem_c", project["entry-points"]["hetmem"])
+    return {"path": [tmp_path, EXAMPLE], "HETMEM_DISABLE": "cuda,opencl,sycl"}
+
+
+def test_the_example_conforms(example):
+    assert {"zero-copy.shared", "kernel.barriers"} <= conforming("c", **example)
+
+
+def test_the_example_is_listed_and_compared(example):
+    assert "c:0" in hetmem("devices", "--json", **example).stdout
+    compared = hetmem("compare", "--accelerator", "c", "--size", "64KiB", "--json", **example)
+    assert compared.returncode == 0, compared.stderr
+    assert "c:0" in compared.stdout
+
+
+def test_the_example_is_under_200_lines():
+    assert len((EXAMPLE / "hetmem_c.py").read_text().splitlines()) < 200

@@ -1,0 +1,49 @@
+"""The code that hetmem emits has no race and no stray access under the Oclgrind simulator."""
+
+import shutil
+from importlib.util import find_spec
+
+import pytest
+
+from tests.conformance.programs import python
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("oclgrind") and find_spec("pyopencl")), reason="needs Oclgrind and PyOpenCL"
+)
+
+START = """
+import hetmem as hm
+from hetmem._runtime.discovery import find
+(acc,) = (a for a in find("opencl").accelerators if "Oclgrind" in a.name)
+"""
+KERNEL_RULES = """
+from hetmem.testing._rules import RULES
+from hetmem.testing._subject import Subject
+subject = Subject(acc)
+for name, rule in RULES.items():
+    if name.startswith("kernel.") and name != "kernel.failure" or name == "placement.layouts":
+        rule.check(subject)
+"""
+
+
+def simulate(code, folder):
+    """Oclgrind exits with 0 whatever it finds, so its log is the verdict."""
+    log = folder / "oclgrind.log"
+    ended = python(
+        "-c",
+        START + code,
+        launcher=["oclgrind", "--data-races", "--uniform-writes", "--log", str(log)],
+        path=[__file__.rpartition("/")[0]],
+        HETMEM_CACHE_DIR=str(folder),
+        HETMEM_CHECK="0",
+    )
+    assert ended.returncode == 0, ended.stderr
+    return log.read_text()
+
+
+def test_the_conformance_kernels_are_clean(tmp_path):
+    assert simulate(KERNEL_RULES, tmp_path) == ""
+
+
+def test_a_planted_race_is_logged(tmp_path):
+    assert "data race" in simulate("import mistakes; mistakes.missing_barrier(acc.queue)", tmp_path)
