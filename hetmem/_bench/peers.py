@@ -6,6 +6,7 @@ Whatever a careful user would keep between calls is made beforehand: kernels, po
 from __future__ import annotations
 
 import importlib
+import warnings
 from collections.abc import Callable
 from functools import cache
 from time import perf_counter
@@ -88,15 +89,18 @@ def _torch_on(acc: hm.Accelerator) -> tuple[Any, Any]:
 
 
 @cache
-def _opencl_on(acc: hm.Accelerator) -> tuple[Any, Any, Any]:
-    """PyOpenCL, a queue of its own, and the kernel."""
+def _opencl_on(acc: hm.Accelerator) -> tuple[Any, Any, Any, Any]:
+    """PyOpenCL, a context, a queue and the kernel. Intel's queues do not keep a context alive."""
     cl = _library("pyopencl")
     try:
         devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
     except cl.Error:
         devices = []
     context = cl.Context([devices[_position(acc, "PyOpenCL", [d.name for d in devices])]])
-    return cl, cl.CommandQueue(context), cl.Kernel(cl.Program(context, _OPENCL).build(), "affine")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", cl.CompilerWarning)  # Some drivers log every success.
+        program = cl.Program(context, _OPENCL).build()
+    return cl, context, cl.CommandQueue(context), cl.Kernel(program, "affine")
 
 
 def _numpy(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
@@ -147,7 +151,7 @@ def _torch_pinned(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
 
 
 def _pyopencl(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
-    _, queue, affine = _opencl_on(acc)
+    _, _, queue, affine = _opencl_on(acc)
     cl_array, tools = _library("pyopencl.array"), _library("pyopencl.tools")
     pool = tools.MemoryPool(tools.ImmediateAllocator(queue))
 
@@ -206,10 +210,10 @@ def _limit_of_bus(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
 
 
 def _limit_of_memory(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
-    cl, queue, affine = _opencl_on(acc)
+    cl, context, queue, affine = _opencl_on(acc)
     flags = cl.mem_flags
-    source = cl.Buffer(queue.context, flags.READ_ONLY | flags.USE_HOST_PTR, hostbuf=x)
-    target = cl.Buffer(queue.context, flags.WRITE_ONLY | flags.USE_HOST_PTR, hostbuf=y)
+    source = cl.Buffer(context, flags.READ_ONLY | flags.USE_HOST_PTR, hostbuf=x)
+    target = cl.Buffer(context, flags.WRITE_ONLY | flags.USE_HOST_PTR, hostbuf=y)
 
     def run() -> None:
         affine(queue, x.shape, None, source, target)
