@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 
 class _Window:
@@ -18,7 +17,7 @@ class _Window:
 
 def host_bytes(
     address: int, nbytes: int, *, owner: object = None, writable: bool = True
-) -> NDArray[np.uint8]:
+) -> np.ndarray[Any, np.dtype[np.uint8]]:
     """View host memory as bytes. The view, and every array made from it, holds `owner`."""
     interface = {
         "version": 3,

@@ -6,7 +6,6 @@ import ctypes
 import os
 import sys
 import threading
-from pathlib import Path
 
 _VARIABLE = "OCL_ICD_FILENAMES"
 _lock = threading.Lock()  # Guards the edit of the variable, which two backends may make at once.
@@ -19,6 +18,7 @@ def expose_intel_runtime() -> str | None:
     system's drivers stay visible. Returns the library's path, or None without the wheel.
     """
     from importlib import metadata
+    from pathlib import Path
 
     try:
         files = metadata.files("intel-opencl-rt") or []
@@ -37,6 +37,8 @@ def expose_intel_runtime() -> str | None:
 
 def opencl_loader_faults() -> list[str]:
     """Describe each OpenCL driver that is registered but cannot be loaded, with the fix."""
+    from pathlib import Path
+
     faults = [
         f"{_VARIABLE} names {path}, which {fault}. Correct or unset the variable."
         for path in os.environ.get(_VARIABLE, "").split(os.pathsep)
