@@ -6,12 +6,22 @@ Constant folding and the interpreter share it. Call it with NumPy's float warnin
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from hetmem._kernel import ir
+
+COMPARISONS: dict[str, Callable[..., Any]] = {
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+}
 
 
 def cast(value: Any, dtype: ir.DType) -> Any:
@@ -64,6 +74,15 @@ def _elementwise(function: Callable[[float], float]) -> Callable[[Any], Any]:
 
 
 _SPECIAL: dict[str, Callable[..., Any]] = {
+    # On scalars, operators are ten times quicker than the ufuncs that they stand for.
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    **COMPARISONS,
     "power": _power,
     "complex": _complex,
     "erf": _elementwise(math.erf),

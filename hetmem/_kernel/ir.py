@@ -32,9 +32,10 @@ FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 COMPLEX64: DType = np.dtype("complex64")
 COMPLEX128: DType = np.dtype("complex128")
+_NARROW_INTEGERS = ("int8", "int16", "int32", "uint8", "uint16", "uint32")
 DTYPES: frozenset[DType] = frozenset(
-    np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split(" ")
-)
+    (BOOL, INT64, UINT64, FLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128)
+) | frozenset(map(np.dtype, _NARROW_INTEGERS))
 
 # Below, "integer" is any of the eight, and "float" is float32 or float64. Unless a comment says
 # otherwise, all operands and the result have one dtype, and an operation means what the NumPy

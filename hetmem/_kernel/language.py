@@ -84,7 +84,7 @@ def _restore(version: int, state: tuple[tuple[Any, ...], ...]) -> Kernel:
 
 @functools.lru_cache(maxsize=128)
 def _shared_kernel(state: tuple[tuple[Any, ...], ...], spelling: str) -> Kernel:
-    """One kernel for all the tasks that carry it. `spelling` tells 1 from 1.0, and 0.0 from -0.0."""
+    """One kernel for all the tasks that carry it. Equal states may differ, as 1 and 1.0 do."""
     from hetmem._kernel.frontend.capture import Definition
 
     definitions = tuple(Definition(*fields) for fields in state)

@@ -184,7 +184,9 @@ def _int64(value: int) -> Number:
 def shape(base: Reference) -> tuple[Number, ...]:
     array = base.array
     own = [
-        Number(ir.Length(array, axis), "varying") if array.shape is None else _int64(array.shape[axis])
+        Number(ir.Length(array, axis), "varying")
+        if array.shape is None
+        else _int64(array.shape[axis])
         for axis in range(array.ndim)
     ]
     return (*own, *(_int64(length) for length, _ in base.inner))[len(base.indices) :]

@@ -21,10 +21,11 @@ _FIRST_AXIS = Number(ir.Constant(0, ir.INT64), "weak")
 
 
 def call(builder: Builder, function: Value, args: list[Value], named: dict[str, Value]) -> Value:
+    handler: Callable[..., Value]
     if isinstance(function, Static) and function.kind == "dtype":
         name, handler = str(function.value), functools.partial(_cast, function)
     elif isinstance(function, Static) and function.value in BUILTINS and function.kind == "builtin":
-        name, handler = str(function.value), functools.partial(BUILTINS[str(function.value)])
+        name, handler = str(function.value), BUILTINS[str(function.value)]
     else:
         raise builder.error(f"{describe(function)} cannot be called. Subscripts use [ ].")
     try:
@@ -73,7 +74,7 @@ def _python(dtype: ir.DType, builder: Builder, value: Value, /) -> Number:
     if isinstance(found.constant, int | float) and abs(found.constant) < 2**63:
         return builder.literal((int if dtype == ir.INT64 else float)(found.constant))
     node = builder.cast(found, builder.available(dtype))
-    return Number(node, promotion.python_strength([found]))
+    return Number(node, "varying")
 
 
 def _bool(builder: Builder, value: Value, /) -> Number:
@@ -125,7 +126,9 @@ def _extreme(name: str, builder: Builder, /, *values: Value) -> Number:
     for count, other in enumerate(others, 1):
         if dtype.kind == "f":
             best, other = builder.share(best), builder.share(other)
-            beats = promotion.ufunc(builder, "less" if name == "minimum" else "greater", other, best)
+            beats = promotion.ufunc(
+                builder, "less" if name == "minimum" else "greater", other, best
+            )
             best = Number(ir.Select(beats.node, other.node, best.node, dtype))
         else:
             best = promotion.ufunc(builder, name, best, other)
@@ -165,7 +168,9 @@ def _log(builder: Builder, x: Value, base: Value | None = None, /) -> Number:
 def _hypot(builder: Builder, x: Value, y: Value, /, *more: Value) -> Number:
     result = number(builder, x)
     for value in (y, *more):
-        result = promotion.math_function(builder, "hypot", builder.share(result), number(builder, value))
+        result = promotion.math_function(
+            builder, "hypot", builder.share(result), number(builder, value)
+        )
     return result
 
 

@@ -25,7 +25,8 @@ def falls_through(body: Sequence[ir.Statement]) -> bool:
 
 def _breaks(body: ir.Body) -> bool:
     return any(
-        isinstance(each, ir.Break) or (isinstance(each, ir.If) and _breaks(each.then + each.otherwise))
+        isinstance(each, ir.Break)
+        or (isinstance(each, ir.If) and _breaks(each.then + each.otherwise))
         for each in body
     )
 

@@ -9,18 +9,11 @@ from typing import Any
 import numpy as np
 
 from hetmem._kernel import arithmetic, ir
+from hetmem._kernel.arithmetic import COMPARISONS
 from hetmem._kernel.frontend import formulas, limits
 from hetmem._kernel.frontend.builder import Builder, fits
 from hetmem._kernel.frontend.values import Number, Strength, Type, describe
 
-_COMPARISONS: dict[str, Callable[..., Any]] = {
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
-}
 _PYTHON: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -38,7 +31,7 @@ _PYTHON: dict[str, Callable[..., Any]] = {
     "positive": operator.pos,
     "invert": lambda x: ~(x + 0),
     "absolute": abs,
-    **_COMPARISONS,
+    **COMPARISONS,
 }
 _WEAK: dict[str, Any] = {"b": ir.BOOL, "i": int, "f": float, "c": complex}
 
@@ -121,7 +114,7 @@ def _fold(builder: Builder, name: str, values: list[Any]) -> Number | None:
 
 def ufunc(builder: Builder, name: str, *operands: Number) -> Number:
     """The NumPy function of this name."""
-    if name in _COMPARISONS and all(operand.dtype.kind in "iu" for operand in operands):
+    if name in COMPARISONS and all(operand.dtype.kind in "iu" for operand in operands):
         return Number(_compare_integers(builder, name, *operands))
     strong = [operand.dtype for operand in operands if not operand.is_python]
     seen = [_as_seen(o.type, strong) if o.is_python and strong else o.dtype for o in operands]
@@ -164,7 +157,7 @@ def _compare_integers(builder: Builder, name: str, a: Number, b: Number) -> ir.E
         if other.constant is not None or not fits(value, other.dtype):
             known = other.constant or 0  # any value of its dtype compares alike
             pair = (value, known) if this is a else (known, value)
-            return ir.Constant(_COMPARISONS[name](*pair), ir.BOOL)
+            return ir.Constant(COMPARISONS[name](*pair), ir.BOOL)
         return builder.operation(name, *(builder.cast(n, other.dtype) for n in (a, b)))
     dtype = np.promote_types(a.dtype, b.dtype)
     if dtype.kind != "f":
@@ -175,7 +168,7 @@ def _compare_integers(builder: Builder, name: str, a: Number, b: Number) -> ir.E
     a, b = builder.share(a), builder.share(b)
     signed = a if a.dtype.kind == "i" else b
     negative = builder.operation("less", signed.node, ir.Constant(0, signed.dtype))
-    if_negative = _COMPARISONS[name](*((-1, 0) if signed is a else (0, -1)))
+    if_negative = COMPARISONS[name](*((-1, 0) if signed is a else (0, -1)))
     unsigned = builder.operation(name, builder.cast(a, ir.UINT64), builder.cast(b, ir.UINT64))
     return ir.Select(negative, ir.Constant(if_negative, ir.BOOL), unsigned, ir.BOOL)
 

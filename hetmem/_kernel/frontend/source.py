@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
+import importlib.util
 import inspect
+import io
 import linecache
+import os
 import sys
+import textwrap
 import tokenize
 import warnings
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 
 from hetmem._errors import KernelError
 
@@ -24,14 +29,19 @@ def find(function: FunctionType) -> str:
         raise KernelError(f"a lambda cannot be a kernel or a helper. Use `def`.\n  {place}")
     for lines in _candidates(function):
         try:
-            text = "".join(inspect.getblock(lines[code.co_firstlineno - 1 :]))
+            text = "".join(inspect.getblock(lines))
         except (SyntaxError, tokenize.TokenError):
             continue
         if _compiles_to(text, code):
             return text
+    if code.co_filename.startswith("<"):
+        raise KernelError(
+            f"Python did not keep the source of `{code.co_name}`, as when a script comes through a "
+            'pipe. Run it from a file or a notebook, or as `python -c "$(cat)"`.' + f"\n  {place}"
+        )
     raise KernelError(
-        f"the source of `{code.co_name}` cannot be found, or has changed since Python read it. "
-        f"Define it in a file or a notebook, or reload its module.\n  {place}"
+        f"the source of `{code.co_name}` is missing, or has changed since Python read it. "
+        f"Keep the .py file, and reload its module.\n  {place}"
     )
 
 
@@ -54,12 +64,37 @@ def as_module(text: str) -> tuple[str, int]:
 
 
 def _candidates(function: FunctionType) -> Iterator[list[str]]:
-    file = function.__code__.co_filename
-    yield linecache.getlines(file, function.__globals__)
-    linecache.checkcache(file)
-    yield linecache.getlines(file, function.__globals__)
-    for argument in sys.orig_argv:  # python -c
-        yield argument.splitlines(keepends=True)
+    """Lines that may start with the function, likeliest first."""
+    code = function.__code__
+    first = code.co_firstlineno - 1
+    yield linecache.getlines(code.co_filename, function.__globals__)[first:]
+    with contextlib.suppress(OSError):  # rereads a changed file, and knows the newer REPLs
+        yield inspect.findsource(function)[0][first:]
+    for text in _scripts(code):
+        if code.co_name in text:
+            yield io.StringIO(text, newline=None).readlines()[first:]
+    if (readline := sys.modules.get("readline")) is not None and code.co_filename == "<stdin>":
+        lines: list[str] = []
+        for back in range(readline.get_current_history_length(), 0, -1):
+            lines.insert(0, f"{readline.get_history_item(back)}\n")
+            if lines[0].lstrip().startswith(f"def {code.co_name}"):
+                yield lines
+
+
+def _scripts(code: CodeType) -> Iterator[str]:
+    """Where a script without a file may be: `python -c`, `python < file`, or a caller of `exec`."""
+    yield from sys.orig_argv
+    if code.co_filename == "<stdin>" and hasattr(os, "pread"):
+        with contextlib.suppress(OSError, SyntaxError, UnicodeError):
+            yield importlib.util.decode_source(os.pread(0, os.fstat(0).st_size, 0))
+    frame: FrameType | None = inspect.currentframe()
+    while frame is not None:
+        if "exec" in frame.f_code.co_names:
+            seen = (*frame.f_code.co_consts, *frame.f_locals.values(), *frame.f_globals.values())
+            for text in seen:
+                if type(text) is str:
+                    yield from (text, textwrap.dedent(text))
+        frame = frame.f_back
 
 
 def _compiles_to(text: str, code: CodeType) -> bool:
@@ -78,17 +113,30 @@ def _compiles_to(text: str, code: CodeType) -> bool:
     )
 
 
-def _outline(code: CodeType) -> list[str]:
-    """The names, numbers and operators, in order: what does not depend on the enclosing scope."""
-    outline = list(code.co_varnames[: code.co_argcount])
+def _outline(code: CodeType) -> list[object]:
+    """The names, numbers, operators and jumps: all that does not depend on the enclosing scope."""
+    outline: list[object] = list(code.co_varnames[: code.co_argcount])
+    reached: dict[int, int] = {}
+    jumps = []
     for instruction in dis.get_instructions(code):
-        value = instruction.argval
-        if instruction.opname in ("BINARY_OP", "COMPARE_OP"):
-            outline.append(instruction.argrepr)
-        elif not instruction.opname.startswith(("LOAD_", "STORE_")):
-            continue
-        elif "CONST" not in instruction.opname and isinstance(value, str | tuple):
-            outline.extend([value] if isinstance(value, str) else map(str, value))
-        elif isinstance(value, int | float | complex):
-            outline.append(hex(value) if isinstance(value, int) else repr(value))
-    return outline
+        name, value = instruction.opname, instruction.argval
+        reached[instruction.offset] = len(outline)
+        if instruction.opcode in dis.hasjrel:
+            outline.append(name)
+            jumps.append(value)
+        elif name.startswith(("BINARY_", "UNARY_", "COMPARE_", "BUILD_", "RETURN_")):
+            outline.append((name, instruction.argrepr))
+        elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            outline.append(_spelling(value))
+        elif name.startswith(("LOAD_", "STORE_")):
+            outline.extend(value if isinstance(value, tuple) else [value])
+    return [*outline, *(reached.get(target) for target in jumps)]
+
+
+def _spelling(constant: object) -> object:
+    """A constant in a form that compares: NaN to itself, and 1 not to 1.0."""
+    if isinstance(constant, tuple):
+        return tuple(map(_spelling, constant))
+    if isinstance(constant, float | complex):
+        return repr(constant)
+    return (type(constant), constant) if isinstance(constant, int | str) else None

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Frame:
-    """One function at one call site. `stack` holds its definition's position, after its callers'."""
+    """One function at one call site. `stack` holds the definitions' positions, its own last."""
 
     def __init__(
         self,
@@ -79,7 +79,9 @@ class Frame:
             )
         for each in rest:
             given = named.get(each)
-            args.append(self._expressions.thaw(each, frame._outside[each]) if given is None else given)
+            args.append(
+                self._expressions.thaw(each, frame._outside[each]) if given is None else given
+            )
         builder.callers.append(builder.line)
         result = frame.run(args)
         builder.callers.pop()

@@ -74,6 +74,8 @@ class Parsed:
         loops = [node for node in ast.walk(self.tree) if isinstance(node, ast.For)]
         pure: dict[ast.For, str] = {}
         unexplained = _names(self.body, ast.Load)
+        updated = (node.target for node in ast.walk(self.tree) if isinstance(node, ast.AugAssign))
+        unexplained.update(target.id for target in updated if isinstance(target, ast.Name))
         for loop in loops:
             if isinstance(loop.target, ast.Name):
                 name = loop.target.id

@@ -84,7 +84,7 @@ class Checker:
             if key not in self._filled:
                 self._filled[key] = np.zeros(field.shape, bool)
             filled = self._filled[key]
-        elif array.position in self._written:
+        elif array.position is not None and array.position in self._written:
             filled = self._written[array.position]
             where = [box.spread(index, lanes) for index in indices[: array.ndim]]
         else:

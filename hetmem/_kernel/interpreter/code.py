@@ -79,7 +79,11 @@ class _Interpreted:
         ]
         shapes = [_ints(call.shapes[position]) for position in self._arrays]
         places = [
-            (int(each.offset), _ints(each.strides), None if each.origin is None else int(each.origin))
+            (
+                int(each.offset),
+                _ints(each.strides),
+                None if each.origin is None else int(each.origin),
+            )
             for each in map(layouts.__getitem__, self._positions)
         ]
         span = _ints((first, first + rows))

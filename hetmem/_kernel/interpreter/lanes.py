@@ -7,6 +7,7 @@ Arrays are never changed once they are values.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -34,6 +35,32 @@ class Affine(NamedTuple):
     high: int
 
 
+def extremes(base: int, steps: Sequence[int], shape: Sequence[int]) -> tuple[int, int]:
+    """The least and the greatest that an affine value is in a box."""
+    low = high = base
+    for step, length in zip(steps, shape, strict=True):
+        if step < 0:
+            low += step * (length - 1)
+        else:
+            high += step * (length - 1)
+    return low, high
+
+
+def as_affine(box: Box, value: Value) -> Affine:
+    """An `Affine` or an int64 scalar, as an `Affine`."""
+    if type(value) is Affine:
+        return value
+    number = int(value)
+    return Affine(number, (0,) * len(box.shape), number, number)
+
+
+class Region(NamedTuple):
+    """A box inside the batch's."""
+
+    corner: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
 class Box:
     """The shape of a batch."""
 
@@ -41,15 +68,12 @@ class Box:
         self.shape = shape
         self.size = math.prod(shape)
         self._patterns: dict[tuple[int, ...], np.ndarray[Any, Any]] = {}
+        self._whole = Region((0,) * len(shape), shape)
+        self._latest: tuple[Lanes, Region | None] = (None, self._whole)
 
     def affine(self, base: int, steps: Sequence[int]) -> Value | None:
         """The value, or None if it might wrap."""
-        low = high = base
-        for step, length in zip(steps, self.shape, strict=True):
-            if step < 0:
-                low += step * (length - 1)
-            else:
-                high += step * (length - 1)
+        low, high = extremes(base, steps, self.shape)
         if low < -(2**62) or high >= 2**62:
             return None
         if low == high:
@@ -74,6 +98,25 @@ class Box:
             terms = (axis * step for axis, step in zip(axes, value.steps, strict=True))
             pattern = self._patterns[value.steps] = np.ravel(sum(terms))
         return (pattern if lanes is None else pattern[lanes]) + value.base
+
+    def region(self, lanes: Lanes) -> Region | None:
+        """The box that these lanes fill, if they do, as they will under a guard at the edges."""
+        if lanes is None:
+            return self._whole
+        if lanes is not self._latest[0]:
+            ends = np.unravel_index(lanes[[0, -1]], self.shape)
+            corner = tuple(int(first) for first, _ in ends)
+            shape = tuple(int(last - first) + 1 for first, last in ends)
+            fills = min(shape) > 0 and math.prod(shape) == len(lanes)
+            if fills:
+                inside = tuple(slice(first, last + 1) for first, last in ends)
+                fills = np.array_equal(self._numbers[inside], lanes.reshape(shape))
+            self._latest = (lanes, Region(corner, shape) if fills else None)
+        return self._latest[1]
+
+    @functools.cached_property
+    def _numbers(self) -> np.ndarray[Any, Any]:
+        return np.arange(self.size).reshape(self.shape)
 
     def count(self, lanes: Lanes) -> int:
         return self.size if lanes is None else len(lanes)

@@ -11,10 +11,10 @@ import numpy as np
 from hetmem._kernel import arithmetic, ir
 from hetmem._kernel.interpreter.batch import Batch, Launch, batches
 from hetmem._kernel.interpreter.checks import Checker
-from hetmem._kernel.interpreter.lanes import NOBODY, Affine, Lanes, Slot, Value
+from hetmem._kernel.interpreter.lanes import NOBODY, Affine, Lanes, Slot, Value, as_affine
 from hetmem._kernel.interpreter.memory import Field
 from hetmem._kernel.interpreter.races import Access
-from hetmem._kernel.interpreter.shortcuts import SHORTCUTS, as_affine
+from hetmem._kernel.interpreter.shortcuts import SHORTCUTS
 
 Evaluate = Callable[[Batch, Lanes], Value]
 Execute = Callable[[Batch, Lanes], Lanes]
@@ -116,7 +116,7 @@ class Machine:
     def _access(
         self, access: Access, element: ir.Element, perform: Callable[..., Value]
     ) -> Callable[..., Value]:
-        """`perform` is a method of `Field`. What the closure is given beyond the lanes goes to it."""
+        """`perform` is a method of `Field`, which also gets the closure's further arguments."""
         site, space = len(self._sites), element.array.space
         self._sites.append(element)
         nodes = (*element.indices, *(subscript.position for subscript in element.inner))
@@ -231,8 +231,11 @@ class Machine:
         body, number = self._block(node.body), ir.Variable("trip", ir.INT64)
         # Computed afresh from the trip's number, the counter stays a scalar or an `Affine` even
         # when some lanes have left.
-        offset = ir.Operation("multiply", (number, node.step), ir.INT64)
-        counter = self._operation(ir.Operation("add", (node.start, offset), ir.INT64))
+        position: ir.Expression = number
+        for name, operand, neutral in (("multiply", node.step, 1), ("add", node.start, 0)):
+            if operand != ir.Constant(neutral, ir.INT64):
+                position = ir.Operation(name, (position, operand), ir.INT64)
+        counter = self._expression(position)
 
         def execute(batch: Batch, lanes: Lanes) -> Lanes:
             box, own = batch.box, batch.slots[node.counter]
@@ -300,8 +303,6 @@ def _trips(start: Value, stop: Value, step: Value) -> Value:
     """`len(range(start, stop, step))`, in uint64 so that nothing overflows."""
     if not (start.ndim or stop.ndim or step.ndim) and step:
         return np.uint64(max(0, -((int(start) - int(stop)) // int(step))))
-    rising = step > 0
-    low, high = np.where(rising, start, stop), np.where(rising, stop, start)
-    distance = high.astype(ir.UINT64) - low.astype(ir.UINT64)
+    distance = np.maximum(start, stop).astype(ir.UINT64) - np.minimum(start, stop).astype(ir.UINT64)
     trips = (distance - 1) // np.abs(step).astype(ir.UINT64) + 1
-    return np.where((low < high) & (step != 0), trips, 0)[()]
+    return np.where((start < stop) & (step > 0) | (start > stop) & (step < 0), trips, 0)[()]

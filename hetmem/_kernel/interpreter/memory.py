@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hetmem._kernel import ir
-from hetmem._kernel.interpreter.lanes import Affine, Box, Lanes, Value
+from hetmem._kernel.interpreter.lanes import Affine, Box, Lanes, Value, as_affine, extremes
 
 Array = np.ndarray[Any, Any]
 _ATOMICS = {"add": np.add, "min": np.minimum, "max": np.maximum}
@@ -38,7 +39,9 @@ class Field:
         # NumPy misbehaves on a bool whose byte is not 0 or 1.
         self._stored = np.dtype("u1") if element.stored == ir.BOOL else element.stored
         held = self.shape if self._origin is None else (self._rows_held(), *self.shape[1:])
-        self.view = self._strided(held, 0, self._strides) if all(held) else np.empty(held, self._stored)
+        self.view = (
+            self._strided(held, 0, self._strides) if all(held) else np.empty(held, self._stored)
+        )
 
     def _rows_held(self) -> int:
         """How many rows from the origin lie wholly in the block."""
@@ -55,25 +58,27 @@ class Field:
         return np.ndarray(shape, self._stored, self._block, self._offset + offset, strides)
 
     def _window(self, box: Box, lanes: Lanes, indices: Sequence[Value]) -> Array | None:
-        """The elements as a view in the shape of the box, if they form one."""
-        if lanes is not None or Affine not in map(type, indices):
+        """The elements as a view in the shape of the lanes' region, if they form one."""
+        kinds = set(map(type, indices))
+        if Affine not in kinds or np.ndarray in kinds or (region := box.region(lanes)) is None:
             return None
         offset, strides = 0, [0] * len(box.shape)
         for axis, (index, stride) in enumerate(zip(indices, self._strides, strict=True)):
-            if type(index) is np.ndarray:
-                return None
-            base, steps, low, high = index if type(index) is Affine else (int(index), (), *[int(index)] * 2)
+            base, steps, low, high = as_affine(box, index)
+            if lanes is not None:
+                base += sum(map(operator.mul, steps, region.corner))
+                low, high = extremes(base, steps, region.shape)
             length = self.shape[axis]
             if low < -length or high >= length:
                 return None
-            origin = self._origin or 0 if axis == 0 else 0
+            origin = (self._origin or 0) if axis == 0 else 0
             shift = (low - origin) % length - low
             if high + shift >= self.view.shape[axis]:
                 return None
             offset += (base + shift) * stride
-            for k, step in enumerate(steps):
-                strides[k] += step * stride
-        return self._strided(box.shape, offset, strides)
+            for k, count in enumerate(region.shape):
+                strides[k] += steps[k] * stride if count > 1 else 0
+        return self._strided(region.shape, offset, strides)
 
     def where(self, box: Box, lanes: Lanes, indices: Sequence[Value]) -> tuple[Value, ...]:
         """Subscripts for `view`, which itself refuses those that are out of bounds."""
@@ -93,7 +98,7 @@ class Field:
 
     def store(self, box: Box, lanes: Lanes, indices: Sequence[Value], value: Value) -> None:
         if (window := self._window(box, lanes, indices)) is not None:
-            window[...] = value.reshape(box.shape) if value.ndim else value
+            window[...] = value.reshape(window.shape) if value.ndim else value
             return
         where = self.where(box, lanes, indices)
         if value.ndim and np.ndarray not in map(type, where):

@@ -84,7 +84,9 @@ class History:
         earlier = self._unordered(log, visitors)
         log.item[keys], log.epoch[keys], log.site[keys] = items, epochs, site
         last = log.item[keys]  # of several lanes with one key, only one is left
-        company = np.maximum(earlier, np.where(self._apart(last, items), _OTHER_GROUP, last != items))
+        company = np.maximum(
+            earlier, np.where(self._apart(last, items), _OTHER_GROUP, last != items)
+        )
         if access == "writes" and company.any():
             lane = int(company.argmax())
             return Race(lane, access, site, company[lane] == _SAME_GROUP)

@@ -7,23 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from hetmem._kernel.arithmetic import COMPARISONS
 from hetmem._kernel.interpreter.lanes import Affine, Box, Value
 
-_ORDERINGS = {
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
-}
 Shortcut = Callable[[Box, Affine, Affine], Value | None]
-
-
-def as_affine(box: Box, value: Value) -> Affine:
-    """An `Affine` or an int64 scalar, as an `Affine`."""
-    if type(value) is Affine:
-        return value
-    number = int(value)
-    return Affine(number, (0,) * len(box.shape), number, number)
 
 
 def _add(box: Box, a: Affine, b: Affine) -> Value | None:
@@ -72,6 +59,6 @@ SHORTCUTS: dict[str, Shortcut] = {
     "minimum": _minimum,
     "maximum": _maximum,
     "remainder": _remainder,
-    **{name: _ordering(compare) for name, compare in _ORDERINGS.items()},
+    **{k: _ordering(COMPARISONS[k]) for k in ("less", "less_equal", "greater", "greater_equal")},
 }
 """Each gives the result from the operands' forms and ranges alone, or None if it cannot."""
