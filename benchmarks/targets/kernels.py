@@ -1,19 +1,23 @@
-"""Times four kernels on resident buffers beside the same algorithms in hand-written CUDA C.
+"""Four kernels on resident buffers, beside the same algorithms in hand-written CUDA C."""
 
-Run `python benchmarks/targets/kernels.py` on an NVIDIA GPU, with CuPy installed. The status is
-not zero if a result is wrong, or if a kernel reaches less than 95% of its peer's speed.
-"""
+from __future__ import annotations
 
-import statistics
-import sys
-import time
+from argparse import Namespace
+from contextlib import ExitStack
 
 import numpy as np
 
 import hetmem as hm
+from hetmem._bench.arrays import difference
+from hetmem._bench.kernels import assign
+from hetmem._bench.peers import cupy_on
+from hetmem._bench.timing import Rival, race
 
-TARGET = 0.95
-ROUNDS = 9
+from .sheet import Sheet, print_row, ratio, shown
+
+LAUNCHES = 40
+SIDES = {True: (8192, 2048), False: (512, 128)}
+"""Of the square array and of the matrices: beside a peer on a GPU, and with none."""
 GROUP, PER_ITEM = 256, 16
 TILE, TILE_ROWS = 32, 8
 
@@ -136,7 +140,7 @@ extern "C" __global__ void matmul(
 """
 
 
-def cases(side=8192, matrix=2048):
+def cases(side, matrix):
     """Each kernel with its extent, group, inputs and result; and its peer's block and sizes."""
     # Small whole numbers make every sum exact, whatever its order.
     x = np.random.default_rng(0).integers(0, 8, (side, side), dtype=np.uint8).astype(np.float32)
@@ -146,59 +150,64 @@ def cases(side=8192, matrix=2048):
     tiles = (side // TILE * TILE_ROWS, side)
     yield elementwise, (n,), None, [flat], 2 * flat + 1, (GROUP,), [n]
     yield reduction, (n // PER_ITEM,), (GROUP,), [flat], sums, (GROUP,), [n]
-    yield transpose, tiles, (TILE_ROWS, TILE), [x], x.T, (TILE, TILE_ROWS), [side, side]
+    yield transpose, tiles, (TILE_ROWS, TILE), [x], x.T.copy(), (TILE, TILE_ROWS), [side, side]
     yield matmul, a.shape, (TILE, TILE), [a, b], a @ b, (TILE, TILE), [matrix, matrix]
 
 
-def seconds_each(launch, wait, count):
-    start = time.perf_counter()
-    for _ in range(count):
-        launch()
-    wait()
-    return (time.perf_counter() - start) / count
-
-
-def measure(queue, kernel, extent, group, inputs, expected, block, sizes):
-    """The median seconds of a launch by hetmem, and of one by hand."""
-    import cupy
-
+def with_hetmem(acc, kernel, extent, group, inputs, expected, stack) -> Rival:
     buffers = [*map(hm.Buffer, inputs), hm.Buffer(shape=expected.shape, dtype=np.float32)]
-    arrays = [*map(cupy.asarray, inputs), cupy.empty(expected.shape, np.float32)]
-    peer, arguments = cupy.RawKernel(CUDA, kernel.__name__), (*arrays, *map(np.int32, sizes))
+    *_, out = map(stack.enter_context, buffers)
+
+    def launches() -> None:
+        for _ in range(LAUNCHES):
+            acc.queue.parallel_for(extent, kernel, *buffers, group=group, placement="copy")
+        acc.queue.wait()
+
+    def poison() -> None:
+        acc.queue.parallel_for(out.shape, assign, out, -1.0, placement="copy").wait()
+
+    return Rival(run=launches, poison=poison, check=lambda: wrong(np.array(out), expected))
+
+
+def with_cupy(cp, name, extent, block, inputs, expected, sizes) -> Rival:
+    out, wait = cp.empty(expected.shape, np.float32), cp.cuda.get_current_stream().synchronize
+    kernel = cp.RawKernel(CUDA, name)
+    arguments = (*map(cp.asarray, inputs), out, *map(np.int32, sizes))
     grid = tuple(length // size for length, size in zip(extent[::-1], block, strict=True))
 
-    def ours():
-        queue.parallel_for(extent, kernel, *buffers, group=group, placement="copy")
+    def launches() -> None:
+        for _ in range(LAUNCHES):
+            kernel(grid, block, arguments)
+        wait()
 
-    def theirs():
-        peer(grid, block, arguments)
+    def poison() -> None:
+        out.fill(-1)
+        wait()
 
-    sides = (ours, queue.wait), (theirs, cupy.cuda.Device().synchronize)
-    for side in sides:
-        seconds_each(*side, 3)
-    # Batches of 30 ms hide the cost of a wait, and taking turns shares out any drift of the clocks.
-    count = max(round(0.03 / seconds_each(*sides[1], 3)), 3)
-    rounds = [[seconds_each(*side, count) for side in sides] for _ in range(ROUNDS)]
-    for name, result in (("hetmem", np.array(buffers[-1])), ("CUDA C", arrays[-1].get())):
-        if not np.array_equal(result, expected):
-            sys.exit(f"{kernel.__name__}: the result of {name} is wrong")
-    for buffer in buffers:
-        buffer.close()
-    return map(statistics.median, zip(*rounds, strict=True))
+    return Rival(run=launches, poison=poison, check=lambda: wrong(out.get(), expected))
 
 
-def main():
-    accelerator = hm.accelerator("cuda")
-    print(f"{accelerator.name}\n{'kernel':12} {'hetmem':>11} {'CUDA C':>11} {'speed':>7}")
-    shares = []
-    for case in cases():
-        ours, theirs = measure(accelerator.queue, *case)
-        shares.append(theirs / ours)
-        print(
-            f"{case[0].__name__:12} {ours * 1e6:8.1f} us {theirs * 1e6:8.1f} us {shares[-1]:7.1%}"
+def wrong(result, expected) -> str | None:
+    return None if np.array_equal(result, expected) else difference(result, expected) or "inexact"
+
+
+def run(acc: hm.Accelerator, options: Namespace, sheet: Sheet) -> None:
+    try:
+        cp = cupy_on(acc)
+    except hm.UnsupportedError as error:
+        cp = None
+        sheet.note(f"CuPy skipped, and the arrays are small: {error}")
+    print_row("", "hetmem", "CUDA C", width=12)
+    for kernel, extent, group, inputs, expected, block, sizes in cases(*SIDES[cp is not None]):
+        name = kernel.__name__
+        with ExitStack() as stack:
+            rivals = {"hetmem": with_hetmem(acc, kernel, extent, group, inputs, expected, stack)}
+            if cp:
+                rivals["CUDA C"] = with_cupy(cp, name, extent, block, inputs, expected, sizes)
+            times = sheet.record(f"{LAUNCHES} launches, {name}", race(rivals, options.effort))
+        ours, theirs = (ratio(times.get(rival), LAUNCHES) for rival in ("hetmem", "CUDA C"))
+        print_row(name, shown(ours), shown(theirs), width=12)
+        sheet.judge(
+            f"speed beside CUDA C, {name}", ratio(theirs, ours and ours / 100), ">=", 95, "%"
         )
-    return int(min(shares) < TARGET)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    sheet.note(f"Each time is that of {LAUNCHES} launches and one wait, divided by {LAUNCHES}.")

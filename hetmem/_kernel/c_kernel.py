@@ -21,6 +21,9 @@ from hetmem.backend import Dialect, Source
 FAULT_FORMAT = "<I4xqq3q"
 """The site's number from 1, or 0 for no fault; the subscript; the length; the work-item's index."""
 
+_LARGEST_COPIED = 200
+"""In nodes. A larger kernel spends its time on arithmetic, and a second copy slows its build."""
+
 _CHECK = """if (at >= -length && at < length) return at < 0 ? at + length : at;
     item[3] = 1;
     if ({exchange}(({space}hm_uint32 *)fault, 0u, site) == 0) {{
@@ -78,6 +81,13 @@ class Writer:
         self._sites: list[Site] = []
         self._coordinates: dict[tuple[str, int], Text] = {}
         self._variables = self._hold_variables()
+        nodes = list(ir.walk(*program.body))
+        self._two_copies = (
+            grid.cpu
+            and not (grid.group or grid.folded or checked)
+            and len(nodes) <= _LARGEST_COPIED
+            and not any(isinstance(node, ir.Block) for node in nodes)
+        )
 
     def finish(self) -> Emitted:
         dialect, memory, numbers = self._dialect, self._memory, self._numbers
@@ -87,7 +97,10 @@ class Writer:
         for variable, dtype in self._variables.items():
             self._say(f"{numbers.type(dtype)} {variable.name} = {numbers.constant(0, dtype).code};")
         opening = len(self._lines)
-        self._body(self._program.body)
+        if self._two_copies:
+            self._spare_full_groups()
+        else:
+            self._body(self._program.body)
 
         kinds, parameters = list(memory.kinds), list(memory.parameters)
         if self._checked:
@@ -153,7 +166,8 @@ class Writer:
         elif grid.group is None:
             word = UINT32 if self._narrow else ir.UINT64
             tests = [f"{at} >= {self._count(axis, word)}" for axis, at in enumerate(places)]
-            self._say(f"if ({' || '.join(tests)}) return;")
+            if tests := tests[:-1] if self._two_copies else tests:
+                self._say(f"if ({' || '.join(tests)}) return;")
 
         for axis, place in enumerate(places):
             dtype = self._held(ir.INT64, self._given.extent[axis])
@@ -166,6 +180,23 @@ class Writer:
                 inner = self._name("local_id", axis, dtype, f"({held}){local_ids[axis]}")
                 place = f"{outer} * {size} + {inner}"
             self._name("index", axis, dtype, place)
+
+    def _spare_full_groups(self) -> None:
+        """Write the body twice, and guard the fastest axis only in the groups that are padded.
+
+        A CPU's vectoriser turns a guard into masked stores, which can be several times slower.
+        """
+        grid, dialect = self._grid, self._dialect
+        full = self._values.field(
+            "full_groups", ir.UINT64, lambda call, f, rows, _: grid.full_groups(call, rows)
+        )
+        with self._braces(f"if ({dialect.group_id[0]} < {full.code})"):
+            self._body(self._program.body)
+        # This runs once at most. As an `if`, it would be merged back into the copy above.
+        count = self._count(self._program.rank - 1, ir.UINT64)
+        once = f"hm_uint64 hm_at = {dialect.global_id[0]}; hm_at < {count}; hm_at += {count}"
+        with self._braces(f"else for ({once})"):
+            self._body(self._program.body)
 
     def _name(self, kind: str, axis: int, dtype: ir.DType, code: str) -> str:
         name = f"hm_{kind}_{axis}"

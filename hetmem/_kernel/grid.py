@@ -71,6 +71,12 @@ class Grid(NamedTuple):
             longest, unit = min(self.max_groups[0], LONGEST_AXIS // prod(self.group)), 1
         return _ceil(count, max(_ceil(count, longest), 1) * unit) * unit
 
+    def full_groups(self, call: Call, rows: int) -> int:
+        """How many groups on the fastest axis surely hold no padding, if there is no `group`."""
+        lengths = _triple(self.counts(call, rows)[::-1])
+        # A kernel's own limit can only make the groups narrower than this.
+        return lengths[0] // self._default_group(lengths, _CPU_GROUP)[0]
+
     def shape(self, call: Call, rows: int, max_group_size: int) -> tuple[Triple, Triple]:
         """The groups and the group, fastest axis first."""
         counts, group = self.counts(call, rows), self.fixed_group
@@ -108,11 +114,15 @@ class Grid(NamedTuple):
             if not self.cpu and y * z >= 4:
                 # Rows that share a group share their neighbours' data in its cache.
                 width = min(width, 2 * _WARP)
-            while width > _WARP and -x % width > x // 8:
+            # A GPU loses the padding's share of its time; a CPU is slow in all of a padded group.
+            while width > _WARP and (x if self.cpu else -x) % width > x // 8:
                 width //= 2
             if x < width:
                 # Short rows are taken whole, so that a warp runs on into the next ones.
                 width = x if x <= 8 else _ceil_power(x)
+        if self.cpu and x > width:
+            # Pieces of several rows would break the run of addresses that a CPU prefetches.
+            return width, 1, 1
         height = min(_floor_power(min(size // width, self.max_group[1])), _ceil_power(y))
         depth = min(_floor_power(min(size // (width * height), self.max_group[2])), _ceil_power(z))
         return width, height, depth

@@ -164,7 +164,7 @@ def test_every_float16_converts_both_ways(acc):
 
 
 class Hasher(Writer):
-    """Each work-item mixes the integers that it computes, and loads with them, into its own cell."""
+    """Each work-item mixes the integers that it computes or loads into its own cell."""
 
     def touch(self):
         value = self.pick(self.number(3), f"x[{self.number()} % (2 * len(x)) - len(x)]")

@@ -1,4 +1,4 @@
-"""Code that is written for a GPU, run as plain C under a sanitiser that sees undefined behaviour."""
+"""Code that is written for a GPU, run as plain C with a check for undefined behaviour."""
 
 import ctypes
 import itertools

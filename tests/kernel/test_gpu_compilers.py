@@ -1,4 +1,4 @@
-"""The emitted source builds with NVIDIA's and Intel's GPU compilers, neither of which needs a GPU."""
+"""The emitted source builds with NVIDIA's and Intel's GPU compilers, which need no GPU."""
 
 import shutil
 import subprocess
