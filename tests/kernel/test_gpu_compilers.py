@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from hetmem.backend import CUDA_C, OPENCL_C
-from tests.kernel import samples
+from tests.kernel import features
 from tests.kernel.launches import gpu
 
 
@@ -14,21 +14,21 @@ def test_nvrtc_builds_every_feature():
     pytest.importorskip("cuda.bindings.nvrtc")
     from hetmem_cuda._compiler import build
 
-    for name, launch, options in samples.launches(doubles=True):
+    for name, launch, options in features.launches(doubles=True):
         _, image = build(launch.code(gpu(CUDA_C), **options).source, "sm_90")
         assert image.startswith(b"\x7fELF"), name
         assert (b"hm_constant_1" in image) == (name in ("memories", "folded"))
 
 
 def test_a_device_without_doubles_is_sent_none():
-    for name, launch, options in samples.launches(doubles=False):
+    for name, launch, options in features.launches(doubles=False):
         assert "double" not in launch.code(gpu(OPENCL_C), **options).source.text, name
 
 
 @pytest.mark.skipif(not shutil.which("ocloc"), reason="needs Intel's ocloc")
 @pytest.mark.parametrize("device", ["tgllp", "dg2", "pvc"])
 def test_ocloc_builds_every_feature_without_doubles(device, tmp_path):
-    for name, launch, options in samples.launches(doubles=False):
+    for name, launch, options in features.launches(doubles=False):
         (tmp_path / "kernel.cl").write_text(launch.code(gpu(OPENCL_C), **options).source.text)
         command = ["ocloc", "compile", "-file", "kernel.cl", "-device", device]
         command += ["-options", "-cl-std=CL1.2 -Werror"]
