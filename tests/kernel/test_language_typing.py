@@ -238,6 +238,25 @@ def test_integer_powers_with_negative_exponents_truncate():
     assert evaluate(expression("(i + 1) ** -1"), x[:2], 0).tolist() == [1, 0.5]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "np.clip(x, -1, 300)",
+        "np.clip(x, 2, None)",
+        "np.clip(x, 0.5, y)",
+        "np.where(x > 1, x, y)",
+        "np.round(x)",
+        "np.angle(x)",
+        "np.imag(x)",
+    ],
+)
+def test_numpy_functions_that_are_not_ufuncs(text):
+    kernel = expression(text.replace("x", "x[i]").replace("y", "y[i]"))
+    for dtype in ("u1", "i2", "u8", "f4"):
+        x, y = pairs(dtype, "i1")
+        assert_same(evaluate(kernel, x, y), eval(text), exact=False)
+
+
 def test_min_and_max_are_pythons():
     x, y = pairs("f4", "f4")
     for function in (min, max):

@@ -175,11 +175,23 @@ def _hypot(builder: Builder, x: Value, y: Value, /, *more: Value) -> Number:
 
 
 def _clip(builder: Builder, a: Value, /, a_min: Value, a_max: Value) -> Number:
-    result = number(builder, a)
-    for name, bound in (("maximum", a_min), ("minimum", a_max)):
-        if bound != NONE:
-            result = promotion.ufunc(builder, name, result, number(builder, bound))
-    return result
+    value = Number(builder.cast(number(builder, a)))
+    given = (("maximum", a_min), ("minimum", a_max))
+    bounds = {name: number(builder, bound) for name, bound in given if bound != NONE}
+    result = value.type
+    for bound in bounds.values():
+        result = promotion.join(builder, result, bound.type)
+    # As in NumPy, a Python int beyond the dtype's range is a bound that is never reached.
+    wide = promotion.common(builder, [value, *bounds.values()]).dtype
+    value = Number(builder.cast(value, wide))
+    for name, bound in bounds.items():
+        if not (wide == ir.UINT64 and name == "maximum" and _is_negative(bound)):
+            value = promotion.ufunc(builder, name, value, Number(builder.cast(bound, wide)))
+    return Number(builder.cast(value, result.dtype))
+
+
+def _is_negative(value: Number) -> bool:
+    return isinstance(value.constant, int) and value.constant < 0
 
 
 def _where(builder: Builder, condition: Value, x: Value, y: Value, /) -> Number:
@@ -190,7 +202,9 @@ def _where(builder: Builder, condition: Value, x: Value, y: Value, /) -> Number:
 
 
 def _round(builder: Builder, name: str, value: Number) -> Number:
-    return value if value.dtype.kind in "iu" else promotion.ufunc(builder, name, value)
+    if value.dtype.kind in "iu":
+        return Number(builder.cast(value))
+    return promotion.ufunc(builder, name, value)
 
 
 def _part(builder: Builder, name: str, value: Number) -> Number:
@@ -199,7 +213,8 @@ def _part(builder: Builder, name: str, value: Number) -> Number:
 
 def _angle(builder: Builder, name: str, value: Number) -> Number:
     value = builder.share(value)
-    return promotion.ufunc(builder, name, *(_part(builder, p, value) for p in ("imag", "real")))
+    imag = _part(builder, "imag", value) if value.dtype.kind == "c" else builder.literal(0)
+    return promotion.ufunc(builder, name, imag, _part(builder, "real", value))
 
 
 def _coordinate(
