@@ -27,3 +27,11 @@ class OutOfMemoryError(HetmemError, MemoryError):
 
 class DeviceError(HetmemError):
     """The driver reported a failure."""
+
+
+def typed(error: Exception) -> HetmemError:
+    """A driver's exception as one of ours."""
+    if isinstance(error, HetmemError):
+        return error
+    kind = OutOfMemoryError if isinstance(error, MemoryError) else DeviceError
+    return kind(f"{type(error).__name__}: {error}")

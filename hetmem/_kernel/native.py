@@ -1,0 +1,43 @@
+"""Kernels that the user wrote in a driver's own language."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from hetmem._options import Mode, check_option
+
+Language = Literal["opencl-c", "cuda-c", "spirv"]
+
+
+class NativeKernel:
+    """The user's own code.
+
+    `sources` maps "opencl-c", "cuda-c" or "spirv" to it. `modes` has an access mode for each
+    array argument, and None for each scalar or `Local`.
+    """
+
+    def __init__(
+        self, name: str, sources: Mapping[Language, str | bytes], modes: Sequence[Mode | None]
+    ) -> None:
+        if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+            raise ValueError(f"a kernel's name must be a C identifier, not {name!r}")
+        if not isinstance(sources, Mapping) or not sources:
+            raise TypeError('sources must map a language to its code: {"opencl-c": text}')
+        for language, code in sources.items():
+            check_option("a source's language", language, Language)
+            expected = bytes if language == "spirv" else str
+            if not isinstance(code, expected):
+                raise TypeError(f"{language} source must be {expected.__name__}")
+        for mode in modes:
+            if mode is not None:
+                check_option("a mode", mode, Mode)
+        self._name = name
+        self._sources = dict(sources)
+        self._modes = tuple(modes)
+
+    def __repr__(self) -> str:
+        return f"<hetmem.NativeKernel {self._name} in {', '.join(self._sources)}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return NativeKernel, (self._name, self._sources, self._modes)

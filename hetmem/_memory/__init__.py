@@ -1,0 +1,1 @@
+"""Pools, and coherence: which place holds which bytes, and who waits for whom."""

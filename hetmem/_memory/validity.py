@@ -1,0 +1,73 @@
+"""Which places hold the newest copy of each byte, by its host address.
+
+A place is `HOST`, or a replica on a device. Bytes that nothing is known of are on the host;
+bytes that are in no place have no contents yet, or were discarded. Call under `LOCK`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from hetmem._memory import regions
+from hetmem._memory.regions import Region
+
+HOST: Hashable = "host"
+_ON_HOST = frozenset({HOST})
+
+Places = frozenset[Hashable]
+
+_places: list[regions.Segment] = []
+
+
+def _read(value: Places | None) -> Places:
+    return _ON_HOST if value is None else value
+
+
+def _stored(places: Places) -> Places | None:
+    return None if places == _ON_HOST else places
+
+
+def states(region: Region, *, bounded: bool = False) -> list[Places]:
+    return [_read(value) for value in regions.values(_places, region, bounded=bounded)]
+
+
+def missing(region: Region, place: Hashable) -> Region:
+    """The bytes that have contents, but not in this place."""
+
+    def lacks(value: Places | None) -> bool | None:
+        places = _read(value)
+        return True if places and place not in places else None
+
+    return regions.select(_places, region, lacks)
+
+
+def held(region: Region, place: Hashable, *, alone: bool = False) -> Region:
+    """The bytes that this place holds; with `alone`, that no other does."""
+
+    def holds(value: Places | None) -> bool | None:
+        places = _read(value)
+        return True if place in places and not (alone and len(places) > 1) else None
+
+    return regions.select(_places, region, holds)
+
+
+def add(region: Region, place: Hashable) -> None:
+    regions.paint(_places, region, lambda value: _stored(_read(value) | {place}))
+
+
+def write(region: Region, place: Hashable | None) -> None:
+    """This place alone holds the bytes; with None, no place does."""
+    value = _stored(frozenset(() if place is None else (place,)))
+    regions.paint(_places, region, lambda _: value)
+
+
+def drop(region: Region, place: Hashable, *, keep_last: bool = False) -> None:
+    """Take a place's copies away. What no other place holds falls to the host, or stays."""
+
+    def without(value: Places | None) -> Places | None:
+        if value is None or place not in value:
+            return value
+        rest = value - {place}
+        return _stored(rest) if rest else value if keep_last else None
+
+    regions.paint(_places, region, without)

@@ -1,0 +1,1 @@
+"""Choosing a placement. Pure functions of facts: nothing here moves a byte."""

@@ -1,0 +1,319 @@
+"""The cost model: what each way of placing a launch's arguments would take."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import ceil, inf, sqrt
+from typing import Literal
+
+from hetmem._errors import OutOfMemoryError, UnsupportedError
+from hetmem._options import Placement
+from hetmem._placement.profile import Profile
+from hetmem._units import size_text, time_text
+
+Route = Literal["copy", "zero_copy", "staged", "relayed"]
+"""Streaming has two routes: kernels use `staged` chunks in pinned host memory, while `relayed`
+chunks go on to the device."""
+
+PLACEMENTS: dict[Route, Placement] = {
+    "copy": "copy",
+    "zero_copy": "zero_copy",
+    "staged": "stream",
+    "relayed": "stream",
+}
+DEPTH = 3
+LARGEST_SLOT = 16 << 20
+LARGEST_RING = 144 << 20
+_CUT: tuple[Route, ...] = ("staged", "relayed")
+_CLOSE = 2.0
+_MOST_RIVALS = 3
+_ATOMIC_PENALTY = 100
+
+
+@dataclass(frozen=True)
+class Array:
+    """The facts of one argument."""
+
+    name: str
+    nbytes: int
+    itemsize: int
+    reads: bool
+    writes: bool
+    atomic: bool
+    overwrites: bool
+    touches: float | None
+    sequential: bool
+    placement: Placement
+    """What the user asked for."""
+    row_bytes: int | None
+    """None if the array cannot be cut."""
+    halo_rows: int = 0
+    direct: bool = False
+    """Whether the driver copies its host memory at full speed, with no staging."""
+    not_in_place: str | None = None
+    """Why a kernel cannot use its host memory."""
+    to_share: int = 0
+    """The bytes that the driver must be given before a kernel can."""
+    stays: bool = False
+    """Whether a copy on the device will serve later launches too."""
+    off_device: int = 0
+    off_host: int = 0
+    device_bytes: int = 0
+    """What a copy takes of the device's memory."""
+    rent: float = 0.0
+    """The seconds that it has cost so far to leave it on the host."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The facts of one launch."""
+
+    kernel: str
+    where: str
+    arrays: tuple[Array, ...]
+    rows: int
+    row_multiple: int
+    operations: float | None
+    room: int
+    max_allocation: int
+    unified: bool
+    """Whether the device has no memory apart from the host's."""
+    stages_in_place: bool
+
+
+@dataclass(frozen=True)
+class Choice:
+    routes: tuple[Route, ...]
+    chunk_rows: int
+    seconds: float
+    device_bytes: int
+
+
+def choose(problem: Problem, profile: Profile) -> list[Choice]:
+    """The cheapest choice, then those close enough that only real launches can rank them."""
+    options = [_options(array, problem) for array in problem.arrays]
+    for array, routes in zip(problem.arrays, options, strict=True):
+        if not routes:
+            raise UnsupportedError(
+                f"`{array.name}` cannot be used in place on {problem.where}: "
+                f'{array.not_in_place}. Use placement="auto" or "copy".'
+            )
+    streamed = [array for array in problem.arrays if array.placement == "stream"]
+    if streamed and all(array.row_bytes is None for array in streamed):
+        raise UnsupportedError(
+            f"kernel `{problem.kernel}` cannot be streamed: the accesses to "
+            f"{', '.join(f'`{array.name}`' for array in streamed)} do not follow the index. "
+            'Use placement="auto" or "copy".'
+        )
+    found = _search(problem, profile, options)
+    if found[0].seconds == inf:
+        least = min(choice.device_bytes for choice in found)
+        raise OutOfMemoryError(
+            f"kernel `{problem.kernel}` needs {size_text(least)} on {problem.where}, which has "
+            f"room for {size_text(problem.room)}, and for {size_text(problem.max_allocation)} in "
+            'one block. Raise memory_limit, free allocations, or use placement="auto".'
+        )
+    best = found[0]
+    if problem.unified and all(route == "zero_copy" for route in best.routes):
+        return [best]
+    known = all(array.touches is not None for array in problem.arrays)
+    limit = best.seconds * _CLOSE if known else inf
+    return [best, *[choice for choice in found[1:] if choice.seconds < limit][:_MOST_RIVALS]]
+
+
+def _options(array: Array, problem: Problem) -> list[Route]:
+    in_place: list[Route] = [] if array.not_in_place else ["zero_copy"]
+    cut: list[Route] = []
+    if array.row_bytes is not None:
+        fits = array.row_bytes * (problem.row_multiple + array.halo_rows) <= LARGEST_SLOT
+        cut = ["staged", "relayed"] if problem.stages_in_place and fits else ["relayed"]
+    if array.placement in ("copy", "zero_copy"):
+        return ["copy"] if array.placement == "copy" else in_place
+    if array.placement == "stream" and cut:
+        return cut
+    return [*in_place, "copy", *cut] if problem.unified else ["copy", *in_place, *cut]
+
+
+def _search(problem: Problem, profile: Profile, options: list[list[Route]]) -> list[Choice]:
+    """Each route for all that can take it, and the best mixture near each, the cheapest first."""
+    tried: dict[tuple[Route, ...], Choice] = {}
+
+    def cost(routes: tuple[Route, ...]) -> tuple[float, int]:
+        if routes not in tried:
+            tried[routes] = estimate(problem, profile, routes)
+        choice = tried[routes]
+        return choice.seconds, choice.device_bytes if choice.seconds == inf else 0
+
+    def improved(routes: tuple[Route, ...], free: Sequence[int]) -> tuple[Route, ...]:
+        for n in (*free, *free):
+            changed = [(*routes[:n], route, *routes[n + 1 :]) for route in options[n]]
+            routes = min([routes, *changed], key=cost)
+        return routes
+
+    uniform, mixed = [], []
+    for wanted in ("zero_copy", "copy", *_CUT) if problem.unified else PLACEMENTS:
+        start = tuple(wanted if wanted in routes else routes[0] for routes in options)
+        uniform.append(improved(start, [n for n, route in enumerate(start) if route != wanted]))
+        mixed.append(improved(uniform[-1], range(len(options))))
+    ranked = sorted(dict.fromkeys([*uniform, min(mixed, key=cost)]), key=cost)
+    return [tried[routes] for routes in ranked]
+
+
+def _transfer(nbytes: float, rate: float, direct: bool, profile: Profile) -> float:
+    if not nbytes:
+        return 0.0
+    if direct:
+        return profile.copy_latency + nbytes / rate
+    stages = sorted((nbytes / rate, nbytes / profile.host_copy_rate))
+    return profile.copy_latency + min(sum(stages), stages[1] + 2 * sqrt(stages[0] * 1e-5))
+
+
+def moving_cost(array: Array, profile: Profile) -> float:
+    """What it takes to bring an array to the device, and what the kernel writes of it back."""
+    inbound = 0 if array.overwrites else array.off_device
+    outbound = array.nbytes if array.writes else 0
+    if array.stays and array.writes:
+        outbound = array.off_device  # the rest would have to come back anyway
+    uploading = _transfer(inbound, profile.upload_rate, array.direct, profile)
+    return uploading + _transfer(outbound, profile.download_rate, array.direct, profile)
+
+
+def _traffic(array: Array) -> float:
+    return array.nbytes if array.touches is None else array.touches * array.itemsize
+
+
+def _bus(array: Array, problem: Problem, profile: Profile) -> tuple[float, float]:
+    """The seconds of reading and of writing, for a kernel that uses host memory."""
+    if problem.unified:
+        return 0.0, 0.0
+    traffic = _traffic(array)
+    reading, writing = traffic / profile.in_place_read_rate, traffic / profile.in_place_write_rate
+    if array.atomic or not array.sequential:
+        scattered = traffic / array.itemsize * profile.scatter_latency
+        reading = writing = max(reading, scattered * (_ATOMIC_PENALTY if array.atomic else 1))
+    if array.reads and array.writes:
+        return reading / 2, writing / 2
+    return (0.0, writing) if array.writes else (reading, 0.0)
+
+
+def rent(array: Array, problem: Problem, profile: Profile) -> float:
+    """What one launch loses by using an array in place rather than on the device."""
+    return sum(_bus(array, problem, profile))
+
+
+def estimate(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> Choice:
+    serial = profile.launch_latency
+    packing = unpacking = upload = download = reading = writing = 0.0
+    compute = (problem.operations or 0) / (profile.device_rate * 4)
+    whole = copies = 0
+    too_large = False
+    cut = []
+    for array, route in zip(problem.arrays, routes, strict=True):
+        if route == "copy":
+            serial += max(0.0, moving_cost(array, profile) - array.rent)
+            whole += array.device_bytes
+            too_large |= array.device_bytes > problem.max_allocation
+        elif not array.overwrites:
+            serial += _transfer(array.off_host, profile.download_rate, array.direct, profile)
+        if route in ("zero_copy", "staged"):
+            bus = _bus(array, problem, profile)
+            reading, writing = reading + bus[0], writing + bus[1]
+        if problem.unified or route in ("copy", "relayed"):
+            compute += _traffic(array) / profile.device_rate
+        if route == "zero_copy" and array.to_share and not (problem.unified and array.stays):
+            serial += profile.share_latency + array.to_share / profile.share_rate
+        if route not in _CUT:
+            continue
+        cut.append((array, route))
+        inbound, outbound = array.nbytes * (not array.overwrites), array.nbytes * array.writes
+        if array.stays and array.placement == "auto":
+            serial += 2 * moving_cost(array, profile)  # a later launch would move it again
+        if route == "staged" or not array.direct:
+            packing += inbound / profile.host_copy_rate
+            unpacking += outbound / profile.host_copy_rate
+        if route == "relayed":
+            upload += inbound / profile.upload_rate
+            download += outbound / profile.download_rate
+            copies += bool(inbound) + bool(outbound)
+
+    def both_ways(up: float, down: float) -> float:
+        shared = up * profile.in_place_read_rate + down * profile.in_place_write_rate
+        return max(up, down, shared / profile.in_place_duplex_rate)
+
+    kernel = max(compute, both_ways(reading, writing))
+    if not cut:
+        fits = whole <= problem.room and not too_large
+        return Choice(routes, problem.rows, serial + kernel if fits else inf, whole)
+
+    stages = packing + upload + kernel + download + unpacking
+    steady = max(packing + unpacking, kernel, both_ways(upload + reading, download + writing))
+    if problem.unified:
+        steady = stages
+    each = (profile.launch_latency + copies * profile.copy_latency) * 0.6
+    rows = ceil(problem.rows / max(1, round(sqrt(max(stages - steady, 0) / each))))
+    rows, ring = _fit(problem, cut, rows, problem.room - whole)
+    chunks = ceil(problem.rows / rows)
+    seconds = serial + steady + (stages - steady) / chunks + each * chunks
+    fits = whole + ring <= problem.room and not too_large
+    return Choice(routes, rows, seconds if fits else inf, whole + ring)
+
+
+def _fit(problem: Problem, cut: list[tuple[Array, Route]], rows: int, room: int) -> tuple[int, int]:
+    """The most rows, up to `rows`, whose chunks fit; and the device memory that they take."""
+    sizes = [(array.row_bytes or 1, array.halo_rows, route) for array, route in cut]
+    relayed = [size for size in sizes if size[2] == "relayed"]
+    for some, budget in (
+        *(([size], min(LARGEST_SLOT, problem.max_allocation)) for size in sizes),
+        (sizes, LARGEST_RING // DEPTH),
+        (relayed, room * 7 // 8 // DEPTH - 256 * len(relayed)),  # the pool rounds sizes up
+    ):
+        if some:
+            halos = sum(row * halo for row, halo, _ in some)
+            rows = min(rows, (budget - halos) // sum(row for row, _, _ in some))
+    step = problem.row_multiple
+    if rows < problem.rows:
+        step *= 1024 if rows >= step * 16384 else 1
+        rows = max(step, ceil(problem.rows / ceil(problem.rows / max(rows, 1)) / step) * step)
+    slots = min(DEPTH, ceil(problem.rows / rows))
+    return rows, slots * sum(row * (rows + halo) for row, halo, _ in relayed)
+
+
+def explain(problem: Problem, profile: Profile, choice: Choice) -> list[str]:
+    """For each argument, why it is placed so, with the launch's estimate under each placement."""
+    reasons = []
+    for n, (array, route) in enumerate(zip(problem.arrays, choice.routes, strict=True)):
+        free = replace(array, placement="auto")
+        times: dict[Placement, float] = {}
+        for other in _options(free, problem):
+            routes = tuple(
+                other if k == n or (old == route and other in _options(peer, problem)) else old
+                for k, (peer, old) in enumerate(zip(problem.arrays, choice.routes, strict=True))
+            )
+            seconds = estimate(problem, profile, routes).seconds
+            times[PLACEMENTS[other]] = min(seconds, times.get(PLACEMENTS[other], inf))
+        estimates = ", ".join(
+            f"{name} {'does not fit' if seconds == inf else time_text(seconds)}"
+            for name, seconds in sorted(times.items(), key=lambda item: item[1])
+        )
+        reasons.append("; ".join([*_facts(array, route), f"estimates: {estimates}"]))
+    return reasons
+
+
+def _facts(array: Array, route: Route) -> list[str]:
+    facts = [f"{array.placement} was asked for"] if array.placement != "auto" else []
+    if array.touches is None:
+        facts.append("the data decides how often it is touched")
+    else:
+        facts.append(f"each byte is touched {_traffic(array) / array.nbytes:.3g}x")
+    if array.overwrites:
+        facts.append("it is wholly overwritten")
+    if array.stays and route == "copy":
+        facts.append("it stays on the device" if array.off_device else "nothing has to move")
+    if array.rent and array.off_device:
+        facts.append(f"leaving it on the host has cost {time_text(array.rent)}")
+    if array.row_bytes is None and array.placement == "stream":
+        facts.append("its accesses do not follow the index, so it is placed whole")
+    if array.not_in_place and array.placement == "auto":
+        facts.append(f"no zero_copy, as {array.not_in_place}")
+    return facts

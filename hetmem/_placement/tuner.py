@@ -1,0 +1,44 @@
+"""Ranking close choices by the timings of the launches that a program makes anyway."""
+
+from __future__ import annotations
+
+from collections import deque
+
+_TRIALS = 2
+_HOPELESS = 1.6
+_MOST_COLD = 2
+
+
+class Tuner:
+    """Picks among choices, of which the model likes the first best.
+
+    The first launches take the model's choice, so a launch that is not repeated never pays for a
+    trial. Threads may race on the counts: the worst outcome is an extra trial.
+    """
+
+    def __init__(self, choices: int) -> None:
+        self._timings: list[deque[float]] = [deque(maxlen=5) for _ in range(choices)]
+        self._cold = [0] * choices
+        self._pick = 0
+        self.learning = choices > 1
+
+    def pick(self) -> int:
+        return self._pick
+
+    def best_time(self, choice: int) -> float | None:
+        return min(self._timings[choice], default=None)
+
+    def record(self, choice: int, seconds: float, cold: bool) -> None:
+        """`cold` says that the launch also compiled or grew a pool, which later ones will not."""
+        if cold and self._cold[choice] < _MOST_COLD:
+            self._cold[choice] += 1
+            return
+        self._timings[choice].append(seconds)
+        times = [min(timings, default=float("inf")) for timings in self._timings]
+        best = min(times)
+        for number, timings in enumerate(self._timings):
+            if not timings or (len(timings) < _TRIALS and times[number] < best * _HOPELESS):
+                self._pick = number
+                return
+        self._pick = times.index(best)
+        self.learning = False

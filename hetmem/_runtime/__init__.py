@@ -1,0 +1,1 @@
+"""Accelerator, Allocation, Buffer, Accessor and Queue: the lower layers, put together."""

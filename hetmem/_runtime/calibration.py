@@ -1,0 +1,197 @@
+"""Measuring an accelerator's routes, and keeping the profile in the user's cache folder."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from hetmem._errors import HetmemError, OutOfMemoryError, UnsupportedError
+from hetmem._folders import cache_folder, store
+from hetmem._kernel.contract import ArrayLayout, ArrayType, Call
+from hetmem._memory.lanes import Batch
+from hetmem._placement import profile as profiles
+from hetmem._placement.profile import Profile
+from hetmem._runtime.engine import Engine
+from hetmem._transfer import host
+from hetmem._transfer.mover import copy_elements
+from hetmem.backend import Memory, Span
+
+_QUICK_SECONDS = 0.3
+"""No further probe is begun after this long, which leaves time for one compile."""
+_QUICK_BYTES = 8 << 20
+_THOROUGH_BYTES = 128 << 20
+_SMALL = 4096
+_SCATTER_STRIDE = 320
+
+Figures = dict[str, Any]
+
+
+def _identity(engine: Engine) -> dict[str, object]:
+    return {
+        "backend": engine.backend,
+        "name": engine.info.name,
+        "driver": engine.info.driver,
+        "type": engine.info.type,
+        "cpus": host.usable_cpus(),
+        "compiled_copy": host.COMPILED,
+    }
+
+
+def profile_path(engine: Engine) -> Path:
+    key = hashlib.sha256(repr(_identity(engine)).encode()).hexdigest()[:24]
+    return cache_folder() / "profiles" / f"{key}.json"
+
+
+def ensure_profile(engine: Engine) -> Profile:
+    """Load or measure the profile, once. Another thread, meanwhile, goes on with the defaults."""
+    if not engine.calibrated and engine.calibrating.acquire(blocking=False):
+        try:
+            stored = None
+            with suppress(OSError):
+                stored = profiles.loads(profile_path(engine).read_bytes(), _identity(engine))
+            if stored is not None:
+                _adopt(engine, stored)
+            else:
+                with suppress(HetmemError):  # the launch will meet the fault itself, if it lasts
+                    calibrate(engine, thorough=False)
+            engine.calibrated = True
+        finally:
+            engine.calibrating.release()
+    return engine.profile
+
+
+def _adopt(engine: Engine, profile: Profile) -> None:
+    engine.profile, engine.calibrated = profile, True
+    engine.copier.threads = min(profile.threads, host.most_threads())
+
+
+def calibrate(
+    engine: Engine, thorough: bool = True, progress: Callable[[str], None] | None = None
+) -> Profile:
+    """Measure, adopt and store a profile. A quick one leaves defaults for what it cannot reach."""
+    deadline = perf_counter() + (float("inf") if thorough else _QUICK_SECONDS)
+    wanted = _THOROUGH_BYTES if thorough else _QUICK_BYTES
+    free = engine.pool.limit - engine.pool.stats().in_use
+    nbytes = min(wanted, free // 4, engine.info.limits.max_allocation) // _SMALL * _SMALL
+    if nbytes < 64 * _SMALL:
+        raise OutOfMemoryError(f"{engine.id} has too little free memory to be calibrated.")
+    probe = _Probe(engine, nbytes, 7 if thorough else 3)
+    profile = replace(engine.profile, thorough=thorough)
+    for label, measure in probe.steps(thorough):
+        if perf_counter() > deadline:
+            break
+        if progress is not None:
+            progress(label)
+        with suppress(UnsupportedError):
+            profile = replace(profile, **measure(profile))
+    _adopt(engine, profile)
+    if nbytes >= _QUICK_BYTES:  # figures from a squeezed device would mislead later programs
+        store(profile_path(engine), profiles.dumps(profile, _identity(engine)))
+    return profile
+
+
+class _Probe:
+    def __init__(self, engine: Engine, nbytes: int, repeats: int) -> None:
+        self._engine = engine
+        self._nbytes = nbytes
+        self._repeats = repeats
+        self._pageable = np.ones(nbytes, np.uint8)
+        kinds = [engine.staging] * 2 if engine.staging else []
+        self._blocks = [engine.pool.allocate(nbytes, kind) for kind in ("device", "device", *kinds)]
+        self._device = [block.memory for block in self._blocks[:2]]
+        self._pinned = [block.memory for block in self._blocks[2:]]
+        self._spare = None if self._pinned else np.ones(nbytes, np.uint8)
+        self._host = self._pinned[0].address or 0 if self._pinned else host.address(self._spare)
+        for memory in self._pinned:
+            host.copy(memory.address or 0, host.address(self._pageable), nbytes, (), 1, False, 0)
+
+    def steps(self, thorough: bool) -> Iterator[tuple[str, Callable[[Profile], Figures]]]:
+        yield "copies", self._copies
+        yield "the host copy", lambda _: self._host_copy(thorough)
+        if self._engine.info.shares_host_memory:
+            yield "sharing host memory", self._sharing
+        yield "kernels", self._kernels
+        if self._engine.staging == "host":
+            yield "scattered reads", self._scatter
+
+    def _best(self, action: Callable[[], object], repeats: int = 1) -> float:
+        times = []
+        for _ in range(self._repeats * repeats):
+            began = perf_counter()
+            action()
+            times.append(perf_counter() - began)
+        return min(times)
+
+    def _command(self, name: str, *arguments: Any, repeats: int = 1) -> float:
+        batch = Batch(self._engine.lanes.choose(), self)
+        command = getattr(batch.lane.stream, name)
+        return self._best(lambda: batch.run(command, *arguments).wait(), repeats)
+
+    def _rate(self, seconds: float, latency: float, passes: int = 1) -> float:
+        return passes * self._nbytes / max(seconds - latency, seconds / 4)
+
+    def _copies(self, _: Profile) -> Figures:
+        device, nbytes = Span(self._device[0]), self._nbytes
+        latency = self._command("copy", self._host, device, _SMALL, repeats=3)
+        return {
+            "copy_latency": latency,
+            "upload_rate": self._rate(self._command("copy", self._host, device, nbytes), latency),
+            "download_rate": self._rate(self._command("copy", device, self._host, nbytes), latency),
+        }
+
+    def _host_copy(self, thorough: bool) -> Figures:
+        most, spin = host.most_threads(), self._engine.copier.spin
+        ends = (self._host, host.address(self._pageable), self._nbytes, ())
+
+        def seconds(threads: int) -> float:
+            return self._best(lambda: host.copy(*ends, threads, True, spin), 2)
+
+        counts = sorted({most, *(most * n // 4 or 1 for n in (1, 2, 3) if thorough)})
+        times = {threads: seconds(threads) for threads in counts}
+        threads = next(n for n in counts if times[n] <= 1.02 * min(times.values()))
+        return {"threads": threads, "host_copy_rate": self._rate(times[threads], 0)}
+
+    def _sharing(self, _: Profile) -> Figures:
+        pool, start = self._engine.pool, -(-host.address(self._pageable) // _SMALL) * _SMALL
+
+        def share(nbytes: int) -> None:
+            pool.share(start, start + nbytes, True, self._pageable)
+            pool.collect()
+
+        latency = self._best(lambda: share(_SMALL))
+        rate = self._rate(self._best(lambda: share(self._nbytes - _SMALL)), latency)
+        return {"share_latency": latency, "share_rate": 1e15 if self._engine.unified else rate}
+
+    def _kernel(self, source: Memory, target: Memory, count: int, stride: int = 4) -> float:
+        call = Call(extent=(count,), group=None, shapes={0: (count,), 1: (count,)}, scalars={})
+        kind = ArrayType(np.dtype(np.uint32), 1)
+        layouts = {0: ArrayLayout(0, (stride,)), 1: ArrayLayout(0, (4,))}
+        recipe = self._engine.cookbook.prepare(copy_elements, (kind, kind), call)
+        bound = recipe.launcher(layouts, False, {}).bind(call, 0, count, layouts, (source, target))
+        return self._command("launch", bound, repeats=3 if count <= _SMALL else 1)
+
+    def _kernels(self, _: Profile) -> Figures:
+        first, second = self._device
+        latency = self._kernel(first, second, _SMALL // 4)
+
+        def rate(source: Memory, target: Memory, passes: int = 1) -> float:
+            return self._rate(self._kernel(source, target, self._nbytes // 4), latency, passes)
+
+        figures = {"launch_latency": latency, "device_rate": rate(first, second, 2)}
+        if self._engine.staging == "host":
+            figures["in_place_read_rate"] = rate(self._pinned[0], first)
+            figures["in_place_write_rate"] = rate(first, self._pinned[1])
+            figures["in_place_duplex_rate"] = rate(self._pinned[0], self._pinned[1], 2)
+        return figures
+
+    def _scatter(self, profile: Profile) -> Figures:
+        count = self._nbytes // _SCATTER_STRIDE
+        seconds = self._kernel(self._pinned[0], self._device[0], count, _SCATTER_STRIDE)
+        return {"scatter_latency": max(seconds - profile.launch_latency, seconds / 4) / count}

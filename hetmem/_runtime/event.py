@@ -1,0 +1,60 @@
+"""The handle of queued work."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from contextlib import suppress
+from typing import Any
+
+from hetmem._memory import process
+from hetmem._memory.tasks import Task, current_holder, refuse_endless_wait
+
+_awaiters = process.Helpers("hetmem-await", 256)
+
+
+class Event:
+    """Queued work. Wait for it, poll it, `await` it, or pass it to later work in `after`."""
+
+    __slots__ = ("_task",)
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def wait(self) -> None:
+        """Block until the work has ended, and raise its failure if it has one."""
+        self._task.wait()
+
+    def done(self) -> bool:
+        """Whether the work has ended, in success or failure."""
+        return self._task.poll()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        if not self.done():
+            import asyncio
+
+            task, me = self._task, current_holder()
+            refuse_endless_wait([task], lambda holder: holder in (me, (me[0], None)))
+            loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+            def watch() -> None:
+                with suppress(Exception):  # `wait` raises it below
+                    task.settle()
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(ended.set)
+
+            _awaiters.submit(watch)
+            yield from ended.wait().__await__()
+        self.wait()
+
+    def __repr__(self) -> str:
+        state = "pending" if not self.done() else "failed" if self._task.failure else "done"
+        return f"<hetmem.Event {state}>"
+
+
+def _finished() -> Event:
+    task = Task()
+    task.mark_issued()
+    return Event(task)
+
+
+FINISHED = _finished()

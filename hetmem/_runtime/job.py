@@ -1,0 +1,320 @@
+"""How all work is run: enter it in the ordering, wait for its turn, and issue it.
+
+A job is issued by the thread that submits it where that does not have to wait, or where the
+caller waits anyway; otherwise by a helper thread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from threading import get_ident
+
+from hetmem._errors import DeviceError, HetmemError
+from hetmem._memory import ordering, process, regions
+from hetmem._memory.lanes import Batch, Failure, abandoned, finish_abandoned
+from hetmem._memory.ordering import Access
+from hetmem._memory.process import CHANGED, LOCK
+from hetmem._memory.regions import Region
+from hetmem._memory.tasks import Backlog, Task, current_holder, wait_issued
+from hetmem._runtime import chains, checking, tracing
+from hetmem._runtime.engine import Engine
+from hetmem._runtime.event import Event
+from hetmem._runtime.operands import Operand
+from hetmem._runtime.storage import Replica
+
+issuers = process.Helpers("hetmem-issue", 32)
+_claims: dict[Job, tuple[int, list[Region]]] = {}
+"""The address ranges whose validity each job is changing, and the thread that is issuing it."""
+
+
+class _MustWaitError(Exception):
+    """The job has to wait on the host, and its caller should not."""
+
+
+class _SpoiltError(Exception):
+    """The job's input is the output of failed work."""
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """Where a job stands in its queue."""
+
+    backlog: Backlog | None = None
+    in_order: bool = False
+    after: Sequence[Task] = ()
+
+
+ANY_TURN = Turn()
+
+
+class Job:
+    def __init__(self, turn: Turn = ANY_TURN, *, blocking: bool) -> None:
+        self.task = Task()
+        self.turn = turn
+        self.blocking = self.may_wait = blocking
+        self.observer = tracing.observer()
+        self.line = checking.users_line() if checking.ENABLED else ""
+        self.uses: dict[Operand, Access] = {}
+        self.batch: Batch | None = None
+        self.pins: list[Replica] = []
+        self.entered = self.wrote = False
+        """Whether it has its place, and whether the host has begun to change the job's outputs."""
+        self.reads_spoilt = False
+        """Whether it runs even on the output of failed work, and then fails."""
+        self.on_entry: Callable[[], None] | None = None
+        """Called under `LOCK`, as the job takes its place in the ordering."""
+        self._operands: list[Operand] = []
+        self._keep: list[object] = []
+        self._before: list[Task] = []
+
+    def use(self, operand: Operand, reads: bool, writes: bool, drains: bool = False) -> None:
+        self._operands.append(operand)
+        if operand.tracked:
+            self.uses[operand] = Access(operand.region, reads, writes, drains)
+
+    def run(self, body: Callable[[Job], None]) -> Event:
+        """Submit the job. A blocking one has ended on return."""
+        if self._enter(lambda: self._defer(body)):
+            self._issue(body)
+        if self.blocking:
+            try:
+                self.task.wait()
+            except KeyboardInterrupt:
+                self._leave_behind()
+                raise
+        return Event(self.task)
+
+    def hold(self, body: Callable[[Job], None]) -> None:
+        """Run a blocking job, and keep later work waiting until `release`."""
+        self.task.holder = current_holder()
+        self._enter(None)
+        self._issue(body, holds=True)
+        if self.task.issued:
+            self.task.wait()
+
+    def release(self) -> None:
+        self.unpin()
+        self._keep, self._before, self._operands, self.batch = [], [], [], None
+        self.task.mark_issued()
+
+    def wait_for(self, operand: Operand) -> None:
+        """Wait on the host for the work that is ahead of this job on one operand."""
+        access = self.uses.get(operand)
+        if access is not None:
+            self._settle(access.before)
+            if access.reads and not self.reads_spoilt and any(t.failure for t in access.writers):
+                raise _SpoiltError
+
+    def wait_for_all(self) -> None:
+        self._settle(self._before)
+
+    def will_wait(self) -> None:
+        """Say that the job is about to occupy its thread for long."""
+        if not self.may_wait:
+            raise _MustWaitError
+
+    def start(self, engine: Engine) -> Batch:
+        """The batch for the job's commands, which run after all that is ahead of the job."""
+        if self.batch is None:
+            self._settle([t for t in self._before if not _runs_on(t, engine)])
+            with LOCK:
+                ahead = [ticket for task in self._before for ticket in task.tickets]
+            ahead = list({t.lane: t for t in sorted(ahead, key=lambda t: t.number)}.values())
+            lane = engine.lanes.choose(ahead)
+            for ticket in ahead:
+                lane.after(ticket)
+            self.batch = Batch(lane, self._keep)
+            self.task.tickets = self.batch.tickets
+        if not self.reads_spoilt and any(source.failure for source in self.task.sources):
+            raise _SpoiltError
+        return self.batch
+
+    def pin(self, replica: Replica) -> None:
+        """Keep a replica from eviction while the job is being issued."""
+        with LOCK:
+            replica.pins += 1
+            self.pins.append(replica)
+            if replica.engine.replicas.pop(replica, True) is None:
+                replica.engine.replicas[replica] = None
+
+    def try_claim(self, span: Region) -> bool:
+        """Claim a range without waiting. Call under `LOCK`, and `unclaim` afterwards."""
+        if is_claimed([span]):
+            return False
+        _claims[self] = (get_ident(), [span])
+        return True
+
+    def unclaim(self) -> None:
+        with LOCK:
+            _claims.pop(self, None)
+            CHANGED.notify_all()
+
+    def _enter(self, on_ready: Callable[[], None] | None) -> bool:
+        """Take a place in the ordering. Returns whether this thread is to issue the job."""
+        process.check_not_forked()
+        if abandoned:
+            finish_abandoned()
+        task, turn = self.task, self.turn
+        # A caller that waits anyway does so first, so that a refusal leaves no mark.
+        for waited in (not self.blocking, True):
+            with LOCK:
+                chains.settle()
+                self._look_up()
+                if self.blocking and not self.reads_spoilt:
+                    for source in task.sources:
+                        if source.failure is not None:
+                            raise source.failure.report()
+                if waited or not self._before:
+                    for access in sorted(self.uses.values(), key=lambda access: access.writes):
+                        ordering.record(task, access)
+                    task.follow(self._before)
+                    self.entered = True
+                    if turn.backlog is not None:
+                        turn.backlog.add(task)
+                    if self.on_entry is not None:
+                        self.on_entry()
+                    if task.blockers and not self.blocking:
+                        task.on_ready = on_ready
+                        return False
+                    return True
+            wait_issued(self._before)
+            self.wait_for_all()
+        raise AssertionError
+
+    def _look_up(self) -> None:
+        turn = self.turn
+        before = [*turn.after]
+        if turn.in_order and turn.backlog is not None and turn.backlog.last is not None:
+            before.append(turn.backlog.last)
+        self._keep = []
+        for operand in self._operands:
+            if operand.storage is not None:
+                operand.storage.check_open()
+            self._keep.append(operand.storage.owner if operand.storage else operand.owner)
+        sources = []
+        for access in self.uses.values():
+            ordering.look_up(access)
+            before += access.before
+            sources += access.writers if access.reads else ()
+        self.task.sources = sources
+        self._before = [task for task in dict.fromkeys(before) if not task.done]
+
+    def _defer(self, body: Callable[[Job], None]) -> None:
+        self.may_wait = True
+        issuers.submit(lambda: self._issue(body, in_caller=False))
+
+    def _issue(
+        self, body: Callable[[Job], None], *, in_caller: bool = True, holds: bool = False
+    ) -> None:
+        try:
+            try:
+                wait_issued(self._before)
+                self._claim_and_run(body)
+            except _SpoiltError:
+                self.wait_for_all()
+                holds = False
+        except _MustWaitError:
+            self._defer(body)
+            return
+        except BaseException as error:
+            self._abandon(error, in_caller)
+            if in_caller:
+                raise
+            return
+        if not holds:
+            lane = self.batch.lane if self.batch is not None else None
+            self.release()
+            if lane is not None and not self.blocking:
+                lane.throttle()
+
+    def _claim_and_run(self, body: Callable[[Job], None]) -> None:
+        if not self.reads_spoilt and any(source.failure for source in self.task.sources):
+            raise _SpoiltError
+        if checking.ENABLED:
+            self.wait_for_all()
+        spans = [regions.hull(access.region) for access in self.uses.values()]
+        try:
+            with LOCK:
+                while is_claimed(spans):
+                    self.will_wait()
+                    CHANGED.wait(0.25)
+                chains.settle()
+                _claims[self] = (get_ident(), spans)
+            if checking.ENABLED:
+                self._run_checked(body)
+            else:
+                body(self)
+            if self.batch is None:
+                self.wait_for_all()  # the task stands for all that it replaced in the ordering
+        finally:
+            self.unclaim()
+
+    def _run_checked(self, body: Callable[[Job], None]) -> None:
+        for operand, access in self.uses.items():
+            if access.reads or self.turn.backlog is not None:
+                checking.verify(operand.region, self.line)
+        body(self)
+        for ticket in self.task.tickets:
+            ticket.settle()
+        for operand, access in self.uses.items():
+            if access.writes:
+                checking.accept(operand.region)
+
+    def _abandon(self, error: BaseException, told: bool) -> None:
+        """End a job that raised. One that has written nothing, and said so, leaves no mark."""
+        task = self.task
+        with LOCK:
+            task.holder = None
+            if not told or self.wrote or (self.batch is not None and self.batch.wrote):
+                cause = error if isinstance(error, HetmemError) else DeviceError(_describe(error))
+                task.failure = Failure(cause)
+                task.failure.seen = told
+            else:
+                task.sources = [w for use in self.uses.values() if use.writes for w in use.writers]
+            self._leave_behind()
+
+            def finish() -> None:
+                self.may_wait = True
+                self.wait_for_all()
+                self.release()
+
+            self.unpin()
+            if task.blockers:
+                task.on_ready = lambda: issuers.submit(finish)
+                return
+        if all(before.done for before in self._before):
+            self.release()
+        else:
+            issuers.submit(finish)
+
+    def _leave_behind(self) -> None:
+        if self.blocking:
+            abandoned.extend(ticket for ticket in self.task.tickets if not ticket.retired)
+
+    def _settle(self, tasks: list[Task]) -> None:
+        for task in reversed(tasks):
+            if not task.poll():
+                self.will_wait()
+                task.settle()
+
+    def unpin(self) -> None:
+        with LOCK:
+            for replica in self.pins:
+                replica.pins -= 1
+            self.pins = []
+
+
+def _describe(error: BaseException) -> str:
+    return f"the work was cut short by {type(error).__name__}: {error}".rstrip(": ")
+
+
+def _runs_on(task: Task, engine: Engine) -> bool:
+    return all(ticket.lane.device is engine.device for ticket in task.tickets)
+
+
+def is_claimed(spans: list[Region]) -> bool:
+    """Whether another thread is changing the validity of these ranges. Call under `LOCK`."""
+    me = get_ident()
+    theirs = (span for thread, held in _claims.values() if thread != me for span in held)
+    return any(regions.touches(span, *mine[0][:2]) for span in theirs for mine in spans)

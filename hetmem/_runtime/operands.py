@@ -1,0 +1,155 @@
+"""Any array that a user may pass, described in one way."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hetmem._errors import AccessError, UnsupportedError
+from hetmem._memory.layout import Layout, overlaps_itself, region_of
+from hetmem._memory.process import driver_call
+from hetmem._memory.regions import Region
+from hetmem._options import as_dtype, check_rank
+from hetmem._runtime.engine import Engine
+from hetmem._runtime.storage import Storage, is_owned
+from hetmem._transfer.host import layout_of
+from hetmem._transfer.mover import End
+from hetmem.backend import DeviceArray
+
+_FOREIGN_ADDRESSES = 1 << 160
+_HOST_DLPACK_DEVICES = (1, 3)
+
+
+@dataclass(slots=True, eq=False)
+class Operand:
+    """A view of a storage, a plain ndarray, or another library's device array."""
+
+    layout: Layout
+    region: Region
+    writable: bool
+    owner: object
+    storage: Storage | None = None
+    foreign: DeviceArray | None = None
+
+    @property
+    def tracked(self) -> bool:
+        """Whether other work or other copies of these bytes can exist."""
+        if not self.region or self.foreign is not None:
+            return False
+        return self.storage is not None or is_owned(self.region[0][0], self.region[-1][1])
+
+    def on_host(self) -> End:
+        return End(None, self.layout.address, self.layout.strides)
+
+    def on_device(self) -> End:
+        assert self.foreign is not None
+        memory, offset = self.foreign.start
+        return End(memory, offset, self.layout.strides, alignment_of(self.foreign.identity))
+
+    def check_writable(self, name: str) -> None:
+        if not self.writable:
+            raise AccessError(
+                f"{name} is read-only, so it cannot be written. Pass a writable array, or a copy."
+            )
+        if overlaps_itself(self.layout):
+            raise ValueError(
+                f"{name} is written, but its elements overlap one another (strides "
+                f"{self.layout.strides}). Pass a copy of it."
+            )
+
+
+def alignment_of(address: int) -> int:
+    return min(address & -address, 64) or 64
+
+
+def plain(array: np.ndarray[Any, Any]) -> Operand:
+    layout = layout_of(array)
+    return Operand(layout, region_of(layout), array.flags.writeable, array)
+
+
+def from_outside(value: object, engine: Engine, name: str) -> Operand:
+    """An array that is neither a buffer nor an allocation."""
+    if not isinstance(value, np.ndarray):
+        with driver_call:
+            found = engine.device.import_array(value)
+        if found is not None:
+            check_rank(len(found.shape))
+            start = _FOREIGN_ADDRESSES + found.identity + found.start.offset
+            layout = Layout(start, found.shape, found.strides, as_dtype(found.dtype))
+            return Operand(layout, region_of(layout), not found.readonly, value, None, found)
+        if _is_on_a_device(value):
+            raise UnsupportedError(
+                f"{name} is a {type(value).__name__} on a device that {engine.id} cannot reach. "
+                "Use the accelerator that holds it, or copy it to the host."
+            )
+    return plain(host_array(value, name))
+
+
+def _is_on_a_device(value: Any) -> bool:
+    if hasattr(value, "__dlpack_device__"):
+        return value.__dlpack_device__()[0] not in _HOST_DLPACK_DEVICES
+    interfaces = ("__cuda_array_interface__", "__sycl_usm_array_interface__")
+    return any(hasattr(value, interface) for interface in interfaces)
+
+
+def host_array(value: Any, name: str) -> np.ndarray[Any, Any]:
+    """The ndarray over an object's own memory; a read-only copy if it has none to offer."""
+    if type(value) is not np.ndarray:
+        _refuse_more_than_bytes(value, name)
+        value = _unwrap(value, name)
+    as_dtype(value.dtype)
+    check_rank(value.ndim)
+    return value  # type: ignore[no-any-return]
+
+
+def _refuse_more_than_bytes(value: Any, name: str) -> None:
+    kind = type(value)
+    if isinstance(value, np.ndarray):
+        if hasattr(kind, "mask") or kind.__array_ufunc__ is not np.ndarray.__array_ufunc__:
+            raise TypeError(
+                f"{name} is a {kind.__name__}, whose mask, units or other state would be lost. "
+                "Pass its plain data: np.asarray(a), or a.filled(value)."
+            )
+    elif kind.__module__.partition(".")[0] == "pandas":
+        dtypes = list(value.dtypes) if hasattr(value, "columns") else [getattr(value, "dtype", 0)]
+        for dtype in dtypes:
+            if not isinstance(getattr(dtype, "numpy_dtype", dtype), np.dtype) or (
+                hasattr(dtype, "na_value") and type(dtype).__name__ != "NumpyEADtype"
+            ):
+                raise TypeError(
+                    f"{name} has the pandas dtype {dtype}, whose missing values, categories or "
+                    "time zone would be lost. Convert it with to_numpy(dtype)."
+                )
+
+
+def _unwrap(value: Any, name: str) -> np.ndarray[Any, Any]:
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    if _is_on_a_device(value):
+        raise TypeError(
+            f"{name} is a {type(value).__name__} on a device, not host memory. Pass it straight "
+            "to a kernel or to queue.copy."
+        )
+    if hasattr(value, "__dlpack__"):
+        try:
+            return np.from_dlpack(value)
+        except (BufferError, RuntimeError, TypeError):  # DLPack carries few dtypes
+            if not hasattr(value, "__array__"):
+                raise
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        if isinstance(value, np.generic):
+            value = np.array(value)
+            value.flags.writeable = False
+        array = np.asarray(value)
+        if array.size and not np.may_share_memory(array, np.asarray(value)):
+            array = array.view()
+            array.flags.writeable = False  # a copy: results written to it would be lost
+        return array
+    try:
+        return np.asarray(memoryview(value))
+    except TypeError:
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, which is not an array. Use np.asarray() on it."
+        ) from None

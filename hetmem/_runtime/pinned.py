@@ -1,0 +1,37 @@
+"""NumPy arrays in memory that an accelerator reaches at full speed."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hetmem._memory.layout import Layout, as_ndarray, dense_strides
+from hetmem._options import ShapeLike, as_dtype, as_shape
+from hetmem._runtime.accelerator import Accelerator
+from hetmem._runtime.discovery import accelerator
+from hetmem._runtime.storage import reserve
+from hetmem._runtime.views import engine_of
+
+
+def empty(
+    shape: ShapeLike, dtype: DTypeLike = float, on: Accelerator | None = None
+) -> np.ndarray[Any, Any]:
+    """An uninitialised ndarray in pooled, page-aligned memory, pinned for an accelerator."""
+    lengths, element = as_shape(shape), as_dtype(dtype)
+    engine = engine_of(accelerator() if on is None else on)
+    nbytes = -(-prod(lengths) * element.itemsize // 64) * 64
+    owner, address = (
+        reserve(nbytes) if engine.staging is None else engine.allocate_pages(nbytes, engine.staging)
+    )
+    return as_ndarray(
+        Layout(address, lengths, dense_strides(lengths, element.itemsize), element), owner
+    )
+
+
+def empty_like(a: Any, on: Accelerator | None = None) -> np.ndarray[Any, Any]:
+    """`empty` with the shape and dtype of `a`."""
+    a = a if hasattr(a, "shape") and hasattr(a, "dtype") else np.asarray(a)
+    return empty(a.shape, a.dtype, on)

@@ -1,0 +1,324 @@
+"""The hot paths: a launch that a queue has seen before costs a lookup and a driver call.
+
+Each is a callable that takes the new arguments, and returns None if they, or the state of the
+memory, need the general path after all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import combinations
+from math import prod
+from time import perf_counter
+from typing import Any
+
+from hetmem._errors import OutOfMemoryError, UnsupportedError, typed
+from hetmem._kernel.contract import Alias, ArrayLayout, Call
+from hetmem._memory import ordering, process, regions, validity
+from hetmem._memory.lanes import Batch, abandoned
+from hetmem._memory.ordering import Access
+from hetmem._memory.pool import Known, recognise
+from hetmem._memory.process import LOCK
+from hetmem._memory.regions import Region
+from hetmem._memory.tasks import Task
+from hetmem._memory.validity import HOST
+from hetmem._runtime import chains, checking
+from hetmem._runtime.chains import Armable, Chain
+from hetmem._runtime.event import FINISHED, Event
+from hetmem._runtime.job import Turn, is_claimed
+from hetmem._runtime.launch import Launch
+from hetmem._runtime.operands import alignment_of
+from hetmem._runtime.storage import is_owned
+from hetmem._transfer.host import address
+from hetmem._transfer.mover import End
+
+Repeat = Callable[[Sequence[Any]], Event | None]
+
+_MOST_ARMED = 64
+_LONG_LAUNCH = 1 << 24
+
+
+def repeat_of(launch: Launch, turn: Turn) -> Repeat | None:
+    """The hot path for a launch that has just been issued, if it can have one."""
+    plan, arguments = launch.plan, launch.arguments
+    if plan is None or checking.ENABLED or len(launch.movable) < len(arguments):
+        return None
+    if all(argument.operand.storage is None for argument in arguments.values()) and arguments:
+        untracked = not any(argument.operand.tracked for argument in arguments.values())
+        return Rerun(launch, turn) if untracked and not launch.refusals else None
+    alone = plan.pipeline(launch.choice).bound_alone(launch.placed, launch.call)
+    if alone is None:
+        return None
+    for position, array in zip(plan.positions, plan.problem.arrays, strict=True):
+        pays_rent = array.placement == "auto" and not launch.engine.unified
+        if arguments[position].operand.storage is None or (
+            pays_rent and position not in launch.replicas
+        ):
+            return None
+    return Replay(launch, turn, *alone)
+
+
+def _with_scalars(call: Call, depends_on: frozenset[int], args: Sequence[Any]) -> Call | None:
+    """The call with these arguments' scalars: the same object if none differs."""
+    changed = False
+    for position, old in call.scalars.items():
+        new = args[position]
+        # Equal numbers can differ in the sign of a zero.
+        if new is not old and (new != old or repr(new) != repr(old)):
+            if position in depends_on:
+                return None
+            changed = True
+    if not changed:
+        return call
+    scalars = {position: args[position] for position in call.scalars}
+    return Call(extent=call.extent, group=call.group, shapes=call.shapes, scalars=scalars)
+
+
+class Replay(Armable):
+    """A launch on buffers and allocations that lie where the kernel uses them."""
+
+    def __init__(self, launch: Launch, turn: Turn, launcher: Any, bound: Any) -> None:
+        arguments = launch.arguments
+        accesses = [
+            Access(a.operand.region, not a.usage.overwrites, a.usage.writes)
+            for a in arguments.values()
+        ]
+        super().__init__(accesses, bound)
+        self._engine = launch.engine
+        self._turn = turn
+        self._call = launch.call
+        self._scalars = tuple(launch.call.scalars.items())
+        self._depends_on = launch.recipe.depends_on
+        self._launcher = launcher
+        ends = sorted(launch.placed.items())
+        self._layouts = {p: ArrayLayout(e.offset, e.strides, None, e.alignment) for p, e in ends}
+        self._memories = [end.memory for _, end in ends]
+        self._storages = [a.operand.storage for a in arguments.values() if a.operand.storage]
+        self._replicas = [launch.replicas.get(position) for position in arguments]
+        self._spans = [regions.hull(access.region) for access in accesses]
+        operations = launch.recipe.operations
+        # Behind a long launch a fence is free, and lets a wait end as soon as that launch does.
+        long = operations is None or max(operations, prod(launch.call.extent) * 16) >= _LONG_LAUNCH
+        self._weight = chains.LAUNCHES_A_FENCE if long else 1
+
+    def __call__(self, args: Sequence[Any]) -> Event | None:
+        with LOCK:
+            chain = self.chain or self._arm()
+            if chain is None or process.forked:
+                return None
+            for position, old in self._scalars:
+                if args[position] is not old:
+                    if not self._rebind(args):
+                        return None
+                    break
+            lane = chain.lane
+            with lane.lock:
+                if lane.open is not chain.ticket or chain.ticket is None:
+                    chain.renew()
+                try:
+                    chain.launch(self.bound)
+                except Exception as error:
+                    raise typed(error) from error.__cause__
+            self.event = event = chain.event
+            chain.left -= self._weight
+            if chain.left > 0:
+                return event
+            lane.seal()
+        lane.throttle()
+        return event
+
+    def _rebind(self, args: Sequence[Any]) -> bool:
+        call = _with_scalars(self._call, self._depends_on, args)
+        if call is not None and call is not self._call:
+            rows = call.extent[0]
+            self.bound = self._launcher.bind(call, 0, rows, self._layouts, self._memories)
+            self._call, self._scalars = call, tuple(call.scalars.items())
+        return call is not None
+
+    def _arm(self) -> Chain | None:
+        turn, engine = self._turn, self._engine
+        assert turn.backlog is not None
+        if abandoned or process.forked or not self._is_resident():
+            return None
+        joined = {other.chain for other in chains.armed if self._must_follow(other)}
+        chain = joined.pop() if len(joined) == 1 else None
+        if (
+            joined
+            or len(chains.armed) >= _MOST_ARMED
+            or (chain and chain.backlog is not turn.backlog)
+        ):
+            chains.settle()
+            chain = None
+        before = [turn.backlog.last] if turn.in_order and turn.backlog.last else []
+        sources: list[Task] = []
+        for access, replica in zip(self.accesses, self._replicas, strict=True):
+            ordering.look_up(access)
+            fills = replica.fills if replica else []
+            before += access.before + fills
+            sources += access.writers + fills if access.reads else ()
+            access.before = access.writers = []
+        tickets = [ticket for task in before for ticket in task.tickets if not ticket.retired]
+        if (
+            any(source.failure for source in sources)
+            or not all(task.issued for task in before)
+            or any(ticket.lane.device is not engine.device for ticket in tickets)
+        ):
+            return None
+        chain = chain or Chain(engine.lanes.choose(tickets), turn.backlog)
+        for ticket in tickets:
+            chain.lane.after(ticket)
+        if sources:
+            chain.sources += sources
+            chain.ticket = None
+        self.keep = (
+            [(s.owner, s.shares.get(engine)) for s in self._storages],
+            [replica.block for replica in self._replicas if replica],
+        )
+        for replica in self._replicas:
+            if replica and engine.replicas.pop(replica, True) is None:
+                engine.replicas[replica] = None
+        self.chain = chain
+        chains.armed.append(self)
+        return chain
+
+    def _is_resident(self) -> bool:
+        if is_claimed(self._spans):
+            return False
+        for access, storage, replica in zip(
+            self.accesses, self._storages, self._replicas, strict=True
+        ):
+            if storage.closed or (replica and (replica.block is None or storage.live_views)):
+                return False
+            place = replica or HOST
+            for places in validity.states(access.region):
+                if place not in places or (access.writes and len(places) > 1):
+                    return False
+        return True
+
+    def _must_follow(self, other: Armable) -> bool:
+        if self._turn.in_order and other.chain and other.chain.backlog is self._turn.backlog:
+            return True
+        return any(
+            (mine.writes or theirs.writes) and _may_meet(mine.region, theirs.region)
+            for mine in self.accesses
+            for theirs in other.accesses
+        )
+
+
+def _may_meet(first: Region, second: Region) -> bool:
+    return first[0][0] < second[-1][1] and second[0][0] < first[-1][1]
+
+
+class Rerun:
+    """A launch on plain arrays that no buffer covers, so that there is nothing to order."""
+
+    def __init__(self, launch: Launch, turn: Turn) -> None:
+        assert launch.plan is not None
+        self._plan = plan = launch.plan
+        self._engine = launch.engine
+        self._turn = turn
+        self._call = launch.call
+        self._room = launch.engine.room
+        self._aliases = [
+            (p, kind.position)
+            for p, kind in enumerate(launch.recipe.types)
+            if isinstance(kind, Alias)
+        ]
+        self._arrays = []
+        for position, argument in launch.arguments.items():
+            (at, _, strides, _), region = argument.operand.layout, argument.operand.region
+            low, high = region[0][0] - at, region[-1][1] - at
+            where = self._where(recognise(at + low, at + high))
+            exact = launch.recipe.needs_c_order or argument.usage.atomic
+            self._arrays.append(
+                (
+                    position,
+                    low,
+                    high,
+                    argument.usage.writes,
+                    where,
+                    at % 128 if exact else None,
+                    strides,
+                )
+            )
+        self._pairs = [
+            (a[0], a[1], a[2], b[0], b[1], b[2])
+            for a, b in combinations(self._arrays, 2)
+            if a[3] or b[3]
+        ]
+        self._in_place = [
+            {
+                p
+                for p, route in zip(plan.positions, choice.routes, strict=True)
+                if route == "zero_copy"
+            }
+            for choice in plan.choices
+        ]
+
+    def _where(self, known: Known | None) -> str | None:
+        return known.kind if known is not None and known.pool is self._engine.pool else None
+
+    def __call__(self, args: Sequence[Any]) -> Event | None:
+        engine, plan, turn = self._engine, self._plan, self._turn
+        if abandoned or engine.profile is not plan.profile or engine.room != self._room:
+            return None
+        if turn.in_order and turn.backlog and turn.backlog.tasks:
+            return None
+        call = _with_scalars(self._call, plan.recipe.depends_on, args)
+        if call is None:
+            return None
+        self._call = call
+        number = plan.tuner.pick()
+        in_place = self._in_place[number]
+        addresses, placed, to_share = {}, {}, []
+        for position, low, high, writes, where, residue, strides in self._arrays:
+            array = args[position]
+            addresses[position] = at = address(array)
+            known = recognise(at + low, at + high)
+            if (
+                (writes and not array.flags.writeable)
+                or (known and self._where(known)) != where
+                or (residue is not None and at % 128 != residue)
+                or is_owned(at + low, at + high)
+            ):
+                return None
+            if position not in in_place:
+                continue
+            if known and engine.uses_in_place(known):
+                start = known.memory.address or 0
+                placed[position] = End(known.memory, at - start, strides, alignment_of(start))
+            else:
+                to_share.append((position, at + low, at + high, strides))
+        for first, low, high, second, other_low, other_high in self._pairs:
+            apart = addresses[second] - addresses[first]
+            if low < apart + other_high and apart + other_low < high:
+                return None
+        for alias, position in self._aliases:
+            if address(args[alias]) != addresses[position] or not args[alias].flags.writeable:
+                return None
+
+        began, warmth = perf_counter(), plan.warmth()
+        batch = Batch(engine.lanes.choose(), args)
+        try:
+            for position, start, stop, strides in to_share:
+                array = args[position]
+                batch.keep.append(
+                    block := engine.pool.share(start, stop, array.flags.writeable, array)
+                )
+                start = block.memory.address or 0
+                placed[position] = End(
+                    block.memory, addresses[position] - start, strides, alignment_of(start)
+                )
+                del block
+            plan.pipeline(number).run(batch, call, addresses, placed, {})
+            batch.wait()
+        except BaseException as error:
+            abandoned.extend(ticket for ticket in batch.tickets if not ticket.retired)
+            if batch.wrote or not isinstance(error, OutOfMemoryError | UnsupportedError):
+                raise
+            return None
+        if to_share:
+            del batch
+            engine.pool.collect()
+        plan.tuner.record(number, perf_counter() - began, plan.warmth() != warmth)
+        return FINISHED

@@ -1,0 +1,1 @@
+"""Moving bytes fast: the parallel host copy, staging, and strided packing."""

@@ -1,0 +1,262 @@
+/* A strided memory copy, split over a team of threads. */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <pthread.h>
+#include <signal.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <string.h>
+#include <time.h>
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#include <immintrin.h>
+#define X86 1
+#define RELAX() _mm_pause()
+#else
+#define RELAX() ((void)0)
+#endif
+
+enum { MAX_AXES = 64, MAX_THREADS = 64, PARTS_EACH = 4, LEAST_PART = 32 << 10 };
+
+typedef struct {
+    char *target;
+    const char *source;
+    int64_t run, total, part;
+    int axes, bypass_cache;
+    int64_t count[MAX_AXES], target_step[MAX_AXES], source_step[MAX_AXES];
+} Job;
+
+/* Copying */
+
+#ifdef X86
+/* Stores that skip the cache save reading each line of the target before it is overwritten. */
+__attribute__((target("avx2"))) static void stream_run(char *to, const char *from, size_t n) {
+    size_t head = -(uintptr_t)to & 63;
+    memcpy(to, from, head);
+    for (to += head, from += head, n -= head; n >= 64; to += 64, from += 64, n -= 64) {
+        _mm_prefetch(from + 1024, _MM_HINT_T1);
+        __m256i low = _mm256_loadu_si256((const __m256i *)from);
+        __m256i high = _mm256_loadu_si256((const __m256i *)(from + 32));
+        _mm256_stream_si256((__m256i *)to, low);
+        _mm256_stream_si256((__m256i *)(to + 32), high);
+    }
+    memcpy(to, from, n);
+}
+#endif
+
+static void copy_run(const Job *job, char *to, const char *from, size_t n) {
+#ifdef X86
+    if (job->bypass_cache && n >= 512) {
+        stream_run(to, from, n);
+        return;
+    }
+#endif
+    memcpy(to, from, n);
+}
+
+/* A size known when compiling makes each small run one load and one store. */
+#define SMALL_RUNS(size)                                                                         \
+    case size:                                                                                   \
+        for (; n--; to += to_step, from += from_step) {                                          \
+            __builtin_prefetch(from + 128 * from_step);                                          \
+            __builtin_prefetch(to + 128 * to_step, 1);                                           \
+            memcpy(to, from, size);                                                              \
+        }                                                                                        \
+        break;
+
+static void copy_runs(const Job *job, char *to, const char *from, int64_t n) {
+    int64_t to_step = job->target_step[job->axes - 1], from_step = job->source_step[job->axes - 1];
+    switch (job->run) {
+        SMALL_RUNS(1) SMALL_RUNS(2) SMALL_RUNS(4) SMALL_RUNS(8) SMALL_RUNS(16)
+    default:
+        for (; n--; to += to_step, from += from_step) copy_run(job, to, from, job->run);
+    }
+}
+
+/* Copy the bytes from `at` to `end`, numbered as if the runs lay end to end. */
+static void copy_range(const Job *job, int64_t at, int64_t end) {
+    while (at < end) {
+        int64_t index = at / job->run, within = at % job->run, in_row = 0;
+        char *to = job->target + within;
+        const char *from = job->source + within;
+        for (int axis = job->axes - 1; axis >= 0; axis--) {
+            int64_t digit = index % job->count[axis];
+            if (axis == job->axes - 1) in_row = job->count[axis] - digit;
+            to += digit * job->target_step[axis];
+            from += digit * job->source_step[axis];
+            index /= job->count[axis];
+        }
+        int64_t runs = within ? 0 : Py_MIN(in_row, (end - at) / job->run);
+        int64_t bytes = runs ? runs * job->run : Py_MIN(job->run - within, end - at);
+        if (runs)
+            copy_runs(job, to, from, runs);
+        else
+            copy_run(job, to, from, bytes);
+        at += bytes;
+    }
+#ifdef X86
+    if (job->bypass_cache) _mm_sfence();
+#endif
+}
+
+/* The team. Each thread has parts of its own, so that it meets the same cache lines next time;
+ * the caller takes whatever is still open, so a sleeping or descheduled thread delays nobody. */
+
+static struct {
+    pthread_mutex_t busy; /* held for a whole job; guards `job` and `started` */
+    pthread_mutex_t bed;  /* guards going to sleep on `wake` */
+    pthread_cond_t wake;
+    Job job;
+    int started;
+    _Alignas(64) atomic_uint round;
+    atomic_int threads, parts, spin;
+    _Alignas(64) atomic_int sleepers;
+    _Alignas(64) atomic_int unfinished;
+    struct { _Alignas(64) atomic_int open; } part[MAX_THREADS * PARTS_EACH];
+} team;
+
+static void reset_team(void) {
+    memset(&team, 0, sizeof team);
+    pthread_mutex_init(&team.busy, NULL);
+    pthread_mutex_init(&team.bed, NULL);
+    pthread_cond_init(&team.wake, NULL);
+}
+
+/* `team.job` is read only after winning a part, which keeps the job from being replaced. */
+static void try_part(int part) {
+    if (!atomic_load(&team.part[part].open) || !atomic_exchange(&team.part[part].open, 0)) return;
+    const Job *job = &team.job;
+    copy_range(job, part * job->part, Py_MIN((part + 1) * job->part, job->total));
+    atomic_fetch_sub(&team.unfinished, 1);
+}
+
+static int64_t microseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000LL + now.tv_nsec / 1000;
+}
+
+static void *serve(void *argument) {
+    int me = (int)(intptr_t)argument;
+    int64_t bedtime = 0;
+    for (unsigned seen = 0;;) {
+        for (int turn = 1; atomic_load(&team.round) == seen; turn++) {
+            RELAX();
+            if (turn % 32 || microseconds() < bedtime) continue;
+            pthread_mutex_lock(&team.bed);
+            atomic_fetch_add(&team.sleepers, 1);
+            while (atomic_load(&team.round) == seen) pthread_cond_wait(&team.wake, &team.bed);
+            atomic_fetch_sub(&team.sleepers, 1);
+            pthread_mutex_unlock(&team.bed);
+        }
+        seen = atomic_load(&team.round);
+        int threads = atomic_load(&team.threads), parts = atomic_load(&team.parts);
+        if (me >= threads) continue;
+        for (int part = me; part < parts; part += threads) try_part(part);
+        if (parts > threads)
+            for (int step = 1; step < threads; step++) try_part(parts - 1 - (me + step) % threads);
+        bedtime = microseconds() + atomic_load(&team.spin);
+    }
+    return NULL;
+}
+
+static void start_threads(int threads) {
+    sigset_t all, before; /* signals belong to the interpreter's threads */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (pthread_t thread; team.started + 1 < threads; team.started++) {
+        if (pthread_create(&thread, NULL, serve, (void *)(intptr_t)(team.started + 1))) break;
+        pthread_detach(thread);
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+static void run_job(Job *job, int threads, int spin) {
+    int64_t parts = job->total / LEAST_PART;
+    if (threads < 2 || parts < 4 || pthread_mutex_trylock(&team.busy)) {
+        copy_range(job, 0, job->total);
+        return;
+    }
+    if (team.started + 1 < threads) start_threads(threads);
+    parts = parts >= 4 * PARTS_EACH * threads ? PARTS_EACH * threads : Py_MIN(parts, threads);
+    job->part = ((job->total + parts - 1) / parts + 63) & ~63LL;
+    team.job = *job;
+    atomic_store(&team.unfinished, (int)parts);
+    atomic_store(&team.threads, threads);
+    atomic_store(&team.parts, (int)parts);
+    atomic_store(&team.spin, spin);
+    for (int part = 0; part < parts; part++)
+        atomic_store_explicit(&team.part[part].open, 1, memory_order_release);
+    atomic_fetch_add(&team.round, 1);
+    if (atomic_load(&team.sleepers)) {
+        pthread_mutex_lock(&team.bed);
+        pthread_mutex_unlock(&team.bed);
+        pthread_cond_broadcast(&team.wake);
+    }
+    for (int part = 0; part < parts; part += threads) try_part(part);
+    for (int part = (int)parts - 1; part > 0; part--) try_part(part);
+    for (int turn = 1; atomic_load(&team.unfinished); turn++) {
+        RELAX();
+        if (turn % 4096 == 0) sched_yield();
+    }
+    pthread_mutex_unlock(&team.busy);
+}
+
+/* Python */
+
+static PyObject *copy(PyObject *module, PyObject *arguments) {
+    Job job;
+    unsigned long long target, source;
+    long long run;
+    PyObject *axes;
+    int threads, spin;
+    if (!PyArg_ParseTuple(arguments, "KKLO!ipi", &target, &source, &run, &PyTuple_Type, &axes,
+                          &threads, &job.bypass_cache, &spin))
+        return NULL;
+    if (PyTuple_GET_SIZE(axes) > MAX_AXES) return PyErr_Format(PyExc_ValueError, "too many axes");
+    job.target = (char *)(uintptr_t)target;
+    job.source = (const char *)(uintptr_t)source;
+    job.total = job.run = run;
+    job.axes = (int)PyTuple_GET_SIZE(axes);
+    for (int axis = 0; axis < job.axes; axis++) {
+        long long count, target_step, source_step;
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(axes, axis), "LLL", &count, &target_step, &source_step))
+            return NULL;
+        job.total *= job.count[axis] = count;
+        job.target_step[axis] = target_step;
+        job.source_step[axis] = source_step;
+    }
+#ifdef X86
+    job.bypass_cache = job.bypass_cache && __builtin_cpu_supports("avx2");
+#endif
+    Py_BEGIN_ALLOW_THREADS
+    run_job(&job, Py_MIN(threads, MAX_THREADS), spin);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *address(PyObject *module, PyObject *array) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(array, &view, PyBUF_STRIDES)) return NULL;
+    PyObject *result = PyLong_FromVoidPtr(view.buf);
+    PyBuffer_Release(&view);
+    return result;
+}
+
+static PyMethodDef methods[] = {
+    {"copy", copy, METH_VARARGS, "Copy runs of bytes along (count, target step, source step) axes."},
+    {"address", address, METH_O, "The address of an array's first element."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT, .m_name = "_hostcopy", .m_size = -1, .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__hostcopy(void) {
+    reset_team();
+    pthread_atfork(NULL, NULL, reset_team);
+    return PyModule_Create(&definition);
+}

@@ -1,0 +1,39 @@
+"""Every test that takes `acc` runs on each accelerator."""
+
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import hetmem as hm
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+_cache = tempfile.TemporaryDirectory(prefix="hetmem-tests-", ignore_cleanup_errors=True)
+os.environ.setdefault("HETMEM_CACHE_DIR", _cache.name)
+
+
+def pytest_sessionstart():
+    """An accelerator that HETMEM_EXPECT names must be there: its tests may not quietly vanish."""
+    for selector in filter(None, os.environ.get("HETMEM_EXPECT", "").split(",")):
+        try:
+            hm.accelerator(selector)
+        except hm.AcceleratorNotFoundError as error:
+            pytest.exit(str(error), returncode=1)
+
+
+def pytest_unconfigure():
+    _cache.cleanup()
+
+
+@pytest.fixture
+def acc(accelerator):
+    return accelerator
