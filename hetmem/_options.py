@@ -41,7 +41,7 @@ def check_rank(rank: int) -> None:
         raise ValueError(f"an array may have {MAX_RANK} axes, not {rank}. Reshape it to fewer.")
 
 
-def as_dtype(value: DTypeLike) -> np.dtype[Any]:
+def as_dtype(value: DTypeLike | None) -> np.dtype[Any]:
     dtype = np.dtype(value)
     if dtype.hasobject:
         raise TypeError(

@@ -112,7 +112,8 @@ class Task:
             source._finish()
         if self.done:
             return
-        causes = [item.failure for item in (*self.sources, *self.tickets, self) if item.failure]
+        parts: list[Task | Ticket] = [*self.sources, *self.tickets, self]
+        causes = [part.failure for part in parts if part.failure]
         self.failure = causes[0] if causes else None
         self.done = True
         self.sources, self.tickets = [], []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 
 from hetmem._units import time_text
 
@@ -69,9 +69,9 @@ def loads(data: bytes, identity: dict[str, object]) -> Profile | None:
         stored = json.loads(data)
         if stored["version"] != VERSION or stored["device"] != identity:
             return None
-        values = {field.name: type(field.default)(stored[field.name]) for field in fields(Profile)}
+        values = {name: type(guess)(stored[name]) for name, guess in asdict(Profile()).items()}
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None
     figures = (value for value in values.values() if not isinstance(value, bool))
     sane = all(math.isfinite(value) and 1e-15 < value < 1e18 for value in figures)
-    return Profile(**values) if sane else None  # type: ignore[arg-type]
+    return Profile(**values) if sane else None

@@ -64,7 +64,7 @@ class Engine:
         """Host-visible memory, and a page-aligned address in it."""
         for padding in (0, 4096):
             block = self.pool.allocate(nbytes + padding, kind, write_combined)
-            assert block.memory.address is not None
-            if block.memory.address % 4096 == 0:
+            address = block.memory.address or 0
+            if address % 4096 == 0:
                 break
-        return block, -(-block.memory.address // 4096) * 4096
+        return block, -(-address // 4096) * 4096

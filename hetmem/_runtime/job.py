@@ -192,7 +192,7 @@ class Job:
             if operand.storage is not None:
                 operand.storage.check_open()
             self._keep.append(operand.storage.owner if operand.storage else operand.owner)
-        sources = []
+        sources: list[Task] = []
         for access in self.uses.values():
             ordering.look_up(access)
             before += access.before

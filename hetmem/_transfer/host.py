@@ -144,9 +144,9 @@ def _address_with_numpy(array: Any, /) -> int:
 
 
 try:
-    from hetmem._transfer._hostcopy import address, copy
+    from hetmem._transfer import _hostcopy
 
-    COMPILED = True
+    address, copy, COMPILED = _hostcopy.address, _hostcopy.copy, True
 except ImportError:
     address, copy, COMPILED = _address_with_numpy, _copy_with_numpy, False
 
