@@ -1,0 +1,74 @@
+# Everything installs itself into a virtual environment. It needs Python 3.11+ and make.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --no-compile
+SETUP := pyproject.toml hetmem/_transfer/_hostcopy.c $(VENV)/has-pip
+
+ifeq ($(shell uname -sm),Linux x86_64)
+BACKENDS := opencl sycl
+# The two OpenCL accelerators are Intel's runtime and PoCL.
+EXPECT := cpu:0,cpu:1,sycl,opencl,opencl:1
+else
+BACKENDS := opencl
+EXPECT := cpu:0,cpu:1,opencl
+endif
+ifeq ($(shell nvidia-smi -L >/dev/null 2>&1 && echo yes),yes)
+BACKENDS += cuda
+EXPECT := $(EXPECT),cuda
+endif
+
+.PHONY: run backends test lint pytest tox bench clean
+.NOTPARALLEL:
+
+# What each placement costs on every accelerator here. Try ARGS="data.npy".
+run: backends
+	$(BIN)/hetmem compare $(ARGS)
+
+backends: $(VENV)/has-core
+	@for backend in $(BACKENDS); do \
+	    $(MAKE) --silent $(VENV)/extra-$$backend \
+	    || echo "The $$backend backend did not install. Going on without it."; \
+	done
+
+test: lint pytest
+	$(BIN)/tox run -m quick
+
+lint: $(VENV)/has-tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+pytest: $(VENV)/has-tools
+	HETMEM_EXPECT="$${HETMEM_EXPECT-$(EXPECT)}" $(BIN)/pytest $(ARGS)
+
+tox: $(VENV)/has-tools
+	$(BIN)/tox run $(ARGS)
+
+clean:
+	rm -rf $(VENV) .tox build dist *.egg-info hetmem/_transfer/*.so
+
+$(VENV)/has-pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+	    || { echo "hetmem needs Python 3.11 or later. Name one: make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) "pip>=25.1"
+	@touch $@
+
+$(VENV)/has-core: $(SETUP)
+	$(PIP) --editable .
+	@touch $@
+
+$(VENV)/extra-%: $(SETUP)
+	@echo "Installing the $* extra$(if $(filter sycl,$*), (1.5 GB: this takes a few minutes))"
+	$(PIP) --editable ".[$*]"
+	@touch $@
+
+# The cuda extra brings NVRTC, which checks generated code with no GPU.
+$(VENV)/has-tools: $(SETUP) .ci/debian-packages
+	sh .ci/debian-packages
+	$(PIP) --editable ".[dpnp,opencl,cuda,dask,bench,test]" --group lint --group dev
+	grep -qs pocl /etc/OpenCL/vendors/*.icd || $(PIP) "pyopencl[pocl]"
+	@touch $@ $(VENV)/has-core $(foreach extra,sycl opencl cuda bench,$(VENV)/extra-$(extra))

@@ -1,0 +1,1 @@
+"""Kernels on Dask arrays, for data beyond one machine."""
