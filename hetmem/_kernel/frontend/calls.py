@@ -179,7 +179,7 @@ def _clip(builder: Builder, a: Value, /, a_min: Value, a_max: Value) -> Number:
     given = (("maximum", a_min), ("minimum", a_max))
     bounds = {name: number(builder, bound) for name, bound in given if bound != NONE}
     result = value.type
-    for bound in bounds.values():
+    for bound in sorted(bounds.values(), key=lambda bound: bound.is_python):
         result = promotion.join(builder, result, bound.type)
     # As in NumPy, a Python int beyond the dtype's range is a bound that is never reached.
     wide = promotion.common(builder, [value, *bounds.values()]).dtype

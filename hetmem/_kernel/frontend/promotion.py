@@ -67,7 +67,8 @@ def widen(builder: Builder, current: Type, number: Number) -> Type:
 
 def common(builder: Builder, numbers: Sequence[Number]) -> Type:
     """The type of a value that is one of these."""
-    result = next((n for n in numbers if not n.is_python), numbers[0]).type
+    numbers = sorted(numbers, key=lambda number: number.is_python)  # these yield to all the rest
+    result = numbers[0].type
     for number in numbers:
         result = widen(builder, result, number)
     return result

@@ -12,7 +12,6 @@ import os
 import sys
 import textwrap
 import tokenize
-import warnings
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType
 
@@ -99,8 +98,7 @@ def _scripts(code: CodeType) -> Iterator[str]:
 
 def _compiles_to(text: str, code: CodeType) -> bool:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            module = compile(as_module(text)[0], "", "exec", dont_inherit=True)
+        module = compile(as_module(text)[0], "", "exec", dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         # Alone, `nonlocal` does not compile. The syntax check has the better message for it.
         return "nonlocal " in text and f"def {code.co_name}" in text

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import warnings
 from collections import Counter
 from dataclasses import dataclass
 
@@ -124,8 +123,7 @@ def parse(name: str, file: str, first_line: int, text: str) -> Parsed:
         )
     module, shift = source.as_module(text)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(module).body[0]
+        tree = ast.parse(module).body[0]
     except (SyntaxError, RecursionError, MemoryError) as error:
         raise refusal(f"Python cannot parse this ({error}). Make it simpler.") from None
     tree = tree.body[0] if isinstance(tree, ast.If) else tree
