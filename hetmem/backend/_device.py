@@ -57,7 +57,8 @@ class Program(ABC):
         """Prepare a launch of `groups` work-groups of `group` items, fastest axis first.
 
         The result is passed to `Stream.launch` any number of times, on any stream of the
-        device, so do here all the work that can be done once.
+        device and on several at once, so do here all the work that can be done once. It may be
+        kept after its blocks are freed, and must not keep their memory.
         """
 
 

@@ -6,7 +6,7 @@ import mmap
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import pyopencl as cl
 
@@ -15,6 +15,7 @@ from hetmem.backend import (
     Device,
     DeviceArray,
     DeviceInfo,
+    DeviceType,
     KernelError,
     Limits,
     Memory,
@@ -51,7 +52,7 @@ def _optional(device: Any, name: str) -> Any:
         return None
 
 
-def _type(device: Any) -> Literal["cpu", "integrated_gpu", "discrete_gpu", "other"]:
+def _type(device: Any) -> DeviceType:
     if device.type & cl.device_type.CPU:
         return "cpu"
     if device.type & cl.device_type.GPU:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import dpctl
 import dpctl.memory
@@ -14,6 +14,7 @@ from hetmem.backend import (
     Device,
     DeviceArray,
     DeviceInfo,
+    DeviceType,
     Limits,
     Memory,
     MemoryKind,
@@ -36,7 +37,7 @@ _USM: dict[MemoryKind, Any] = {
 _PROMISED_CONSTANT_BYTES = 64 << 10
 
 
-def _type(device: Any) -> Literal["cpu", "integrated_gpu", "discrete_gpu", "other"]:
+def _type(device: Any) -> DeviceType:
     if not device.is_gpu:
         return "cpu" if device.is_cpu else "other"
     unified = _opencl.device_number(device.name, _opencl.HOST_UNIFIED_MEMORY, 0)
