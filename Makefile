@@ -3,8 +3,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --no-compile
-SETUP := pyproject.toml hetmem/_transfer/_hostcopy.c $(VENV)/has-pip
+PIP := $(BIN)/python -m pip install -qq --no-compile
+SETUP := pyproject.toml setup.py hetmem/_transfer/_hostcopy.c $(VENV)/has-pip
 
 ifeq ($(shell uname -sm),Linux x86_64)
 BACKENDS := opencl sycl

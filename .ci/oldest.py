@@ -11,4 +11,4 @@ for extra in sys.argv[1:]:
     wanted += project["optional-dependencies"][extra]
 pinned = [requirement.replace(">=", "==", 1) for requirement in wanted]
 print(*pinned, sep="\n", flush=True)
-subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", *pinned], check=True)
+subprocess.run([sys.executable, "-m", "pip", "install", "-qq", "--no-compile", *pinned], check=True)

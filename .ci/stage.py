@@ -1,4 +1,4 @@
-"""Copy the tests, but not the package, to the current folder, so that they test what is installed."""
+"""Copy the tests, without the package, to the current folder, so they test what is installed."""
 
 import shutil
 from pathlib import Path
