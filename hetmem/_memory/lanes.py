@@ -65,7 +65,7 @@ class Ticket:
             lane.seal()
         fence = self.fence
         if fence is not None:
-            _reach(fence, lane.spin, lane.shares_cpu)
+            reach(fence, lane.spin, lane.shares_cpu)
         lane.poll(self.number)
 
     def wait(self) -> None:
@@ -85,7 +85,7 @@ def finish_abandoned() -> None:
         abandoned[:] = [ticket for ticket in abandoned if not ticket.retired]
 
 
-def _reach(fence: Fence, spin: float, shares_cpu: bool) -> None:
+def reach(fence: Fence, spin: float, shares_cpu: bool) -> None:
     """Poll briefly, then block in a way that Ctrl-C can interrupt."""
     done = fence.done
     deadline = perf_counter() + spin
@@ -201,6 +201,9 @@ class Lanes:
         self._device = device
         self._lanes: list[Lane] = []
         self._turn = 0
+        self._every: list[Lane] = []
+        self.spare: list[list[Lane]] = []
+        """Sets of lanes that one piece of work can have to itself, and then put back here."""
 
     def choose(self, after: list[Ticket] | tuple[()] = ()) -> Lane:
         """The lane that ends with one of these tickets, else an idle one, else the next."""
@@ -212,23 +215,32 @@ class Lanes:
                 lane.poll()
             if not lane.tickets and lane.open is None:
                 return lane
+        if len(self._lanes) < _LANES:
+            self._lanes.append(lane := self._new())
+            return lane
         self._turn += 1
-        return self.several(min(len(self._lanes) + 1, _LANES))[
-            -1 if len(self._lanes) < _LANES else self._turn % _LANES
-        ]
+        return self._lanes[self._turn % _LANES]
 
-    def several(self, count: int) -> list[Lane]:
-        while len(self._lanes) < count:
-            self._lanes.append(Lane(self._device))
-        return self._lanes[:count]
+    def borrow(self, count: int) -> list[Lane]:
+        try:
+            lanes = self.spare.pop()
+        except IndexError:
+            lanes = []
+        while len(lanes) < count:
+            lanes.append(self._new())
+        return lanes
+
+    def _new(self) -> Lane:
+        self._every.append(lane := Lane(self._device))
+        return lane
 
     def poll(self) -> None:
-        for lane in self._lanes:
+        for lane in self._every:
             lane.poll()
 
     def drain(self) -> None:
         """Wait for all that has been issued."""
-        for ticket in [lane.last() for lane in self._lanes]:
+        for ticket in [lane.last() for lane in self._every]:
             if ticket is not None:
                 ticket.settle()
 
@@ -250,6 +262,10 @@ class Batch:
         ticket = self.lane.run(self.keep, command, *arguments)
         self.tickets.append(ticket)
         return ticket
+
+    def mark(self) -> Ticket:
+        """A ticket for all that is on the lane so far."""
+        return self.run(lambda: None)
 
     def wait(self) -> None:
         for ticket in reversed(self.tickets):

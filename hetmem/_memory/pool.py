@@ -84,10 +84,18 @@ class Pool:
         self._cached = {True: 0, False: 0}  # by whether the kind counts as device bytes
 
     def allocate(self, nbytes: int, kind: MemoryKind, write_combined: bool = False) -> Block:
+        step = 256 if nbytes < 4096 else 1 << (nbytes.bit_length() - 4)
+        shelf = (kind, write_combined, -(-nbytes // step) * step or step)
         if self.returned:
+            try:  # a repeated launch asks for the very block that it last gave back
+                last = self.returned.pop()
+            except IndexError:
+                pass
+            else:
+                if last[1] == shelf:
+                    return Block(self, last[0], shelf, None)
+                self.returned.append(last)
             self.collect()
-        step = max(256, 1 << max(nbytes.bit_length() - 4, 0))
-        shelf = (kind, write_combined, -(-max(nbytes, 1) // step) * step)
         return self._reuse(shelf) or self._grow(nbytes, shelf)
 
     def share(self, start: int, stop: int, writable: bool, owner: object) -> Block:

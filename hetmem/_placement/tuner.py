@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 
-_TRIALS = 2
-_HOPELESS = 1.6
+_ANOTHER_TRIAL = (2.0, 1.3)
+"""A choice gets one trial, and one more for each of these ratios to the best that it is within."""
 _MOST_COLD = 2
 
 
@@ -19,11 +19,8 @@ class Tuner:
     def __init__(self, choices: int) -> None:
         self._timings: list[deque[float]] = [deque(maxlen=5) for _ in range(choices)]
         self._cold = [0] * choices
-        self._pick = 0
+        self.pick = 0
         self.learning = choices > 1
-
-    def pick(self) -> int:
-        return self._pick
 
     def best_time(self, choice: int) -> float | None:
         return min(self._timings[choice], default=None)
@@ -37,8 +34,8 @@ class Tuner:
         times = [min(timings, default=float("inf")) for timings in self._timings]
         best = min(times)
         for number, timings in enumerate(self._timings):
-            if not timings or (len(timings) < _TRIALS and times[number] < best * _HOPELESS):
-                self._pick = number
+            if len(timings) < 1 + sum(times[number] < best * within for within in _ANOTHER_TRIAL):
+                self.pick = number
                 return
-        self._pick = times.index(best)
+        self.pick = times.index(best)
         self.learning = False

@@ -76,6 +76,7 @@ def calibrate(
     engine: Engine, thorough: bool = True, progress: Callable[[str], None] | None = None
 ) -> Profile:
     """Measure, adopt and store a profile. A quick one leaves defaults for what it cannot reach."""
+    engine.lanes.choose()  # starts the driver's context, which the launch needs anyway
     deadline = perf_counter() + (float("inf") if thorough else _QUICK_SECONDS)
     wanted = _THOROUGH_BYTES if thorough else _QUICK_BYTES
     free = engine.pool.limit - engine.pool.stats().in_use
@@ -84,8 +85,8 @@ def calibrate(
         raise OutOfMemoryError(f"{engine.id} has too little free memory to be calibrated.")
     probe = _Probe(engine, nbytes, 7 if thorough else 3)
     profile = replace(engine.profile, thorough=thorough)
-    for label, measure in probe.steps(thorough):
-        if perf_counter() > deadline:
+    for number, (label, measure) in enumerate(probe.steps(thorough)):
+        if number and perf_counter() > deadline:
             break
         if progress is not None:
             progress(label)

@@ -7,8 +7,9 @@ from time import perf_counter
 
 from hetmem._errors import OutOfMemoryError, UnsupportedError
 from hetmem._kernel.contract import Call, Usage
-from hetmem._kernel.recipe import Recipe
+from hetmem._kernel.recipe import Masks, Recipe
 from hetmem._memory import regions, validity
+from hetmem._memory.lanes import Batch
 from hetmem._memory.layout import dense_strides, footprint, locate
 from hetmem._memory.pool import recognise
 from hetmem._memory.process import LOCK, driver_call
@@ -20,10 +21,11 @@ from hetmem._runtime import calibration, checking, residency
 from hetmem._runtime.engine import Engine
 from hetmem._runtime.job import Job
 from hetmem._runtime.operands import Operand
-from hetmem._runtime.pipeline import row_bytes, stored_bytes
+from hetmem._runtime.pipeline import Pipeline
 from hetmem._runtime.plan import Plan
 from hetmem._runtime.storage import Replica
 from hetmem._transfer.mover import End
+from hetmem._transfer.schedule import row_bytes, stored_bytes
 
 _WORTH_CALIBRATING = 1 << 20
 
@@ -98,14 +100,16 @@ class Launch:
         self.plan = plan = self._plan_for(problem)
         unknown = any(a.touches is None and a.off_device for a in problem.arrays)
         timed = job.blocking or (unknown and len(plan.choices) > 1 and plan.tuner.learning)
-        self.choice = number = plan.tuner.pick() if job.blocking or unknown else 0
-        routes = dict(zip(plan.positions, plan.choices[number].routes, strict=True))
+        self.choice = number = plan.tuner.pick if job.blocking or unknown else 0
+        routes, warmth = plan.routes(number), plan.warmth()
         pipeline = plan.pipeline(number)
-        if timed or pipeline.inbound:
+        if timed or pipeline.passes:
             job.will_wait()
-        if timed:
             job.wait_for_all()
-        began, warmth = perf_counter(), plan.warmth()
+        transfers = list(plan.transfers(number)) if job.observer.traces else []
+        for transfer in transfers:
+            job.observer.permit(*transfer)
+        began = perf_counter()
 
         keep = self._place(job, routes, room)
         batch = job.start(engine)
@@ -123,8 +127,12 @@ class Launch:
                 for p, a in self.movable.items()
             }
             written = {p: mask for p, mask in masks.items() if mask is not None}
-        addresses = {p: a.operand.layout.address for p, a in self.movable.items()}
-        plan.run_observed(number, batch, self.call, addresses, self.placed, written, job.observer)
+        if pipeline.passes:
+            self._carry(pipeline, batch, written)
+        else:
+            pipeline.queue(batch, self.call, self.placed, written)
+        for transfer in transfers:
+            job.observer.moved(*transfer, began)
 
         for position, argument in self.movable.items():
             if argument.usage.writes and argument.operand in job.uses:
@@ -138,6 +146,18 @@ class Launch:
             seconds = perf_counter() - began
             plan.tuner.record(number, seconds, plan.warmth() != warmth)
         self._remember(problem, routes, seconds)
+
+    def _carry(self, pipeline: Pipeline, batch: Batch, written: Masks) -> None:
+        if len(self.movable) < len(self.arguments) or self.replicas:
+            batch.mark().settle()  # uploads and other libraries' work were ordered on this lane
+        addresses = {p: a.operand.layout.address for p, a in self.movable.items()}
+        home, lanes = batch.lane, self.engine.lanes.borrow(pipeline.schedule.depth)
+        batch.lane = lanes[0]
+        try:
+            pipeline.carry(batch, lanes, self.call, addresses, self.placed, written)
+        finally:
+            batch.lane = home
+            self.engine.lanes.spare.append(lanes)
 
     def _place(self, job: Job, routes: dict[int, Route], room: int) -> list[object]:
         """Make each array valid where the kernel, or the pipeline, will look for it."""

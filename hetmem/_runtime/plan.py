@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from time import perf_counter
+from collections.abc import Iterator, Mapping
 
-from hetmem._kernel.contract import Call, Usage
-from hetmem._kernel.recipe import Masks, Recipe
-from hetmem._memory.lanes import Batch
+from hetmem._kernel.contract import Usage
+from hetmem._kernel.recipe import Recipe
 from hetmem._memory.layout import Layout
 from hetmem._placement import model
-from hetmem._placement.model import Choice, Problem
+from hetmem._placement.model import Choice, Problem, Route
 from hetmem._placement.tuner import Tuner
 from hetmem._runtime.engine import Engine
-from hetmem._runtime.pipeline import Addresses, Passing, Pipeline, Placed
-from hetmem._runtime.tracing import Observer
+from hetmem._runtime.pipeline import Pipeline
+from hetmem._transfer.schedule import Passing
 from hetmem._units import time_text
 
 
@@ -42,53 +40,41 @@ class Plan:
         self._replicated = replicated
         self._pipelines: dict[int, Pipeline] = {}
 
+    def routes(self, number: int) -> dict[int, Route]:
+        return dict(zip(self.positions, self.choices[number].routes, strict=True))
+
     def pipeline(self, number: int) -> Pipeline:
         found = self._pipelines.get(number)
         if found is None:
-            choice = self.choices[number]
             passing = {
-                p: Passing(self._layouts[p], self._usages[p], route, array.direct)
-                for p, route, array in zip(
-                    self.positions, choice.routes, self.problem.arrays, strict=True
+                p: Passing(
+                    self._layouts[p], self._usages[p], route != "copy", route != "staged", a.direct
+                )
+                for (p, route), a in zip(
+                    self.routes(number).items(), self.problem.arrays, strict=True
                 )
                 if route != "zero_copy" and not (route == "copy" and p in self._replicated)
             }
-            found = Pipeline(self.engine, self.recipe, passing, choice.chunk_rows)
+            found = Pipeline(self.engine, self.recipe, passing, self.choices[number].chunk_rows)
             self._pipelines[number] = found
         return found
 
     def warmth(self) -> int:
         """A count that changes when a launch pays for something that later ones will not."""
-        return self.engine.pool.grown + self.engine.programs.compiled
+        return self.engine.pool.grown + self.engine.programs.compiled + len(self._pipelines)
 
-    def run_observed(
-        self,
-        number: int,
-        batch: Batch,
-        call: Call,
-        addresses: Addresses,
-        placed: Placed,
-        written: Masks,
-        observer: Observer,
-    ) -> None:
-        pipeline, began, device = self.pipeline(number), perf_counter(), self.engine.id
-        choice = self.choices[number]
-        routes = dict(zip(self.positions, choice.routes, strict=True))
-        transfers = [
-            (*ends, nbytes, f"`{self.recipe.parameters[p]}` of `{self.recipe.name}` is {verb}")
-            for ends, sizes in (
-                (("host", device), pipeline.inbound),
-                ((device, "host"), pipeline.outbound),
-            )
-            for p, nbytes in sizes.items()
-            if nbytes and observer.traces
-            for verb in ["copied" if routes[p] == "copy" else "streamed"]
-        ]
-        for transfer in transfers:
-            observer.permit(*transfer)
-        pipeline.run(batch, call, addresses, placed, written)
-        for transfer in transfers:
-            observer.moved(*transfer, began)
+    def transfers(self, number: int) -> Iterator[tuple[str, str, int, str]]:
+        """The source, target, size and reason of what passes through temporary memory."""
+        schedule, device = self.pipeline(number).schedule, self.engine.id
+        for source, target, sizes in (
+            ("host", device, schedule.inbound),
+            (device, "host", schedule.outbound),
+        ):
+            for position, nbytes in sizes.items():
+                verb = "copied" if self.routes(number)[position] == "copy" else "streamed"
+                name = self.recipe.parameters[position]
+                if nbytes:
+                    yield source, target, nbytes, f"`{name}` of `{self.recipe.name}` is {verb}"
 
     def reasons(self, number: int, problem: Problem) -> list[str]:
         reasons = model.explain(problem, self.profile, self.choices[number])

@@ -10,14 +10,15 @@ from collections.abc import Callable, Sequence
 from itertools import combinations
 from math import prod
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from hetmem._errors import OutOfMemoryError, UnsupportedError, typed
 from hetmem._kernel.contract import Alias, ArrayLayout, Call
+from hetmem._kernel.recipe import Launcher, Masks
 from hetmem._memory import ordering, process, regions, validity
 from hetmem._memory.lanes import Batch, abandoned
 from hetmem._memory.ordering import Access
-from hetmem._memory.pool import Known, recognise
+from hetmem._memory.pool import recognise
 from hetmem._memory.process import LOCK
 from hetmem._memory.regions import Region
 from hetmem._memory.tasks import Task
@@ -31,10 +32,12 @@ from hetmem._runtime.operands import alignment_of
 from hetmem._runtime.storage import is_owned
 from hetmem._transfer.host import address
 from hetmem._transfer.mover import End
+from hetmem.backend import MemoryKind
 
 Repeat = Callable[[Sequence[Any]], Event | None]
 
 _MOST_ARMED = 64
+_NO_MASKS: Masks = {}
 _LONG_LAUNCH = 1 << 24
 
 
@@ -46,8 +49,9 @@ def repeat_of(launch: Launch, turn: Turn) -> Repeat | None:
     if all(argument.operand.storage is None for argument in arguments.values()) and arguments:
         untracked = not any(argument.operand.tracked for argument in arguments.values())
         return Rerun(launch, turn) if untracked and not launch.refusals else None
-    alone = plan.pipeline(launch.choice).bound_alone(launch.placed, launch.call)
-    if alone is None:
+    pipeline = plan.pipeline(launch.choice)
+    prepared = pipeline.prepared
+    if pipeline.passes or prepared is None or prepared.placed is not launch.placed:
         return None
     for position, array in zip(plan.positions, plan.problem.arrays, strict=True):
         pays_rent = array.placement == "auto" and not launch.engine.unified
@@ -55,7 +59,7 @@ def repeat_of(launch: Launch, turn: Turn) -> Repeat | None:
             pays_rent and position not in launch.replicas
         ):
             return None
-    return Replay(launch, turn, *alone)
+    return Replay(launch, turn, prepared.launcher, prepared.bound[0])
 
 
 def _with_scalars(call: Call, depends_on: frozenset[int], args: Sequence[Any]) -> Call | None:
@@ -77,7 +81,7 @@ def _with_scalars(call: Call, depends_on: frozenset[int], args: Sequence[Any]) -
 class Replay(Armable):
     """A launch on buffers and allocations that lie where the kernel uses them."""
 
-    def __init__(self, launch: Launch, turn: Turn, launcher: Any, bound: Any) -> None:
+    def __init__(self, launch: Launch, turn: Turn, launcher: Launcher, bound: Any) -> None:
         arguments = launch.arguments
         accesses = [
             Access(a.operand.region, not a.usage.overwrites, a.usage.writes)
@@ -209,116 +213,133 @@ def _may_meet(first: Region, second: Region) -> bool:
     return first[0][0] < second[-1][1] and second[0][0] < first[-1][1]
 
 
+class _Plain(NamedTuple):
+    """A plain array of a launch. Its bytes lie from `low` to `high`, counted from its address."""
+
+    position: int
+    low: int
+    high: int
+    writes: bool
+    pooled: MemoryKind | None
+    """The kind of this device's memory that it lies in."""
+    residue: int | None
+    """Its address modulo the alignment, if the placement depends on that."""
+
+
 class Rerun:
     """A launch on plain arrays that no buffer covers, so that there is nothing to order."""
 
     def __init__(self, launch: Launch, turn: Turn) -> None:
         assert launch.plan is not None
         self._plan = plan = launch.plan
-        self._engine = launch.engine
-        self._turn = turn
+        self._engine = engine = launch.engine
+        self._backlog = turn.backlog if turn.in_order else None
         self._call = launch.call
-        self._room = launch.engine.room
-        self._aliases = [
-            (p, kind.position)
-            for p, kind in enumerate(launch.recipe.types)
-            if isinstance(kind, Alias)
-        ]
+        self._limits = (engine.pool.limit, engine.reserved)
+        types = enumerate(launch.recipe.types)
+        self._aliases = [(p, kind.position) for p, kind in types if isinstance(kind, Alias)]
         self._arrays = []
+        self._alignment = alignment = max(
+            16, engine.info.alignment if launch.recipe.needs_c_order else 1
+        )
         for position, argument in launch.arguments.items():
-            (at, _, strides, _), region = argument.operand.layout, argument.operand.region
-            low, high = region[0][0] - at, region[-1][1] - at
-            where = self._where(recognise(at + low, at + high))
+            at, region = argument.operand.layout.address, argument.operand.region
+            known = recognise(region[0][0], region[-1][1])
             exact = launch.recipe.needs_c_order or argument.usage.atomic
             self._arrays.append(
-                (
+                _Plain(
                     position,
-                    low,
-                    high,
+                    region[0][0] - at,
+                    region[-1][1] - at,
                     argument.usage.writes,
-                    where,
-                    at % 128 if exact else None,
-                    strides,
+                    known.kind if known and known.pool is engine.pool else None,
+                    at % alignment if exact else None,
                 )
             )
+        # Two arrays may overlap when the distance between their addresses is within these bounds.
         self._pairs = [
-            (a[0], a[1], a[2], b[0], b[1], b[2])
+            (a.position, b.position, a.low - b.high, a.high - b.low)
             for a, b in combinations(self._arrays, 2)
-            if a[3] or b[3]
+            if a.writes or b.writes
         ]
         self._in_place = [
-            {
-                p
-                for p, route in zip(plan.positions, choice.routes, strict=True)
-                if route == "zero_copy"
-            }
-            for choice in plan.choices
+            [array for array in self._arrays if plan.routes(n)[array.position] == "zero_copy"]
+            for n in range(len(plan.choices))
         ]
-
-    def _where(self, known: Known | None) -> str | None:
-        return known.kind if known is not None and known.pool is self._engine.pool else None
+        self._watches = any(array.touches is None for array in plan.problem.arrays)
 
     def __call__(self, args: Sequence[Any]) -> Event | None:
-        engine, plan, turn = self._engine, self._plan, self._turn
-        if abandoned or engine.profile is not plan.profile or engine.room != self._room:
+        engine, plan, call = self._engine, self._plan, self._call
+        pool, tuner = engine.pool, plan.tuner
+        if (
+            abandoned
+            or process.forked
+            or engine.profile is not plan.profile
+            or (pool.limit, engine.reserved) != self._limits
+            or (self._backlog is not None and self._backlog.tasks)
+        ):
             return None
-        if turn.in_order and turn.backlog and turn.backlog.tasks:
-            return None
-        call = _with_scalars(self._call, plan.recipe.depends_on, args)
-        if call is None:
-            return None
-        self._call = call
-        number = plan.tuner.pick()
-        in_place = self._in_place[number]
-        addresses, placed, to_share = {}, {}, []
-        for position, low, high, writes, where, residue, strides in self._arrays:
+        if call.scalars:
+            changed = _with_scalars(call, plan.recipe.depends_on, args)
+            if changed is None:
+                return None
+            call = self._call = changed
+        addresses, memories = {}, {}
+        for position, low, high, writes, pooled, residue in self._arrays:
             array = args[position]
             addresses[position] = at = address(array)
             known = recognise(at + low, at + high)
+            if known is not None and known.pool is pool:
+                if known.kind != pooled:
+                    return None
+                memories[position] = known.memory
+            elif pooled:
+                return None
             if (
                 (writes and not array.flags.writeable)
-                or (known and self._where(known)) != where
-                or (residue is not None and at % 128 != residue)
+                or (residue is not None and at % self._alignment != residue)
                 or is_owned(at + low, at + high)
             ):
                 return None
-            if position not in in_place:
-                continue
-            if known and engine.uses_in_place(known):
-                start = known.memory.address or 0
-                placed[position] = End(known.memory, at - start, strides, alignment_of(start))
-            else:
-                to_share.append((position, at + low, at + high, strides))
-        for first, low, high, second, other_low, other_high in self._pairs:
-            apart = addresses[second] - addresses[first]
-            if low < apart + other_high and apart + other_low < high:
+        for first, second, nearest, farthest in self._pairs:
+            if nearest < addresses[second] - addresses[first] < farthest:
                 return None
         for alias, position in self._aliases:
             if address(args[alias]) != addresses[position] or not args[alias].flags.writeable:
                 return None
 
-        began, warmth = perf_counter(), plan.warmth()
-        batch = Batch(engine.lanes.choose(), args)
+        number, timed = tuner.pick, tuner.learning or self._watches
+        if timed:
+            began, warmth = perf_counter(), plan.warmth()
+        pipeline = plan.pipeline(number)
+        lanes = engine.lanes.borrow(pipeline.schedule.depth)
+        batch = Batch(lanes[0], args)
+        shared = False
         try:
-            for position, start, stop, strides in to_share:
-                array = args[position]
-                batch.keep.append(
-                    block := engine.pool.share(start, stop, array.flags.writeable, array)
-                )
-                start = block.memory.address or 0
+            placed = {}
+            for position, low, high, _, pooled, _ in self._in_place[number]:
+                array, at = args[position], addresses[position]
+                if pooled is None or pooled == "pinned":
+                    batch.keep.append(
+                        block := pool.share(at + low, at + high, array.flags.writeable, array)
+                    )
+                    memories[position], shared = block.memory, True
+                    del block
+                start = memories[position].address or 0
                 placed[position] = End(
-                    block.memory, addresses[position] - start, strides, alignment_of(start)
+                    memories[position], at - start, array.strides, alignment_of(start)
                 )
-                del block
-            plan.pipeline(number).run(batch, call, addresses, placed, {})
-            batch.wait()
+            pipeline.carry(batch, lanes, call, addresses, placed, _NO_MASKS)
         except BaseException as error:
             abandoned.extend(ticket for ticket in batch.tickets if not ticket.retired)
             if batch.wrote or not isinstance(error, OutOfMemoryError | UnsupportedError):
                 raise
             return None
-        if to_share:
+        finally:
+            engine.lanes.spare.append(lanes)
+        if shared:
             del batch
-            engine.pool.collect()
-        plan.tuner.record(number, perf_counter() - began, plan.warmth() != warmth)
+            pool.collect()
+        if timed:
+            tuner.record(number, perf_counter() - began, plan.warmth() != warmth)
         return FINISHED

@@ -165,8 +165,6 @@ class Copier:
         self.spin = 1000 if spins else 0
         self.bypass_from = 1 << 20
         """The size from which a copy into the user's memory skips the cache."""
-        self.bypass_ring_from = 32 << 20
-        """The size from which copies into a ring do."""
 
     def run(self, target: int, source: int, pattern: Pattern, bypass_cache: bool = False) -> None:
         run, axes, target_shift, source_shift = pattern

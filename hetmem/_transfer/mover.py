@@ -23,7 +23,6 @@ from hetmem.backend import DeviceInfo, Location, Memory, MemoryKind, Span
 
 DEPTH = 3
 LARGEST_CHUNK = 16 << 20
-_LEFT_TO_THE_DRIVER = 64 << 10
 _WIDE_RUN = 128
 _FEW_RECTANGLES = 64
 
@@ -61,7 +60,7 @@ class Mover:
 
     def is_direct(self, start: int, stop: int) -> bool:
         """Whether the driver copies this host range as fast as staging would."""
-        if self._staging is None or stop - start <= _LEFT_TO_THE_DRIVER:
+        if self._staging is None:
             return True
         known = recognise(start, stop)
         return known is not None and known.pool is self._pool
