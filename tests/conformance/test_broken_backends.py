@@ -109,6 +109,8 @@ def test_an_author_names_a_backend_and_gets_every_rule(path, tmp_path):
     """
     (tmp_path / "test_mine.py").write_text(textwrap.dedent(source))
     chosen = "copy.offset or copy.length"
-    ended = python("-m", "pytest", "-k", chosen, path=path, cwd=tmp_path)
+    ended = python(
+        "-m", "pytest", "-k", chosen, path=path, cwd=tmp_path, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"
+    )
     assert f"1 failed, 1 passed, {len(RULES) - 2} deselected" in ended.stdout
     assert RULES["copy.offset"].statement in ended.stdout

@@ -1,6 +1,7 @@
 """With HETMEM_CHECK=1, a program's mistakes are reported with the user's line."""
 
 import json
+import re
 from functools import cache
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def check_report(accelerator, mistake):
     (number,) = (n for n, line in enumerate(lines, 1) if line.endswith(f"# {mistake}"))
     assert report is not None and report.startswith(error)
     assert words in report
-    assert f"{PROGRAM}:{number}" in report
+    assert re.search(rf'{re.escape(str(PROGRAM))}(:|", line ){number}\b', report)
 
 
 @pytest.mark.parametrize("mistake", EVERYWHERE)

@@ -30,7 +30,7 @@ BROKEN = {
     "misspelt": (GOOD.replace("def hetmem_backend", "def hetmem_bakend"), "hetmem_bakend"),
     "hookless": ("", "hetmem_backend"),
     "confused": (GOOD.replace("Backend(interface=1, discover=discover)", "42"), "Backend"),
-    "deviceless": (GOOD.replace(DISCOVERY, "return [42]"), "Device"),
+    "deviceless": (GOOD.replace(DISCOVERY, "return [42]"), "failed to list its devices"),
     "disabled": ("open(__file__ + '.imported', 'w').close()", "HETMEM_DISABLE"),
 }
 

@@ -11,6 +11,8 @@ pytestmark = pytest.mark.skipif(
     not (shutil.which("oclgrind") and find_spec("pyopencl")), reason="needs Oclgrind and PyOpenCL"
 )
 
+# The simulator lacks some of the instructions that its optimiser introduces.
+OPTIONS = ["--data-races", "--uniform-writes", "--build-options", "-cl-opt-disable"]
 START = """
 import hetmem as hm
 from hetmem._runtime.discovery import find
@@ -23,6 +25,14 @@ subject = Subject(acc)
 for name, rule in RULES.items():
     if name.startswith("kernel.") and name != "kernel.failure" or name == "placement.layouts":
         rule.check(subject)
+
+import numpy as np
+from hetmem.testing import _kernels
+x, y = np.ones((2, 33, 20), "f4")
+for placement in ("copy", "stream"):
+    acc.queue.parallel_for(x.shape, _kernels.smooth, x, x[0, :3].copy(), y, placement=placement)
+acc.queue.parallel_for(20, _kernels.slow_affine, x[0], y[0], 3, placement="copy")
+assert (y == 3).all()
 """
 
 
@@ -32,7 +42,7 @@ def simulate(code, folder):
     ended = python(
         "-c",
         START + code,
-        launcher=["oclgrind", "--data-races", "--uniform-writes", "--log", str(log)],
+        launcher=["oclgrind", *OPTIONS, "--log", str(log)],
         path=[__file__.rpartition("/")[0]],
         HETMEM_CACHE_DIR=str(folder),
         HETMEM_CHECK="0",

@@ -82,12 +82,11 @@ def accessor_ordering(s: Subject) -> None:
 @rule("accessor.merged")
 def accessor_merged(s: Subject) -> None:
     """One buffer passed twice merges its modes, and is discarded only if both uses discard it."""
-    with hm.Buffer(np.full(32, 3, "f4")) as b:
-        s.affine(b.access("read"), b.access("write"), placement="copy")
-        equal("2b + 1, passed as read and as write", b, 7)
-        b[:] = 5
-        s.affine(b.access("read"), b.access("discard_write"), placement="copy")
-        equal("2b + 1, passed as read and as discard_write", b, 11)
+    with hm.Buffer(np.zeros(32, "f4")) as b:
+        for value, output in ((3, b.access("write")), (5, b.access("discard_write"))):
+            b[:] = value
+            s.queue.parallel_for(32, affine, b.access("read"), output, placement="copy")
+            equal(f"2b + 1 for b = {value}, passed to be read and to be written", b, 2 * value + 1)
 
 
 @rule("accessor.device")
@@ -103,7 +102,7 @@ def accessor_device(s: Subject) -> None:
                 else:
                     # hetmem plays the other library, which it can if it imports what it exports.
                     needs(s.device.import_array(view), "nothing here can use what is exported")
-                    s.affine(view, view).wait()
+                    s.queue.parallel_for(32, affine, view, view).wait()
         except hm.UnsupportedError as error:
             raise NotApplicable(str(error)) from None
         equal("2y + 1, done through the device view of a slow launch's y", y, 15)
