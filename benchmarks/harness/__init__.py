@@ -1,0 +1,1 @@
+"""Runs scenarios in worker processes, for asv and for the gate."""
