@@ -77,10 +77,12 @@ class Dpnp(Library):
         return interface["data"][0] + interface["offset"] * array.itemsize
 
     def fill_slowly(self, array, value):
-        ballast = self.xp.ones(1 << 22, dtype="f4", sycl_queue=array.sycl_queue)
-        for _ in range(10):
-            ballast = self.xp.sin(ballast)
-        array[...] = ballast[0] * 0 + value
+        # Freeing an array would wait for its kernels, so both are kept and no temporary is made.
+        self.ballast = self.xp.ones(1 << 22, dtype="f4")
+        self.values = self.xp.full(array.shape, value, dtype="f4")
+        for _ in range(4):
+            self.xp.sin(self.ballast, out=self.ballast)
+        self.xp.positive(self.values, out=array)
 
 
 class PyOpenCL(Library):
