@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import threading
 from collections import deque
@@ -14,10 +15,12 @@ from hetmem._errors import HetmemError, OutOfMemoryError
 from hetmem._memory import process, regions
 from hetmem._memory.process import LOCK, driver_call
 from hetmem._units import size_text
-from hetmem.backend import Device, Memory, MemoryKind
+from hetmem.backend import Device, Memory, MemoryKind, Span, Stream
 
 _COUNTED = ("device", "shared")
 _MOST_CACHED_ON_HOST = 4 << 30
+
+_ONE_BYTE = ctypes.c_char()
 
 _Shelf = tuple[MemoryKind, bool, int]
 
@@ -80,6 +83,7 @@ class Pool:
         self._lock = threading.Lock()  # guards the shelves and the counts
         self._shelves: dict[_Shelf, list[Memory]] = {}
         self._held = self._peak = 0
+        self._provers: list[Stream] = []
         self.grown = 0
         self._cached = {True: 0, False: 0}  # by whether the kind counts as device bytes
 
@@ -205,6 +209,8 @@ class Pool:
         try:
             with driver_call:
                 memory = self._device.allocate(nbytes, kind, write_combined)
+                if kind == "device" and self._device.info.type.endswith("gpu"):
+                    self._prove(memory)
         except BaseException:
             with self._lock:
                 self._held -= charge
@@ -213,6 +219,22 @@ class Pool:
         self.grown += 1
         _remember(memory, Known(self, memory, kind))
         return Block(self, memory, shelf, None)
+
+    def _prove(self, memory: Memory) -> None:
+        """Use a new block once. Some drivers find only then that they have no room for it."""
+        try:
+            try:
+                stream = self._provers.pop()
+            except IndexError:
+                stream = self._device.create_stream()
+            try:
+                stream.copy(ctypes.addressof(_ONE_BYTE), Span(memory, memory.nbytes - 1), 1)
+                stream.fence().wait()
+            finally:
+                self._provers.append(stream)
+        except Exception:
+            self._free(memory, None)
+            raise
 
     def _release(self, counted: bool, keep: int) -> None:
         """Free cached blocks, those of the oldest sizes first, until `keep` bytes are left."""
@@ -243,3 +265,4 @@ def _remember(memory: Memory, known: Known | None) -> None:
         with LOCK:
             region = regions.span(memory.address, memory.address + memory.nbytes)
             regions.paint(_known, region, lambda _: known)
+            process.epoch += 1

@@ -15,6 +15,8 @@ LOCK = threading.RLock()
 CHANGED = threading.Condition(LOCK)
 """Notified when a task is issued or a claim is released."""
 
+epoch = 0
+"""Rises, under `LOCK`, when a host address may have come to mean something else."""
 started = False
 forked = False
 exiting = False

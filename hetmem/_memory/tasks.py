@@ -10,6 +10,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from itertools import count
 
 from hetmem._errors import AccessError
 from hetmem._memory import process
@@ -18,6 +19,9 @@ from hetmem._memory.process import CHANGED, LOCK
 
 _awaited: dict[int, list[Task]] = {}
 """What each blocked thread is waiting to see issued."""
+_serials = count()
+accessors: dict[Task, None] = {}
+"""The tasks that have a `holder`."""
 
 
 class Backlog:
@@ -35,6 +39,8 @@ class Backlog:
 
     def wait(self) -> None:
         with LOCK:
+            if not self.tasks and not self.failures:
+                return
             tasks = list(self.tasks)
         wait_issued(tasks)
         for task in reversed(tasks):
@@ -59,11 +65,13 @@ class Task:
         "issued",
         "on_failure",
         "on_ready",
+        "serial",
         "sources",
         "tickets",
     )
 
     def __init__(self) -> None:
+        self.serial = next(_serials)
         self.issued = self.done = False
         self.blockers: dict[Task, None] = {}
         """The predecessors that are not issued yet."""
@@ -89,6 +97,7 @@ class Task:
         with LOCK:
             self.issued = True
             self.holder = self.on_ready = None
+            accessors.pop(self, None)
             for ticket in self.tickets:
                 if not ticket.retired:
                     ticket.then += (self._finish,)

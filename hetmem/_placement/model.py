@@ -10,6 +10,7 @@ from typing import Literal
 from hetmem._errors import OutOfMemoryError, UnsupportedError
 from hetmem._options import Placement
 from hetmem._placement.profile import Profile
+from hetmem._ring import DEPTH, LARGEST_RING, LARGEST_SLOT
 from hetmem._units import size_text, time_text
 
 Route = Literal["copy", "zero_copy", "staged", "relayed"]
@@ -22,10 +23,9 @@ PLACEMENTS: dict[Route, Placement] = {
     "staged": "stream",
     "relayed": "stream",
 }
-DEPTH = 3
-LARGEST_SLOT = 16 << 20
-LARGEST_RING = 144 << 20
 _CUT: tuple[Route, ...] = ("staged", "relayed")
+_WIDE_HALO = 1024
+"""An array with a halo this wide, and a good part of its length, may be better placed whole."""
 _CLOSE = 2.0
 _MOST_RIVALS = 3
 _ATOMIC_PENALTY = 100
@@ -126,11 +126,10 @@ def _options(array: Array, problem: Problem) -> list[Route]:
     in_place: list[Route] = [] if array.not_in_place else ["zero_copy"]
     cut: list[Route] = []
     if array.row_bytes is not None:
-        fits = array.row_bytes * (problem.row_multiple + array.halo_rows) <= LARGEST_SLOT
-        cut = ["staged", "relayed"] if problem.stages_in_place and fits else ["relayed"]
+        cut = ["staged", "relayed"] if problem.stages_in_place else ["relayed"]
     if array.placement in ("copy", "zero_copy"):
         return ["copy"] if array.placement == "copy" else in_place
-    if array.placement == "stream" and cut:
+    if array.placement == "stream" and cut and array.halo_rows < max(_WIDE_HALO, problem.rows // 8):
         return cut
     return [*in_place, "copy", *cut] if problem.unified else ["copy", *in_place, *cut]
 
@@ -217,10 +216,9 @@ def estimate(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> C
         elif not array.overwrites:
             serial += _transfer(array.off_host, profile.download_rate, array.direct, profile)
         if route in ("zero_copy", "staged"):
-            bus = _bus(array, problem, profile)
-            reading, writing = reading + bus[0], writing + bus[1]
-        if problem.unified or route in ("copy", "relayed"):
-            compute += _traffic(array) / profile.device_rate
+            reads, writes = _bus(array, problem, profile)
+            reading, writing = reading + reads, writing + writes
+        compute += _traffic(array) / profile.device_rate
         if route == "zero_copy" and array.to_share and not (problem.unified and array.stays):
             serial += profile.share_latency + array.to_share / profile.share_rate
         if route not in _CUT:
@@ -241,7 +239,8 @@ def estimate(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> C
         shared = up * profile.in_place_read_rate + down * profile.in_place_write_rate
         return max(up, down, shared / profile.in_place_duplex_rate)
 
-    kernel = max(compute, both_ways(reading, writing))
+    bus = both_ways(reading, writing)
+    kernel = max(compute, bus) + 0.1 * min(compute, bus)  # the two never overlap wholly
     if not cut:
         fits = whole <= problem.room and not too_large
         return Choice(routes, problem.rows, serial + kernel if fits else inf, whole)
@@ -250,33 +249,50 @@ def estimate(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> C
     steady = max(packing + unpacking, kernel, both_ways(upload + reading, download + writing))
     if problem.unified:
         steady = stages
-    each = (profile.launch_latency + copies * profile.copy_latency) * 0.6
+    each = 0.6 * profile.launch_latency + 2 * copies * profile.copy_latency
     rows = ceil(problem.rows / max(1, round(sqrt(max(stages - steady, 0) / each))))
-    rows, ring = _fit(problem, cut, rows, problem.room - whole)
+    rows, ring, fits = _fit(problem, cut, rows, problem.room - whole)
     chunks = ceil(problem.rows / rows)
-    seconds = serial + steady + (stages - steady) / chunks + each * chunks
-    fits = whole + ring <= problem.room and not too_large
-    return Choice(routes, rows, seconds if fits else inf, whole + ring)
+    halos = sum((array.row_bytes or 0) * array.halo_rows for array, _ in cut) * (chunks - 1)
+    seconds = serial + steady + (stages - steady) / chunks + each * (chunks - 0.8)
+    seconds += halos / profile.upload_rate
+    return Choice(routes, rows, seconds if fits and not too_large else inf, whole + ring)
 
 
-def _fit(problem: Problem, cut: list[tuple[Array, Route]], rows: int, room: int) -> tuple[int, int]:
-    """The most rows, up to `rows`, whose chunks fit; and the device memory that they take."""
+def _fit(
+    problem: Problem, cut: list[tuple[Array, Route]], rows: int, room: int
+) -> tuple[int, int, bool]:
+    """Rows for a chunk, near `rows`; the device memory that they take; and whether they fit."""
     sizes = [(array.row_bytes or 1, array.halo_rows, route) for array, route in cut]
     relayed = [size for size in sizes if size[2] == "relayed"]
-    for some, budget in (
-        *(([size], min(LARGEST_SLOT, problem.max_allocation)) for size in sizes),
-        (sizes, LARGEST_RING // DEPTH),
-        (relayed, room * 7 // 8 // DEPTH - 256 * len(relayed)),  # the pool rounds sizes up
-    ):
-        if some:
-            halos = sum(row * halo for row, halo, _ in some)
-            rows = min(rows, (budget - halos) // sum(row for row, _, _ in some))
+    staged = [size for size in sizes if size[2] == "staged"]
+    halo = max(halo for _, halo, _ in sizes)
+
+    def within(budget: int, some: list[tuple[int, int, Route]]) -> int:
+        halos = sum(row * halo for row, halo, _ in some)
+        return (budget - halos) // sum(row for row, _, _ in some) if some else problem.rows
+
+    rows = min(
+        rows, within(LARGEST_RING // DEPTH, sizes), *(within(LARGEST_SLOT, [s]) for s in sizes)
+    )
+    rows = max(rows, halo)  # with fewer, most of what moves would be halo
+    most = min(
+        within(room * 7 // 8 // DEPTH - 256 * len(relayed), relayed),  # the pool rounds sizes up
+        within(LARGEST_RING // DEPTH, staged),
+        *(within(problem.max_allocation, [size]) for size in relayed),
+    )
     step = problem.row_multiple
+    rows = max(min(rows, most) // step, 1) * step
     if rows < problem.rows:
-        step *= 1024 if rows >= step * 16384 else 1
-        rows = max(step, ceil(problem.rows / ceil(problem.rows / max(rows, 1)) / step) * step)
+        step *= 1024 if rows >= step * 16384 else 1  # keeps every chunk's start aligned
+        even = ceil(problem.rows / ceil(problem.rows / rows) / step) * step
+        rows = even if even <= most else rows // step * step
+    rows = min(rows, problem.rows)
     slots = min(DEPTH, ceil(problem.rows / rows))
-    return rows, slots * sum(row * (rows + halo) for row, halo, _ in relayed)
+    ring = slots * sum(row * (rows + halo) for row, halo, _ in relayed)
+    on_host = slots * sum(row * (rows + halo) for row, halo, _ in staged)
+    fits = ring <= room and on_host <= LARGEST_RING and rows * 16 >= min(halo, problem.rows)
+    return rows, ring, fits
 
 
 def explain(problem: Problem, profile: Profile, choice: Choice) -> list[str]:

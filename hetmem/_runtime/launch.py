@@ -17,6 +17,7 @@ from hetmem._memory.validity import HOST
 from hetmem._options import Placement
 from hetmem._placement import model
 from hetmem._placement.model import Array, Problem, Route
+from hetmem._ring import LARGEST_RING
 from hetmem._runtime import calibration, checking, residency
 from hetmem._runtime.engine import Engine
 from hetmem._runtime.job import Job
@@ -319,7 +320,7 @@ class Launch:
             replace(a, rent=a.rent and _paid(a, engine)) if a.rent else a for a in problem.arrays
         )
         need = sum(array.device_bytes for array in arrays)
-        room = problem.room if problem.room < 2 * need + model.LARGEST_RING else 1 << 62
+        room = problem.room if problem.room < 2 * need + LARGEST_RING else 1 << 62
         problem = replace(problem, arrays=arrays, room=room)
         shelf = engine.plans(self.recipe, problem, engine.profile, replicated, *layouts.values())
         if not shelf:

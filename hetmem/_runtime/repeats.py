@@ -32,7 +32,7 @@ from hetmem._runtime.operands import alignment_of
 from hetmem._runtime.storage import is_owned
 from hetmem._transfer.host import address
 from hetmem._transfer.mover import End
-from hetmem.backend import MemoryKind
+from hetmem.backend import Memory, MemoryKind
 
 Repeat = Callable[[Sequence[Any]], Event | None]
 
@@ -219,7 +219,7 @@ class _Plain(NamedTuple):
     position: int
     low: int
     high: int
-    writes: bool
+    strides: tuple[int, ...]
     pooled: MemoryKind | None
     """The kind of this device's memory that it lies in."""
     residue: int | None
@@ -238,6 +238,12 @@ class Rerun:
         self._limits = (engine.pool.limit, engine.reserved)
         types = enumerate(launch.recipe.types)
         self._aliases = [(p, kind.position) for p, kind in types if isinstance(kind, Alias)]
+        writes = {p: argument.usage.writes for p, argument in launch.arguments.items()}
+        self._writes = [
+            *writes.items(),
+            *((alias, writes[first]) for alias, first in self._aliases),
+        ]
+        self._vetted: tuple[int, dict[int, int], dict[int, End]] = (-1, {}, {})
         self._arrays = []
         self._alignment = alignment = max(
             16, engine.info.alignment if launch.recipe.needs_c_order else 1
@@ -251,7 +257,7 @@ class Rerun:
                     position,
                     region[0][0] - at,
                     region[-1][1] - at,
-                    argument.usage.writes,
+                    argument.operand.layout.strides,
                     known.kind if known and known.pool is engine.pool else None,
                     at % alignment if exact else None,
                 )
@@ -260,7 +266,7 @@ class Rerun:
         self._pairs = [
             (a.position, b.position, a.low - b.high, a.high - b.low)
             for a, b in combinations(self._arrays, 2)
-            if a.writes or b.writes
+            if writes[a.position] or writes[b.position]
         ]
         self._in_place = [
             [array for array in self._arrays if plan.routes(n)[array.position] == "zero_copy"]
@@ -284,29 +290,18 @@ class Rerun:
             if changed is None:
                 return None
             call = self._call = changed
-        addresses, memories = {}, {}
-        for position, low, high, writes, pooled, residue in self._arrays:
+        addresses = {}
+        for position, writes in self._writes:
             array = args[position]
-            addresses[position] = at = address(array)
-            known = recognise(at + low, at + high)
-            if known is not None and known.pool is pool:
-                if known.kind != pooled:
-                    return None
-                memories[position] = known.memory
-            elif pooled:
+            if writes and not array.flags.writeable:
                 return None
-            if (
-                (writes and not array.flags.writeable)
-                or (residue is not None and at % self._alignment != residue)
-                or is_owned(at + low, at + high)
-            ):
+            addresses[position] = address(array)
+        epoch, vetted, pooled = self._vetted
+        if epoch != process.epoch or addresses != vetted:
+            epoch, found = process.epoch, self._vet(addresses)
+            if found is None:
                 return None
-        for first, second, nearest, farthest in self._pairs:
-            if nearest < addresses[second] - addresses[first] < farthest:
-                return None
-        for alias, position in self._aliases:
-            if address(args[alias]) != addresses[position] or not args[alias].flags.writeable:
-                return None
+            self._vetted = epoch, vetted, pooled = epoch, addresses.copy(), found
 
         number, timed = tuner.pick, tuner.learning or self._watches
         if timed:
@@ -317,18 +312,11 @@ class Rerun:
         shared = False
         try:
             placed = {}
-            for position, low, high, _, pooled, _ in self._in_place[number]:
-                array, at = args[position], addresses[position]
-                if pooled is None or pooled == "pinned":
-                    batch.keep.append(
-                        block := pool.share(at + low, at + high, array.flags.writeable, array)
-                    )
-                    memories[position], shared = block.memory, True
-                    del block
-                start = memories[position].address or 0
-                placed[position] = End(
-                    memories[position], at - start, array.strides, alignment_of(start)
-                )
+            for plain in self._in_place[number]:
+                end = pooled.get(plain.position)
+                if end is None:
+                    end, shared = self._share(batch, plain, args[plain.position]), True
+                placed[plain.position] = end
             pipeline.carry(batch, lanes, call, addresses, placed, _NO_MASKS)
         except BaseException as error:
             abandoned.extend(ticket for ticket in batch.tickets if not ticket.retired)
@@ -343,3 +331,37 @@ class Rerun:
         if timed:
             tuner.record(number, perf_counter() - began, plan.warmth() != warmth)
         return FINISHED
+
+    def _vet(self, addresses: dict[int, int]) -> dict[int, End] | None:
+        """The arrays that kernels can use where they lie; None if the plan does not hold."""
+        pooled, engine = {}, self._engine
+        for position, low, high, strides, kind, residue in self._arrays:
+            at = addresses[position]
+            known = recognise(at + low, at + high)
+            if (
+                kind != (known.kind if known and known.pool is engine.pool else None)
+                or (residue is not None and at % self._alignment != residue)
+                or is_owned(at + low, at + high)
+            ):
+                return None
+            if known and engine.uses_in_place(known):
+                pooled[position] = _end_in(known.memory, at, strides)
+        for first, second, nearest, farthest in self._pairs:
+            if nearest < addresses[second] - addresses[first] < farthest:
+                return None
+        if any(addresses[alias] != addresses[first] for alias, first in self._aliases):
+            return None
+        return pooled
+
+    def _share(self, batch: Batch, plain: _Plain, array: Any) -> End:
+        at = address(array)
+        block = self._engine.pool.share(
+            at + plain.low, at + plain.high, array.flags.writeable, array
+        )
+        batch.keep.append(block)
+        return _end_in(block.memory, at, plain.strides)
+
+
+def _end_in(memory: Memory, at: int, strides: tuple[int, ...]) -> End:
+    start = memory.address or 0
+    return End(memory, at - start, strides, alignment_of(start))

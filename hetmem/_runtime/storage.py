@@ -15,7 +15,7 @@ from weakref import WeakSet
 import numpy as np
 
 from hetmem._errors import AccessError, OutOfMemoryError
-from hetmem._memory import ordering, regions, validity
+from hetmem._memory import ordering, process, regions, validity
 from hetmem._memory.layout import Anchor, Box, Layout, footprint, region_of
 from hetmem._memory.pool import Block
 from hetmem._memory.process import LOCK
@@ -113,6 +113,7 @@ class Storage:
             self.replicas[home, self.box] = Replica(self, home, self.box)
         with LOCK:
             live[self] = None
+            process.epoch += 1
             regions.paint(_owners, regions.hull(self.region), lambda n: (n or 0) + 1)
             if home is not None:
                 home.reserved += reserved
@@ -141,6 +142,8 @@ class Storage:
             unowned = regions.select(_owners, span, lambda n: None if n else True)
             ordering.forget(unowned)
             validity.write(unowned, validity.HOST)
+            if regions.touches(_owners, self.box.start, self.box.stop):
+                hand_back(self.region)
             if self.home is not None:
                 self.home.reserved -= self._reserved
             shared_with = list(self.shares)
@@ -149,6 +152,19 @@ class Storage:
         del owner  # outside the lock, since dropping a user's object can run any code
         for engine in shared_with:
             engine.pool.collect()
+
+
+def hand_back(region: Region) -> None:
+    """Bytes that no storage has are the user's again: forget that they were discarded or spoilt.
+
+    Call under `LOCK`.
+    """
+    validity.write(validity.empty(region), validity.HOST)
+    spoilt = list(ordering.spoilt(region))
+    for storage in live if spoilt else ():
+        if regions.touches(spoilt, storage.box.start, storage.box.stop):
+            regions.paint(spoilt, storage.region, lambda _: None)
+    ordering.forget(spoilt)
 
 
 def is_owned(start: int, stop: int) -> bool:

@@ -17,12 +17,11 @@ from hetmem._kernel.recipe import Cookbook
 from hetmem._memory.lanes import Batch, Ticket
 from hetmem._memory.layout import Shape
 from hetmem._memory.pool import Pool, recognise
+from hetmem._ring import DEPTH, LARGEST_SLOT
 from hetmem._transfer import host
 from hetmem._transfer.host import Copier, Pattern, Steps, simplify
 from hetmem.backend import DeviceInfo, Location, Memory, MemoryKind, Span
 
-DEPTH = 3
-LARGEST_CHUNK = 16 << 20
 _WIDE_RUN = 128
 _FEW_RECTANGLES = 64
 
@@ -88,7 +87,7 @@ class Mover:
     def _by_staging(self, batch: Batch, source: End, target: End, pattern: Pattern) -> None:
         to_host, total = target.memory is None, pattern.nbytes
         # Fewer chunks cost less to queue, and smaller ones leave less that overlaps with nothing.
-        chunk = min(total, LARGEST_CHUNK, max(1 << 19, isqrt(total << 18)))
+        chunk = min(total, LARGEST_SLOT, max(1 << 19, isqrt(total << 18)))
         parts = list(_split(pattern, chunk))
         ring = self._ring(batch, chunk * min(DEPTH, len(parts)))
         spare = None

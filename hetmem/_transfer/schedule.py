@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from hetmem._kernel.contract import ArrayLayout, Usage
 from hetmem._memory.layout import Layout, Shape, dense_strides
+from hetmem._ring import DEPTH, LARGEST_RING
 from hetmem._transfer.host import Steps, simplify
-from hetmem._transfer.mover import DEPTH, LARGEST_CHUNK
 
 RING = -1
 """Stands for the ring where an argument's position, or a device block's number, would be."""
@@ -130,7 +130,8 @@ class Schedule:
         for position, array in passing.items():
             shape, strides = _slot(array, chunk_rows, c_order)
             nbytes = prod(shape) * array.layout.dtype.itemsize
-            fits = nbytes <= (2 * LARGEST_CHUNK if array.cut else _SMALL)
+            fits = self.ring_bytes + self.depth * nbytes <= LARGEST_RING
+            fits &= array.cut or nbytes <= _SMALL
             in_ring = not array.to_device or (has_ring and fits and not array.direct)
             slots = []
             for _ in range(self.depth if array.cut else 1):
