@@ -44,9 +44,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 
 def main(argv: list[str] | None = None) -> int:
-    from hetmem._runtime.calibration import ensure_profile
-
     import hetmem as hm
+    from hetmem._runtime.calibration import ensure_profile
 
     from .sheet import Sheet
 

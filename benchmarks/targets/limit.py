@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from hetmem._runtime.calibration import ensure_profile
-
 import hetmem as hm
 from hetmem._bench.arrays import seeded
 from hetmem._bench.case import Arena, Case
 from hetmem._bench.cells import rival
 from hetmem._bench.timing import race
 from hetmem._bench.workloads import WORKLOADS
+from hetmem._runtime.calibration import ensure_profile
 from hetmem._units import size_text
 
 from .sheet import MiB, Sheet, print_row, ratio, shown

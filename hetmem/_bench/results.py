@@ -9,6 +9,8 @@ from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from hetmem._bench.timing import Status
 
 if TYPE_CHECKING:
@@ -49,6 +51,16 @@ def ranking(cell: Iterable[Result]) -> list[tuple[float, Result]]:
     """The forced placements that gave right results, with their times, fastest first."""
     timed = [(r.seconds, r) for r in cell if r.placement != "auto" and r.seconds is not None]
     return sorted(timed, key=lambda entry: entry[0])
+
+
+def tied(ranked: Sequence[tuple[float, Result]]) -> bool:
+    """Whether the first two are within 5%, or the middle halves of their samples overlap."""
+    if len(ranked) < 2:
+        return False
+    (fast, first), (slow, second) = ranked[:2]
+    return bool(
+        slow < 1.05 * fast or np.quantile(first.samples, 0.75) >= np.quantile(second.samples, 0.25)
+    )
 
 
 def document(

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import hetmem as hm
-from hetmem._bench.results import Result, ranking
+from hetmem._bench.results import Result, ranking, tied
 from hetmem._cli._output import UsageError, printable
-from hetmem._cli._verdicts import TIE
 from hetmem._units import size_text
 
 _FORMATS = (".png", ".svg", ".pdf")
@@ -74,7 +73,7 @@ def _draw_cell(axes: Any, x: int, y: int, cell: Sequence[Result]) -> None:
         return
     best, winner = ranked[0]
     lead = ranked[1][0] / best if len(ranked) > 1 else None
-    alpha = 0.35 if lead and lead < TIE else 0.85
+    alpha = 0.35 if tied(ranked) else 0.85
     axes.bar(x, 1, 1, y - 0.5, color=_COLOURS[winner.placement], alpha=alpha, edgecolor="white")
     axes.text(x, y + 0.14, f"{lead:.1f}x" if lead else "only", ha="center", va="center", size=9)
     for result in cell:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import sys
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console
-from rich.padding import Padding
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
@@ -36,10 +36,11 @@ def printable(text: object) -> str:
     return shown.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def indented(text: str, depth: int = 2, style: str = "") -> Padding:
+def indented(text: str, depth: int = 2, style: str = "") -> Text:
     """A paragraph whose every line is indented."""
-    lines = "\n".join(map(printable, text.split("\n")))
-    return Padding(Text(lines, style), (0, 0, 0, depth), expand=False)
+    margin = " " * depth
+    wrapper = textwrap.TextWrapper(console().width, margin, margin, break_on_hyphens=False)
+    return Text("\n".join(wrapper.fill(printable(line)) for line in text.split("\n")), style)
 
 
 def table() -> Table:

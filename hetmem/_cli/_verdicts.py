@@ -8,12 +8,9 @@ from rich.text import Text
 
 import hetmem as hm
 from hetmem._bench.case import PLACEMENTS
-from hetmem._bench.results import Result, ranking
+from hetmem._bench.results import Result, ranking, tied
 from hetmem._cli._output import console, indented, printable, table
 from hetmem._units import size_text, time_text
-
-TIE = 1.05
-"""Placements closer than this ratio are within the noise of one run."""
 
 
 def show_accelerator(acc: hm.Accelerator, cells: Sequence[Sequence[Result]]) -> None:
@@ -29,7 +26,7 @@ def show_accelerator(acc: hm.Accelerator, cells: Sequence[Sequence[Result]]) -> 
         times = [_time(result, bool(ranked) and result is ranked[0][1]) for result in cell]
         rows.add_row(cell[0].workload, size_text(cell[0].nbytes), *times, _winner(ranked))
     out.print(rows)
-    skips: dict[tuple[str, str], list[str]] = {}
+    skips: dict[str, list[Result]] = {}
     for cell in cells:
         if why := _why(cell):
             out.print(indented(f"{cell[0].workload}: {why}"))
@@ -37,8 +34,10 @@ def show_accelerator(acc: hm.Accelerator, cells: Sequence[Sequence[Result]]) -> 
             out.print(indented(line, 4, "dim"))
         for result in cell:
             if result.status == "skipped":
-                skips.setdefault((result.placement, result.reason), []).append(result.workload)
-    for (placement, reason), names in skips.items():
+                skips.setdefault(result.reason, []).append(result)
+    for reason, skipped in skips.items():
+        placement = ", ".join(dict.fromkeys(result.placement for result in skipped))
+        names = dict.fromkeys(result.workload for result in skipped)
         scope = "" if len(names) == len(cells) else f" for {', '.join(names)}"
         out.print(indented(f"{placement} skipped{scope}: {reason}", style="dim"))
     out.print()
@@ -72,7 +71,7 @@ def _winner(ranked: Sequence[tuple[float, Result]]) -> str:
     if len(ranked) < 2:
         return ranked[0][1].placement if ranked else "-"
     margin = ranked[1][0] / ranked[0][0]
-    return f"{ranked[0][1].placement} {'(tie)' if margin < TIE else f'{margin:.1f}x'}"
+    return f"{ranked[0][1].placement} {'(tie)' if tied(ranked) else f'{margin:.1f}x'}"
 
 
 def _moved(result: Result) -> int:
@@ -84,10 +83,10 @@ def _why(cell: Sequence[Result]) -> str | None:
     ranked = ranking(cell)
     if len(ranked) < 2:
         return f"only {ranked[0][1].placement} gave a time." if ranked else None
-    (fast, first), (slow, second) = ranked[:2]
-    moves = [f"copies {size_text(_moved(r)) if _moved(r) else 'nothing'}" for r in (first, second)]
-    if slow / fast < TIE:
-        return f"{first.placement} and {second.placement} are level."
+    (_, first), (_, second) = ranked[:2]
+    moves = [f"moves {size_text(_moved(r)) if _moved(r) else 'nothing'}" for r in (first, second)]
+    if tied(ranked):
+        return f"{first.placement} and {second.placement} are level, within the noise."
     if _moved(first) < 0.9 * _moved(second):
         return f"{first.placement} {moves[0]}, where {second.placement} {moves[1]}."
     if second.placement == "zero_copy":
@@ -100,12 +99,10 @@ def _why(cell: Sequence[Result]) -> str | None:
 
 
 def _choices(cell: Sequence[Result]) -> Iterator[str]:
-    """What auto chose for each argument, with its own reasons."""
-    chosen: dict[tuple[str, str], list[str]] = {}
-    explained = set()
+    """What auto chose, with its reason for the first array that it placed each way."""
+    chosen: dict[str, dict[str, str]] = {}
     for decision in (d for result in cell if result.placement == "auto" for d in result.decisions):
-        if (decision.argument, decision.placement) not in explained:
-            explained.add((decision.argument, decision.placement))
-            chosen.setdefault((decision.placement, decision.reason), []).append(decision.argument)
-    for (placement, reason), arguments in chosen.items():
-        yield f"auto chose {placement} for {', '.join(arguments)}: {reason}"
+        chosen.setdefault(decision.placement, {}).setdefault(decision.argument, decision.reason)
+    for placement, reasons in chosen.items():
+        first, reason = next(iter(reasons.items()))
+        yield f"auto chose {placement} for {', '.join(reasons)} ({first}: {reason})"

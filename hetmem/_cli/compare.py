@@ -70,10 +70,10 @@ def run(args: argparse.Namespace) -> int:
     workloads = [WORKLOADS[name] for name in dict.fromkeys(WORKLOADS if "all" in names else names)]
     selected = _options.accelerators(args.accelerator)
     results: list[Result] = []
-    for acc in selected:
+    for position, acc in enumerate(selected):
         arena, largest = Arena(acc), []
-        with progress(len(workloads)) as show:
-            for done, workload in enumerate(workloads):
+        with progress(len(selected) * len(workloads)) as show:
+            for done, workload in enumerate(workloads, position * len(workloads)):
                 show(done, f"{acc.id}: {workload.name}")
                 _calibrate(acc)
                 if args.plot:

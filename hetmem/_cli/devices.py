@@ -52,7 +52,8 @@ def run(args: argparse.Namespace) -> int:
         )
         *sizes, group_size = facts["limits"].values()
         limits.add_row(name, *map(size_text, sizes), str(group_size))
-    console().print(names, "", memory, "", limits, "", "Is one missing? Run `hetmem doctor`.")
+    for part in (names, "", memory, "", limits, "", "Is one missing? Run `hetmem doctor`."):
+        console().print(part)
     return 0
 
 
