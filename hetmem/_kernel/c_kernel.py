@@ -13,6 +13,7 @@ from hetmem._kernel.c_memory import Memory, Storage, spaced
 from hetmem._kernel.c_numbers import INT32, UINT32, Numbers, Text, fits_int32
 from hetmem._kernel.c_values import Packer, Values
 from hetmem._kernel.contract import Shape
+from hetmem._kernel.dependence import foreseeable_guard
 from hetmem._kernel.grid import Grid
 from hetmem._kernel.integers import LIMITS
 from hetmem._kernel.survey import Given, Survey
@@ -23,6 +24,8 @@ FAULT_FORMAT = "<I4xqq3q"
 
 _LARGEST_COPIED = 200
 """In nodes. A larger kernel spends its time on arithmetic, and a second copy slows its build."""
+
+_UNROLLED_TRIPS = range(6, 33)
 
 _CHECK = """if (at >= -length && at < length) return at < 0 ? at + length : at;
     item[3] = 1;
@@ -351,8 +354,7 @@ class Writer:
                     with self._braces("else"):
                         self._body(node.otherwise)
             case ir.For():
-                with self._braces(self._for(node)):
-                    self._body(node.body)
+                self._loop(node)
             case ir.While():
                 test = self._test(node.condition)
                 # A search that runs off an array would read zeros for ever. But a work-item
@@ -391,6 +393,30 @@ class Writer:
         with self._braces(""):
             self._say(f"const {self._numbers.type(value.dtype)} {value.code} = {computed.code};")
             self._say(f"if ({test}) {line}")
+
+    def _loop(self, node: ir.For) -> None:
+        header, guard = self._for(node), foreseeable_guard(node)
+        if guard is None or self._grid.cpu or self._checked or not self._unrolls(node):
+            with self._braces(header):
+                self._body(node.body)
+            return
+        # A GPU keeps only a few guarded loads in flight, so items clear of the edge go unguarded.
+        opening = node.body[:-1]
+        with self._braces(""):
+            self._say("int hm_always = 1;")
+            with self._braces(header):
+                self._body(opening)
+                self._say(f"hm_always &= {self._expression(guard.condition).code};")
+            with self._braces(f"if (hm_always) {header}"):
+                self._body(opening + guard.then)
+            with self._braces(f"else {header}"):
+                self._body(node.body)
+
+    def _unrolls(self, node: ir.For) -> bool:
+        fixed = [least for least, most in self._bounds.get(id(node), ()) if least == most]
+        if len(fixed) < 3 or not fixed[2]:
+            return False
+        return (fixed[1] - fixed[0]) // fixed[2] in _UNROLLED_TRIPS
 
     def _for(self, node: ir.For) -> str:
         counter, dtype = node.counter.name, self._variables[node.counter]

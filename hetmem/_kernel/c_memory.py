@@ -153,16 +153,13 @@ class Memory:
         space = spaced(self._numbers.dialect.local_space) if local else ""
         index = INT32 if self._narrow else ir.INT64
         self._places[array] = _Place(space, array.dtype in ir.DTYPES, gcd(size, 8), index, shape)
-        nbytes = max(prod(shape) * size, 1)
         if local:
+            nbytes = max(prod(shape) * size, 1)
             self._point(array, "", f"({space}hm_uint8 *)hm_local + {self.local_bytes}")
             self.local_bytes += nbytes + -nbytes % _LOCAL_ALIGNMENT
-        elif self._places[array].typed:
+        else:
             bounds = f"[{(*shape, 1)[0] or 1}]{self._rows(array)}"
             self.declarations.append(f"{self._pointee(array)} {array.name}{bounds};")
-        else:
-            self.declarations.append(f"hm_uint64 hm_{array.name}[{-(-nbytes // 8)}];")
-            self._point(array, "", f"hm_{array.name}")
 
     def _declare_local_block(self) -> None:
         dialect = self._numbers.dialect

@@ -54,6 +54,31 @@ def _jumps(body: ir.Body) -> Iterator[type[ir.Statement]]:
                 yield from (kind for kind in _jumps(node.body) if kind is not ir.Leave)
 
 
+def foreseeable_guard(loop: ir.For) -> ir.If | None:
+    """The `if` round a loop's loads, if its test can be made for every iteration beforehand."""
+    *opening, guard = loop.body or (None,)
+    if not isinstance(guard, ir.If) or guard.otherwise:
+        return None
+    if not all(isinstance(node, ir.Assign | ir.Store) for node in guard.then):
+        return None
+    loads = (node for node in ir.walk(*guard.then) if isinstance(node, ir.Load))
+    if not any(load.element.array.space == "global" for load in loads):
+        return None
+    unsettled = {node.target for node in ir.walk(loop) if isinstance(node, ir.Assign)}
+
+    def is_settled(value: ir.Expression) -> bool:
+        return not any(
+            isinstance(node, ir.Load) or (isinstance(node, ir.Variable) and node in unsettled)
+            for node in ir.walk(value)
+        )
+
+    for node in opening:
+        if not (isinstance(node, ir.Assign) and is_settled(node.value)):
+            return None
+        unsettled.discard(node.target)
+    return guard if is_settled(guard.condition) else None
+
+
 def _steers(node: ir.Node) -> bool:
     """Whether it matters to the analysis if this node runs."""
     if isinstance(node, ir.Assign):

@@ -12,7 +12,7 @@ import hetmem as hm
 from hetmem._kernel.contract import FAULT_BYTES, ArrayLayout
 from hetmem.backend import Dialect
 from tests.kernel.launches import Launch, Shaped, gpu
-from tests.kernel.random_programs import EFFORT, define
+from tests.kernel.random_programs import EFFORT, define, run_in_python
 from tests.kernel.test_arithmetic_fuzz import INTEGERS, edges, expected, forms, random_launch, same
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
@@ -127,6 +127,33 @@ def test_indices_at_the_top_of_each_class_of_sizes_do_not_overflow(run, bits):
     i = np.arange(n - rows, n)
     want = [i, i * n + i, (i + n) * 2 // 3, (i << 4) - 8 * n, -i * 1024 % (n + 1)]
     np.testing.assert_array_equal(block.T, want)
+
+
+@pytest.mark.parametrize(
+    ("opening", "step", "foreseen"),
+    [
+        ("j = r + k - 3", "m += x[j]", True),
+        ("j = r + k - 3", "m += x[j]; j = -1", True),
+        ("j += 1", "m += x[j]", False),
+        ("j = m + k", "m += x[j]", False),
+        ("j = y[r] + k", "y[r] += x[j]", False),
+    ],
+)
+def test_a_loops_guard_is_tested_ahead_only_if_nothing_changes_it(run, opening, step, foreseen):
+    source = f"""def generated(r, x, y):
+    j, m = r - 3, 0
+    for k in range(8):
+        {opening}
+        if 0 <= j < len(x):
+            {step}
+    y[r] += 100 * m + j
+"""
+    x, y, want = np.arange(1, 13), np.zeros(12, np.int64), np.zeros(12, np.int64)
+    launch = Launch(define(source), (12,), x, y)
+    run(launch)
+    run_in_python(source, (12,), None, (x, want))
+    np.testing.assert_array_equal(y, want)
+    assert ("hm_always" in launch.code(gpu(PLAIN_C)).source.text) == foreseen
 
 
 @hm.kernel
