@@ -108,6 +108,13 @@ def _select(
     segments: Region, region: Region, change: Change, budget: list[int] | None
 ) -> list[Segment]:
     out: list[Segment] = []
+    if len(region) == 1 and region[0][2] is True:  # most often, a whole array in one state
+        low, high, _ = region[0]
+        at = bisect_right(segments, low, key=_stop)
+        start, stop, value = segments[at] if at < len(segments) else (high, high, None)
+        if start >= high or (start <= low and high <= stop and type(value) is not Repeat):
+            changed = change(None if start >= high else value)
+            return out if changed is None else [(low, high, changed)]
     for low, high, value, mask in _pieces(segments, region):
         for segment in _combine(value, mask, low, high, change, False, budget):
             _append(out, segment)

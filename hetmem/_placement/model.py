@@ -26,7 +26,7 @@ PLACEMENTS: dict[Route, Placement] = {
 _CUT: tuple[Route, ...] = ("staged", "relayed")
 _WIDE_HALO = 1024
 """An array with a halo this wide, and a good part of its length, may be better placed whole."""
-_CLOSE = 2.0
+_CLOSE, _CLOSE_IF_UNKNOWN = 2.0, 100.0
 _MOST_RIVALS = 3
 _ATOMIC_PENALTY = 100
 
@@ -118,7 +118,7 @@ def choose(problem: Problem, profile: Profile) -> list[Choice]:
     if problem.unified and all(route == "zero_copy" for route in best.routes):
         return [best]
     known = all(array.touches is not None for array in problem.arrays)
-    limit = best.seconds * _CLOSE if known else inf
+    limit = best.seconds * (_CLOSE if known else _CLOSE_IF_UNKNOWN)
     return [best, *[choice for choice in found[1:] if choice.seconds < limit][:_MOST_RIVALS]]
 
 

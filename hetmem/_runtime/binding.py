@@ -21,7 +21,8 @@ from hetmem._options import Mode, Placement, as_shape, check_option
 from hetmem._runtime.accessor import Accessor
 from hetmem._runtime.arguments import Constant, Local
 from hetmem._runtime.engine import Engine
-from hetmem._runtime.launch import Argument, Launch
+from hetmem._runtime.facts import Argument
+from hetmem._runtime.launch import Launch
 from hetmem._runtime.operands import Operand, from_outside
 from hetmem._runtime.views import View
 from hetmem._units import size_text

@@ -30,6 +30,7 @@ class Prepared(NamedTuple):
 
     memories: list[Memory]
     placed: Placed
+    fixed: dict[int, ArrayLayout]
     call: Call
     launcher: Launcher
     bound: list[Any]
@@ -188,7 +189,9 @@ class Pipeline:
         self, batch: Batch, call: Call, memories: list[Memory], placed: Placed, written: Masks
     ) -> Prepared:
         fixed = {p: ArrayLayout(e.offset, e.strides, None, e.alignment) for p, e in placed.items()}
-        launcher, faults, bound = None, None, []
+        known = self.prepared
+        launcher = known.launcher if known is not None and known.fixed == fixed else None
+        faults, bound = None, []
         for chunk in self.schedule.chunks:
             layouts = dict(sorted({**fixed, **chunk.layouts}.items()))
             if launcher is None:
@@ -200,7 +203,7 @@ class Pipeline:
             blocks += [faults] if faults else []
             bound.append(launcher.bind(call, chunk.first, chunk.rows, layouts, blocks))
         assert launcher is not None
-        prepared = Prepared(memories, placed, call, launcher, bound, faults)
+        prepared = Prepared(memories, placed, fixed, call, launcher, bound, faults)
         # An interpreter's blocks are ndarrays, which a kept launch would keep from being freed.
         self.prepared = None if self._careful else prepared
         return prepared

@@ -68,11 +68,12 @@ class Replica:
 class History:
     """What placement remembers of a buffer."""
 
-    __slots__ = ("host_read", "host_wrote", "launched", "rent")
+    __slots__ = ("host_read", "host_wrote", "launched", "rent", "streak")
 
     def __init__(self) -> None:
         self.launched = self.host_read = self.host_wrote = False
         """The last two are since the last launch, and of a good part of the buffer."""
+        self.streak = 0
         self.rent: dict[Engine, float] = {}
 
 

@@ -1,0 +1,221 @@
+"""Automatic placement through the runtime: history, learning, eviction and profiles."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hetmem as hm
+from hetmem._placement import profile as profiles
+from hetmem._runtime import calibration
+from tests.runtime import doubles
+
+N = 1 << 20
+SAMPLE = Path(__file__).with_name("profile-v1.json")
+
+
+@hm.kernel
+def affine(i, x, y):
+    y[i] = 2 * x[i] + 1
+
+
+@hm.kernel
+def gather(i, x, where, y):
+    y[i] = x[where[i]]
+
+
+@hm.kernel
+def halvings(i, x, y):
+    k = i
+    while x[k] > 1:
+        k //= 2
+    y[i] = k
+
+
+@hm.kernel
+def blur(i, x, y):
+    r, c = i
+    y[r, c] = x[r - 1, c] + x[r, c] + x[min(r + 1, len(x) - 1), c]
+
+
+@hm.kernel
+def tally(i, x, counts):
+    hm.atomic_add(counts, x[i] % len(counts), 1)
+
+
+@pytest.fixture
+def gpu():
+    """A reference device that passes for a discrete GPU, with a fixed profile."""
+    return doubles.wrap(doubles.named("discrete-host"))[0]
+
+
+def pinned(acc, values):
+    array = hm.empty_like(values, on=acc)
+    array[...] = values
+    return array
+
+
+def placed(trace, name):
+    return [d.placement for d in trace.decisions if d.argument == name]
+
+
+def test_a_buffer_read_in_place_moves_once_that_has_cost_as_much_as_the_move(gpu):
+    values, where = np.arange(N, dtype="f4"), np.arange(0, N, 64)
+    with hm.Buffer(pinned(gpu, values)) as x, hm.Buffer(where) as w, hm.trace() as t:
+        y = hm.Buffer(shape=where.shape, dtype="f4")
+        for _ in range(12):
+            gpu.queue.parallel_for(where.shape, gather, x, w, y)
+        assert np.array_equal(y, values[where])
+    choices = placed(t, "x")
+    moved_at = choices.index("copy")
+    assert 3 < moved_at < 10
+    assert choices == ["zero_copy"] * moved_at + ["copy"] * (12 - moved_at)
+    assert t.bytes_to_device == values.nbytes + where.nbytes
+    assert "has cost" in [d.reason for d in t.decisions if d.argument == "x"][moved_at]
+
+
+def test_a_buffer_that_the_host_rewrites_stays_on_the_host(gpu):
+    where = np.arange(0, N, 64)
+    with hm.Buffer(hm.empty(N, "f4", on=gpu)) as x, hm.Buffer(where) as w, hm.trace() as t:
+        y = hm.Buffer(shape=where.shape, dtype="f4")
+        for turn in range(20):
+            x[...] = turn
+            gpu.queue.parallel_for(where.shape, gather, x, w, y)
+        assert y[5] == 19
+    assert placed(t, "x") == ["zero_copy"] * 20
+
+
+def test_one_host_write_does_not_cost_a_second_upload():
+    acc, y = hm.accelerator("cpu:1"), hm.Buffer(shape=N, dtype="f4")
+    with hm.Buffer(np.zeros(N, "f4")) as x:
+        acc.queue.parallel_for(N, affine, x, y)
+        x[...] = 1
+        with hm.trace() as t:
+            for _ in range(5):
+                acc.queue.parallel_for(N, affine, x, y)
+            acc.queue.wait()
+    assert t.bytes_to_device == x.nbytes
+
+
+def test_a_data_dependent_kernel_is_timed_on_real_launches_and_runs_once_each(gpu):
+    x, y = pinned(gpu, np.arange(4096, dtype="f4")), hm.empty(4096, "i4", on=gpu)
+    device = gpu._engine.device
+    with hm.trace() as t:
+        for _ in range(24):
+            gpu.queue.parallel_for(4096, halvings, x, y)
+    assert device.calls["launch"] == 24
+    assert y[:4].tolist() == [0, 1, 1, 1]
+    assert {"copy", "zero_copy"} <= set(placed(t, "x"))
+    assert "the data decides" in t.decisions[-2].reason
+    assert "timed: " in t.decisions[-2].reason
+
+
+def test_each_reason_has_its_estimates(gpu):
+    x = np.ones(N, "f4")
+    with hm.trace() as t:
+        gpu.queue.parallel_for(N, affine, x, np.empty_like(x))
+    for decision in t.decisions:
+        assert decision.reason.split("estimates: ")[1].startswith(decision.placement)
+        assert all(name in decision.reason for name in ("copy", "zero_copy", "stream"))
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, hm.Buffer])
+def test_data_four_times_the_limit_runs_within_it(acc, wrap):
+    acc = doubles.wrap(acc)[0] if acc.type != "discrete_gpu" else acc
+    x = np.random.default_rng(0).integers(1 << 20, size=(1024, 512), dtype="i4")
+    y, counts = np.empty_like(x), np.zeros(16, "i4")
+    acc.memory_limit = x.nbytes // 4
+    try:
+        for placement in ("auto", "stream"):
+            counts[:] = 0
+            out = wrap(y)
+            acc.queue.parallel_for(x.shape, blur, wrap(x), out, placement=placement)
+            acc.queue.parallel_for(x.size, tally, wrap(x.ravel()), counts, placement=placement)
+            assert np.array_equal(out, np.roll(x, 1, 0) + x + np.vstack([x[1:], x[-1:]]))
+            assert np.array_equal(counts, np.bincount(x.ravel() % 16))
+        assert acc.memory_stats().peak <= acc.memory_limit
+    finally:
+        acc.memory_limit = None
+
+
+def test_the_least_recently_used_buffer_is_evicted_with_write_back():
+    acc = doubles.wrap(hm.accelerator("cpu:1"))[0]
+    arrays = [np.zeros(N // 4, "f4") for _ in range(3)]
+    acc.memory_limit = arrays[0].nbytes * 5 // 2
+    first, second, third = map(hm.Buffer, arrays)
+    for buffer in (first, second, first):
+        acc.queue.parallel_for(buffer.shape, affine, buffer, buffer)
+    with hm.trace() as t:
+        acc.queue.parallel_for(third.shape, affine, third, third).wait()
+    assert t.bytes_to_host == second.nbytes
+    assert [array[0] for array in arrays] == [0, 1, 0]
+    assert [buffer[0] for buffer in (first, second, third)] == [3, 1, 1]
+
+
+@pytest.fixture
+def uncalibrated(tmp_path, monkeypatch):
+    monkeypatch.setenv("HETMEM_CACHE_DIR", str(tmp_path))
+
+    def make():
+        acc = doubles.wrap(hm.accelerator("cpu:1"))[0]
+        acc._engine.calibrated = False
+        return acc
+
+    return make
+
+
+def run(acc, count):
+    x, y = np.ones(count, "f4"), np.zeros(count, "f4")
+    with hm.trace() as t:
+        acc.queue.parallel_for(count, affine, x, y)
+    assert (y == 3).all()
+    assert t.bytes_to_device == t.bytes_to_host == x.nbytes
+
+
+def test_the_first_large_launch_calibrates_and_later_programs_reuse_it(uncalibrated):
+    acc = uncalibrated()
+    path = calibration.profile_path(acc._engine)
+    run(acc, 100)
+    assert not path.exists()
+    run(acc, N)
+    assert json.loads(path.read_text())["upload_rate"] == acc._engine.profile.upload_rate
+    later = uncalibrated()
+    run(later, N)
+    assert later._engine.profile == acc._engine.profile != profiles.Profile()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[: len(text) // 2],
+        lambda text: "[]",
+        lambda text: text.replace('"version": 1', '"version": 99'),
+        lambda text: text.replace('"backend": "cpu"', '"backend": "other"'),
+        lambda text: text.replace("20000000000.0", "0"),
+        lambda text: text.replace("20000000000.0", "NaN"),
+        lambda text: text.replace("20000000000.0", '"fast"'),
+    ],
+)
+def test_a_bad_profile_is_measured_again(uncalibrated, damage):
+    acc = uncalibrated()
+    path, identity = calibration.profile_path(acc._engine), calibration._identity(acc._engine)
+    path.parent.mkdir()
+    path.write_text(damage(profiles.dumps(profiles.Profile(), identity).decode()))
+    assert profiles.loads(path.read_bytes(), identity) is None
+    run(acc, N)
+    assert profiles.loads(path.read_bytes(), identity) == acc._engine.profile
+
+
+def test_an_unwritable_cache_stops_nothing(uncalibrated, tmp_path):
+    (tmp_path / "profiles").write_text("a file where the folder should be")
+    acc = uncalibrated()
+    run(acc, N)
+    assert acc._engine.calibrated
+
+
+def test_a_version_1_profile_opens():
+    identity = json.loads(SAMPLE.read_text())["device"]
+    expected = replace(profiles.Profile(), upload_rate=43e9, threads=15, thorough=True)
+    assert profiles.loads(SAMPLE.read_bytes(), identity) == expected

@@ -1,0 +1,151 @@
+"""The cost model, as a pure function of facts."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hetmem as hm
+from hetmem._placement import model
+from hetmem._placement.model import Array, Problem
+from hetmem._placement.profile import SHARED_MEMORY, Profile
+from hetmem._placement.tuner import Tuner
+from hetmem._ring import DEPTH, LARGEST_RING
+
+SIZE = 256 << 20
+GPU = Profile()
+
+
+def array(name="x", passes=1.0, nbytes=SIZE, **facts):
+    usual = {
+        "itemsize": 4,
+        "reads": True,
+        "writes": False,
+        "atomic": False,
+        "overwrites": False,
+        "touches": passes and passes * nbytes / 4,
+        "sequential": True,
+        "placement": "auto",
+        "row_bytes": 4,
+        "direct": True,
+        "off_device": nbytes,
+        "device_bytes": nbytes,
+    }
+    return Array(name=name, nbytes=nbytes, **usual | facts)
+
+
+def output(**facts):
+    return array("y", reads=False, writes=True, overwrites=True, **facts)
+
+
+def problem(*arrays, **facts):
+    usual = {
+        "kernel": "k",
+        "where": "gpu:0",
+        "rows": SIZE // 4,
+        "row_multiple": 1,
+        "operations": 1.0,
+        "room": 1 << 40,
+        "max_allocation": 1 << 40,
+        "unified": False,
+        "stages_in_place": True,
+    }
+    return Problem(arrays=arrays, **usual | facts)
+
+
+def placements(facts, profile=GPU):
+    return [model.PLACEMENTS[route] for route in model.choose(facts, profile)[0].routes]
+
+
+PAGEABLE = {"direct": False, "to_share": SIZE}
+
+
+def test_pinned_data_touched_once_is_used_in_place():
+    assert placements(problem(array(), output())) == ["zero_copy", "zero_copy"]
+
+
+def test_pageable_data_touched_once_is_streamed():
+    assert placements(problem(array(**PAGEABLE), output(**PAGEABLE))) == ["stream", "stream"]
+
+
+def test_reuse_moves_the_input_and_only_the_input():
+    assert placements(problem(array(passes=8, row_bytes=None), output())) == ["copy", "zero_copy"]
+
+
+def test_a_sparse_gather_stays_in_place():
+    sparse = array(passes=0.001, sequential=False, row_bytes=None)
+    assert placements(problem(sparse)) == ["zero_copy"]
+
+
+def test_the_profile_decides():
+    facts = problem(array(row_bytes=None))
+    assert placements(facts, replace(GPU, in_place_read_rate=1e9)) == ["copy"]
+    assert placements(facts, replace(GPU, upload_rate=1e9)) == ["zero_copy"]
+
+
+def test_resident_data_stays_even_when_the_kernel_would_hide_the_bus():
+    resident = {"stays": True, "off_device": 0, "off_host": SIZE}
+    facts = problem(array(passes=128, **resident), output(**resident), operations=1e12)
+    assert placements(facts) == ["copy", "copy"]
+
+
+def test_shared_memory_is_used_in_place_with_no_trials():
+    facts = problem(array(passes=32, to_share=SIZE), unified=True)
+    assert [choice.routes for choice in model.choose(facts, SHARED_MEMORY)] == [("zero_copy",)]
+
+
+def test_what_cannot_run_says_the_figures():
+    whole = array(row_bytes=None, not_in_place="it is far away")
+    with pytest.raises(hm.OutOfMemoryError, match=r"needs 256 MiB on gpu:0.*room for 64 MiB"):
+        model.choose(problem(whole, room=SIZE // 4), GPU)
+
+
+@given(
+    rows=st.integers(1, 1 << 30),
+    row_bytes=st.sampled_from([1, 4, 4096, 1 << 22, 1 << 27]),
+    halo=st.sampled_from([0, 2, 1000, 1 << 24]),
+    multiple=st.sampled_from([1, 16, 256]),
+    room=st.sampled_from([1 << 16, 1 << 26, 1 << 40]),
+    stages=st.booleans(),
+)
+def test_every_choice_fits_its_room_and_its_ring(rows, row_bytes, halo, multiple, room, stages):
+    rows *= multiple
+    cut = {"nbytes": rows * row_bytes, "row_bytes": row_bytes, "not_in_place": "no"}
+    arrays = array(halo_rows=halo, **cut), output(**cut)
+    facts = problem(*arrays, rows=rows, row_multiple=multiple, room=room, stages_in_place=stages)
+    try:
+        choices = model.choose(facts, GPU)
+    except hm.OutOfMemoryError:
+        assert room < 2 * rows * row_bytes
+        return
+    for choice in choices:
+        assert choice.device_bytes <= room
+        assert choice.chunk_rows % multiple == 0
+        slots = min(DEPTH, -(-rows // choice.chunk_rows))
+        staged = [a for a, route in zip(arrays, choice.routes, strict=True) if route == "staged"]
+        ring = slots * sum(row_bytes * (choice.chunk_rows + a.halo_rows) for a in staged)
+        assert ring <= LARGEST_RING
+        if choice.routes[0] != "copy":
+            assert choice.chunk_rows * 16 >= min(halo, rows)
+
+
+def settle(tuner, seconds):
+    picks = []
+    while tuner.learning:
+        picks.append(tuner.pick)
+        tuner.record(tuner.pick, seconds[tuner.pick], cold=False)
+    return picks
+
+
+def test_timings_overrule_the_model_and_a_clear_loser_is_tried_once():
+    tuner = Tuner(3)
+    picks = settle(tuner, [1.2, 1.0, 5.0])
+    assert (picks[0], picks.count(2), tuner.pick) == (0, 1, 1)
+
+
+def test_a_launch_that_compiled_is_not_held_against_its_choice():
+    tuner = Tuner(2)
+    tuner.record(0, 100.0, cold=True)
+    settle(tuner, [1.0, 3.0])
+    assert tuner.pick == 0
