@@ -64,14 +64,10 @@ class Armable:
 armed: list[Armable] = []
 
 
-def _position(launch: Armable) -> int:
-    return min((ticket.number for ticket in launch.event._task.tickets), default=0)
-
-
 def settle() -> None:
     if not armed:
         return
-    for launch in sorted(armed, key=_position):
+    for launch in sorted(armed, key=lambda launch: launch.event._task.serial):
         task = launch.event._task
         if launch.event is not FINISHED:
             for access in launch.accesses:

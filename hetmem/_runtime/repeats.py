@@ -108,7 +108,7 @@ class Replay(Armable):
     def __call__(self, args: Sequence[Any]) -> Event | None:
         with LOCK:
             chain = self.chain or self._arm()
-            if chain is None or process.forked:
+            if chain is None or process.forked or chain.event._task.failure is not None:
                 return None
             for position, old in self._scalars:
                 if args[position] is not old:
