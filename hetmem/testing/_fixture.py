@@ -24,7 +24,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def _choose(selectors: str) -> list[str]:
     from hetmem._runtime.discovery import find
 
-    chosen = []
+    chosen: list[hm.Accelerator] = []
     for selector in filter(None, map(str.strip, selectors.split(","))):
         named = hm.accelerator(selector)  # One that is missing is an error, never a silent skip.
         chosen += [named] if ":" in selector else find(selector).accelerators

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from typing import Literal
 
 NAME = "shift"
 
@@ -50,7 +51,7 @@ def _spirv() -> bytes:
     return struct.pack(f"<{len(words)}I", *words)
 
 
-SOURCES: dict[str, str | bytes] = {
+SOURCES: dict[Literal["opencl-c", "cuda-c", "spirv"], str | bytes] = {
     "opencl-c": """__kernel void shift(__global const int *x, __global int *y, int n) {
         y[get_global_id(0)] = x[get_global_id(0)] + n;
     }""",

@@ -66,7 +66,7 @@ class Runner:
 
     def accelerators(self, selector: str) -> dict[str, str]:
         """The names, by id, of a backend's accelerators, or of the one that is selected."""
-        answer = self._ask(max(self._timeout, _START_SECONDS), selector=selector)
+        answer = self._discover(selector)
         if answer["status"] != "passed":
             raise AcceleratorNotFoundError(answer["detail"])
         return dict(answer["accelerators"])
@@ -76,10 +76,18 @@ class Runner:
             detail = f"not run, since {_MOST_HANGS} rules have hung on this accelerator"
             return Outcome(rule.name, rule.statement, "skipped", detail, 0.0)
         start = time.monotonic()
-        answer = self._ask(self._timeout, accelerator=accelerator, rule=rule.name)
+        # A new worker first starts the driver, which is not on the rule's clock.
+        answer: dict[str, Any] = {"status": "passed"}
+        if self._worker is None:
+            answer = self._discover(accelerator)
+        if answer["status"] == "passed":
+            answer = self._ask(self._timeout, accelerator=accelerator, rule=rule.name)
         self._hangs[accelerator] += answer.get("hung", False)
         seconds = round(time.monotonic() - start, 3)
         return Outcome(rule.name, rule.statement, answer["status"], answer["detail"], seconds)
+
+    def _discover(self, selector: str) -> dict[str, Any]:
+        return self._ask(max(self._timeout, _START_SECONDS), selector=selector)
 
     def _start(self) -> subprocess.Popen[str]:
         self._folder = tempfile.TemporaryDirectory(prefix="hetmem-", ignore_cleanup_errors=True)

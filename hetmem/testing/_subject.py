@@ -141,7 +141,7 @@ class Subject:
 
     def add(self, source: Span, target: Span, amount: int, count: int = 1, rounds: int = 0) -> Any:
         """Bind `target[i] = source[i] + amount` over `count` words, after `rounds` of delay."""
-        arguments = [source, target, values(amount, rounds)]
+        arguments = (source, target, values(amount, rounds))
         return self.program("add").bind((count, 1, 1), (1, 1, 1), arguments)
 
     @cached_property

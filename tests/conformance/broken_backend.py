@@ -1,10 +1,11 @@
-"""A plugin whose devices are the reference, each with one planted fault.
+"""A plugin whose devices are the reference or the example backend, each with one planted fault.
 
-`FAULTS` gives the rule that should catch each. `Sound` has no fault.
+`FAULTS` gives the rule that should catch each. `Sound` and `SoundC` have no fault.
 """
 
 import ctypes
 import os
+import shutil
 import threading
 import time
 from dataclasses import replace
@@ -12,6 +13,7 @@ from dataclasses import replace
 import numpy as np
 from hetmem_cpu._device import ReferenceDevice
 
+from examples.hetmem_c import hetmem_c
 from hetmem import backend as hb
 
 FAULTS = {}
@@ -57,6 +59,15 @@ class Sound(ReferenceDevice):
     def compile(self, source, binary):
         program = super().compile(source, binary)
         return Patched(program, bind=lambda *a: self.bind(program, *a))
+
+    def import_array(self, foreign):
+        if not isinstance(foreign, np.ndarray):
+            return None
+        array = hb.array_at(
+            foreign.ctypes.data, foreign.shape, foreign.strides, foreign.dtype, owner=foreign
+        )
+        block = ReferenceDevice.share(self, array.identity, array.start.memory.nbytes, True)
+        return replace(array, start=hb.Span(block, array.start.offset))
 
     def copy(self, stream, source, target, nbytes):
         stream.copy(source, target, nbytes)
@@ -253,6 +264,16 @@ class SwallowedError(Sound):
         fence.arrive()
 
 
+@caught_by("device.threads")
+class ArgumentsSharedByThreads(Sound):
+    """It sets a program's arguments, then queues it, with no lock across the two."""
+
+    def launch(self, stream, bound):
+        self.loaded = bound
+        time.sleep(0.001)
+        stream.launch(self.loaded)
+
+
 @caught_by("stream.forgets")
 class HoardedFences(Sound):
     def create_stream(self):
@@ -352,6 +373,13 @@ class ImportThatRaisesForStrangers(Sound):
         return foreign.__cuda_array_interface__
 
 
+@caught_by("import.in-place")
+class ImportThatHidesOverlaps(Sound):
+    def import_array(self, foreign):
+        array = super().import_array(foreign)
+        return array and replace(array, identity=0)
+
+
 @caught_by("stream.follow")
 class FollowThatDoesNotWait(Sound):
     """Its exports belong to a library whose `+=` runs on a stream of its own."""
@@ -378,6 +406,48 @@ class CompiledKernelsSkipped(Sound):
         return Patched(program, bind=lambda *launch: lambda: None)
 
 
+class SoundC(hetmem_c.CDevice):
+    """The example backend, for faults in a dialect or a compiler."""
+
+    def __init__(self):
+        super().__init__("cc")
+        self.info = replace(self.info, name=type(self).__name__)
+
+    def respell(self, **spellings):
+        self.info = replace(self.info, dialect=replace(self.info.dialect, **spellings))
+
+
+@caught_by("launch.group")
+class BarrierThatDoesNotWait(SoundC):
+    def __init__(self):
+        super().__init__()
+        self.respell(barrier="(void)0")
+
+
+@caught_by("launch.dimensions")
+class SwappedLocalIds(SoundC):
+    def __init__(self):
+        super().__init__()
+        self.respell(local_id=self.info.dialect.local_id[::-1])
+
+
+@caught_by("compile.error")
+class BuildErrorOfTheWrongType(SoundC):
+    def compile(self, source, binary):
+        try:
+            return super().compile(source, binary)
+        except hb.KernelError:
+            raise RuntimeError("error -11") from None
+
+
+@caught_by("kernel.atomics")
+class ExchangeThatIsNotOne(SoundC):
+    def __init__(self):
+        super().__init__()
+        prelude = self.info.dialect.prelude + "#define keep(pointer, old, new) (old)\n"
+        self.respell(prelude=prelude, compare_exchange=("keep", "keep"))
+
+
 class Hang(Sound):
     def wait(self, fence):
         time.sleep(1000)
@@ -388,7 +458,9 @@ class Crash(Sound):
         os._exit(7)
 
 
-DEVICES = [Sound, Hang, Crash, *FAULTS]
+DEVICES = [Sound, Hang, Crash, SoundC, *FAULTS]
+if not shutil.which("cc"):
+    DEVICES = [device for device in DEVICES if not issubclass(device, SoundC)]
 
 
 @hb.hookimpl

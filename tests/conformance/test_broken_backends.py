@@ -8,7 +8,15 @@ import pytest
 
 from hetmem.testing._rules import RULES
 from hetmem.testing._runner import Runner
-from tests.conformance.broken_backend import DEVICES, FAULTS, Crash, Hang, IgnoredCopyOffset, Sound
+from tests.conformance.broken_backend import (
+    DEVICES,
+    FAULTS,
+    Crash,
+    Hang,
+    IgnoredCopyOffset,
+    Sound,
+    SoundC,
+)
 from tests.conformance.programs import hetmem, install, python
 
 
@@ -19,8 +27,8 @@ def id_of(device):
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugins")
-    install(folder, "broken", {"broken": "broken_backend"})
-    return [folder, Path(__file__).parent]
+    install(folder, "broken", {"broken": "tests.conformance.broken_backend"})
+    return [folder, Path(__file__).parents[2]]
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +42,12 @@ def runner(path):
         yield runner
 
 
-@pytest.mark.parametrize("device", FAULTS, ids=lambda device: device.__name__)
+@pytest.mark.parametrize(
+    "device", [d for d in FAULTS if d in DEVICES], ids=lambda device: device.__name__
+)
 def test_a_fault_breaks_its_rule(runner, device):
     rule = RULES[FAULTS[device]]
-    control = runner.run(id_of(Sound), rule)
+    control = runner.run(id_of(SoundC if issubclass(device, SoundC) else Sound), rule)
     assert control.status == "passed", str(control)
     outcome = runner.run(id_of(device), rule)
     assert outcome.status == "failed"
