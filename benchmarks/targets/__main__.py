@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 import traceback
-from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 from time import perf_counter
@@ -51,9 +50,19 @@ def main(argv: list[str] | None = None) -> int:
 
     options = parse(argv)
     sheets = []
+
+    def save() -> None:
+        if options.json:
+            document = {"format": "hetmem-targets", "version": 1}
+            options.json.write_text(
+                json.dumps(document | {"targets": [*map(vars, sheets)]}, default=vars)
+            )
+
+    options.save = save  # A long target calls it as it goes, in case the run is cut short.
     for name in options.names or NAMES:
         for selector in options.accelerator or ["sycl" if name == "cpu_runtime" else None]:
             sheet, start = Sheet(name), perf_counter()
+            sheets.append(sheet)
             try:
                 acc = hm.accelerator(selector)
                 sheet.accelerator, sheet.device = acc.id, acc.name
@@ -65,10 +74,7 @@ def main(argv: list[str] | None = None) -> int:
                 sheet.error = traceback.format_exc(limit=-6)
             sheet.seconds = perf_counter() - start
             sheet.show()
-            sheets.append(sheet)
-            if options.json:
-                document = {"format": "hetmem-targets", "version": 1}
-                options.json.write_text(json.dumps(document | {"targets": [*map(asdict, sheets)]}))
+            save()
     return 0 if all(sheet.passed for sheet in sheets) else 1
 
 

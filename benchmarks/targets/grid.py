@@ -6,6 +6,7 @@ import math
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
+from time import perf_counter
 
 import hetmem as hm
 from hetmem._bench.arrays import seeded
@@ -31,6 +32,7 @@ def run(acc: hm.Accelerator, options: Namespace, sheet: Sheet) -> None:
     print_row("", *map(size_text, sizes), width=20)
     cells = []
     for workload in (WORKLOADS[name] for name in names):
+        start = perf_counter()
         forecasts = {data: Forecast() for data in options.data}
         rows = {data: [] for data in options.data}
         # A forecast needs a smaller size to go by, even where none was asked for.
@@ -50,8 +52,10 @@ def run(acc: hm.Accelerator, options: Namespace, sheet: Sheet) -> None:
                     sheet.measurements += map(asdict, cell)
             del problem
         for data, row in rows.items():
-            print_row(f"{workload.name} {data}", *map(brief, row), width=20)
+            spent = [f"({perf_counter() - start:.1f} s)"] if data == options.data[-1] else []
+            print_row(f"{workload.name} {data}", *map(brief, row), *spent, width=20)
             cells += row
+        options.save()
     summarise(cells, sheet)
 
 

@@ -48,6 +48,7 @@ def run(acc: hm.Accelerator, options: Namespace, sheet: Sheet) -> None:
                 absent[name] = Timing("skipped", str(error))
             except Exception as error:  # A broken peer must not cost the others' figures.
                 absent[name] = Timing("failed", repr(error))
+        rivals = {name: replace(entry, starts_alone=True) for name, entry in rivals.items()}
         times = sheet.record(size_text(size), race(rivals, 0.4 * options.effort) | absent)
         print_row(size_text(size), *(shown(times[name]) for name in columns))
         judge(acc, sheet, size, times, through_opencl)

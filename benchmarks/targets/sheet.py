@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from hetmem import _units  # Not its names: asv takes any `time_*` here for a benchmark.
 from hetmem._bench.timing import Timing
-from hetmem._units import time_text
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
@@ -94,7 +94,7 @@ def ratio(top: float | None, bottom: float | None) -> float | None:
 
 
 def shown(seconds: float | None) -> str:
-    return "-" if seconds is None else time_text(seconds)
+    return "-" if seconds is None else _units.time_text(seconds)
 
 
 def print_row(label: str, *cells: str, width: int = 9) -> None:

@@ -20,7 +20,7 @@ def rival(case: Case, placement: Placement) -> Rival:
         reset=case.reset,
         poison=case.poison,
         check=case.check,
-        warm_ups=SETTLING_RUNS if placement == "auto" else 1,
+        warm_ups=SETTLING_RUNS if placement in ("auto", "stream") else 1,
         may_drop=placement != "auto",
     )
 

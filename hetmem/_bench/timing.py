@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import median
-from time import perf_counter
+from time import perf_counter, process_time, sleep
 from typing import Literal
 
 from hetmem._errors import HetmemError, OutOfMemoryError, UnsupportedError
@@ -15,11 +15,12 @@ from hetmem._errors import HetmemError, OutOfMemoryError, UnsupportedError
 Status = Literal["ok", "skipped", "wrong", "failed"]
 
 SETTLING_RUNS = 13
-"""`auto` tries its close choices during about the first dozen repeats of a launch."""
+"""`auto` and `stream` try their close choices during about the first dozen repeats of a launch."""
 
 _SETTLING_SECONDS = 0.6
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 7
 _LONGEST_TURN = 15
+_SLOW_RUN = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,8 @@ class Rival:
     """Says what is wrong with the output, if anything is."""
     reset: Callable[[], object] = lambda: None
     warm_ups: int = 1
+    starts_alone: bool = False
+    """Whether each turn waits for other rivals' spinning threads to stop, then wakes its own."""
     may_drop: bool = False
     """Whether one timing is enough if it is slow, and far behind the fastest rival."""
 
@@ -85,7 +88,7 @@ def _warm_up(rival: Rival, budget: float) -> None:
     rival.reset()
     rival.run()  # Compilation is in this run, so it tells nothing of the cost of the next.
     deadline = perf_counter() + max(2 * budget, _SETTLING_SECONDS)
-    for _ in range(rival.warm_ups - 1):
+    for _ in range(rival.warm_ups - 1 if budget else 0):
         rival.reset()
         rival.run()
         if perf_counter() > deadline:
@@ -110,11 +113,27 @@ def _take_turns(entries: list[tuple[Rival, Timing]], budget: float) -> None:
             _turn(rival, timing, share, checked=done == rounds - 1 and rounds == _MOST_ROUNDS)
 
 
+def _await_idle() -> None:
+    """Wait, for 50 ms at most, until no thread of this process is using a CPU."""
+    # Some systems count CPU time in ticks of 10 ms, so a shorter look could miss a busy thread.
+    for _ in range(4):
+        used = process_time()
+        sleep(0.012)
+        if process_time() - used < 0.002:
+            return
+
+
 def _turn(rival: Rival, timing: Timing, seconds: float, checked: bool) -> None:
     if timing.status != "ok":
         return
-    deadline = perf_counter() + seconds
     with recording_failure(timing):
+        if rival.starts_alone:
+            _await_idle()
+            # Waking threads takes microseconds, which is nothing to a slow run.
+            if min(timing.samples, default=0) < _SLOW_RUN:
+                rival.reset()
+                rival.run()
+        deadline = perf_counter() + seconds
         for repeat in range(_LONGEST_TURN):
             checking = checked and not repeat
             (rival.poison if checking else rival.reset)()

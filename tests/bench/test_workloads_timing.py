@@ -55,6 +55,19 @@ def test_a_rival_that_learns_is_warmed_up_for_longer(track):
     assert set(race({"a": rival}, budget=20)["a"].samples) == {1}
 
 
+def test_a_rival_that_starts_alone_waits_out_a_spinning_thread_then_wakes_itself(
+    track, monkeypatch
+):
+    def sleep(seconds):
+        track.now += seconds
+
+    monkeypatch.setattr(timing, "sleep", sleep)
+    monkeypatch.setattr(timing, "process_time", lambda: min(track.now, 0.28))
+    result = race({"a": track.rival("a", 0, 0, 1, starts_alone=True)}, budget=0)["a"]
+    assert result.samples == [pytest.approx(1)]
+    assert track.now - 1.75 == pytest.approx(0.048)
+
+
 def test_only_a_hopeless_rival_that_may_be_dropped_is_timed_once(track):
     rivals = {
         "fast": track.rival("fast", 1, may_drop=True),
