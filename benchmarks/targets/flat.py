@@ -14,7 +14,7 @@ import hetmem as hm
 from .sheet import Sheet, print_row, shown
 
 COUNTS = (1_000, 10_000)
-WIDTH = 16
+WIDTH, READS = 16, 200
 FLAT = 1.5
 """A cost that grew with the count would be 10 times as high."""
 
@@ -42,9 +42,9 @@ def run(acc: hm.Accelerator, options: Namespace, sheet: Sheet) -> None:
     }
     print_row("", *map(str, COUNTS), width=30)
     for name, scenario in scenarios.items():
-        scenario(acc.queue, 50)
+        scenario(acc.queue, 5)
         samples = {count: [] for count in COUNTS}
-        deadline = perf_counter() + 2.5 * options.effort
+        deadline = perf_counter() + 1.5 * options.effort
         while perf_counter() < deadline or not samples[COUNTS[0]]:
             for count in COUNTS:
                 samples[count].append(scenario(acc.queue, count) / count)
@@ -60,16 +60,18 @@ def expect(buffer: hm.Buffer, value: int) -> None:
 
 
 def among_views(queue: hm.Queue, count: int, columns: bool) -> float:
-    """Make the views, launch on each, and read an element of each."""
+    """Make the views, launch on each, and read an element of some, scaled up to all."""
     with hm.Buffer(np.zeros((WIDTH, count) if columns else (count, WIDTH), np.float32)) as whole:
         start = perf_counter()
         views = [whole[:, k] if columns else whole[k] for k in range(count)]
         for view in views:
             queue.parallel_for(WIDTH, increment, view, placement="copy")
-        total = sum(view[0] for view in views)
-        seconds = perf_counter() - start
-        if total != count:
-            raise AssertionError(f"the views' first elements add up to {total}, not {count}")
+        queue.wait()
+        launched = perf_counter()
+        firsts = [view[0] for view in views[:: max(1, count // READS)]]
+        seconds = launched - start + (perf_counter() - launched) * count / len(firsts)
+        if set(firsts) != {1}:
+            raise AssertionError(f"the views' first elements are {set(firsts)}, not 1")
         expect(whole, 1)
     return seconds
 

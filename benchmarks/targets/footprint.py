@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import os
 import subprocess
 import sys
 import tempfile
@@ -31,11 +32,17 @@ IMPORT = (
     "import numpy, time; start = time.perf_counter(); import hetmem; "
     "print(time.perf_counter() - start)"
 )
+IMPORTS = 5
 MOST_ADDED_MIB = 256
 
 
 def run(acc: hm.Accelerator, options: Namespace, sheet: Sheet) -> None:
-    imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(5)]
+    # An installed package has its bytecode, so let the first import write it.
+    settings = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, "-c", IMPORT]
+    _, *imports = (
+        float(subprocess.check_output(command, env=settings)) for _ in range(IMPORTS + 1)
+    )
     sheet.judge("import hetmem, beyond NumPy", 1e3 * median(imports), "<", 50, " ms")
 
     sizes = sorted(options.sizes or (100 * MiB, GiB))

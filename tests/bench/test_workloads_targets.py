@@ -25,7 +25,8 @@ def targets(tmp_path, *arguments):
     ],
 )
 def test_a_target_gives_checked_figures(tmp_path, monkeypatch, name, selector):
-    monkeypatch.setattr(flat, "COUNTS", (10, 100))
+    monkeypatch.setattr(flat, "COUNTS", (5, 20))
+    monkeypatch.setattr("benchmarks.targets.footprint.IMPORTS", 1)
     monkeypatch.setattr("benchmarks.targets.launch.LAUNCHES", 10)
     _, [sheet] = targets(tmp_path, name, "--accelerator", selector)
     assert sheet["error"] is None

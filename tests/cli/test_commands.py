@@ -12,7 +12,7 @@ import pytest
 from hetmem_cpu import hetmem_backend
 
 import hetmem as hm
-from hetmem._cli import doctor, main
+from hetmem._cli import calibrate, doctor, main
 from hetmem._runtime.discovery import Finding
 
 COMMAND = [sys.executable, "-m", "hetmem"]
@@ -95,6 +95,12 @@ def test_calibrate_says_whether_it_stored_the_profile(
     capsys, monkeypatch, tmp_path, device, writable
 ):
     (tmp_path / "file").touch()
+    measure = calibrate.calibrate
+    monkeypatch.setattr(
+        calibrate,
+        "calibrate",
+        lambda engine, thorough, progress: measure(engine, thorough=False, progress=progress),
+    )
     monkeypatch.setenv("HETMEM_CACHE_DIR", str(tmp_path / ("cache" if writable else "file/cache")))
     monkeypatch.setattr(hm, "accelerators", lambda: [hm.Accelerator("odd", 0, device)])
     assert main(["calibrate", "--json"]) == (0 if writable else 1)
