@@ -127,7 +127,7 @@ class Lane:
         """The ticket of replayed launches that no fence follows yet."""
         self.tickets: deque[Ticket] = deque()
 
-    def run(self, keep: object, command: Callable[..., None], *arguments: Any) -> Ticket:
+    def run(self, batch: Batch, command: Callable[..., None], *arguments: Any) -> Ticket:
         """Queue a method of the stream, with a fence of its own."""
         with driver_call, self.lock:
             if self.open is not None:
@@ -135,20 +135,24 @@ class Lane:
             try:
                 command(*arguments)
             finally:  # an interrupt may come when the command is already queued
-                ticket = Ticket(self, self.stream.fence(), keep)
-                self.tickets.append(ticket)
+                batch.tickets.append(ticket := Ticket(self, None, batch.keep))
+                self._fence(ticket)
         return ticket
 
     def seal(self) -> None:
         with self.lock:
             ticket = self.open
             if ticket is not None:
-                try:
-                    ticket.fence = self.stream.fence()
-                except Exception as error:
-                    ticket.failure = Failure(typed(error))
-                self.tickets.append(ticket)
+                self._fence(ticket)
                 self.open = None
+
+    def _fence(self, ticket: Ticket) -> None:
+        try:
+            ticket.fence = self.stream.fence()
+        except Exception as error:
+            ticket.failure = Failure(typed(error))
+        finally:
+            self.tickets.append(ticket)
 
     def after(self, ticket: Ticket) -> None:
         """Hold later commands until a ticket of this device has ended."""
@@ -259,9 +263,7 @@ class Batch:
         """Whether the work has begun to change its outputs."""
 
     def run(self, command: Callable[..., None], *arguments: Any) -> Ticket:
-        ticket = self.lane.run(self.keep, command, *arguments)
-        self.tickets.append(ticket)
-        return ticket
+        return self.lane.run(self, command, *arguments)
 
     def mark(self) -> Ticket:
         """A ticket for all that is on the lane so far."""

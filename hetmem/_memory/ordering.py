@@ -113,6 +113,13 @@ def forget(region: Region) -> None:
     regions.paint(_uses, region, lambda _: None)
 
 
+def spoilt(region: Region) -> Region:
+    """The part of a region that holds failed work's output."""
+    return regions.select(
+        _uses, region, lambda use: True if use and use.writer and use.writer.failure else None
+    )
+
+
 def _sweep() -> None:
     """Drop finished work. Sweeps get rarer as more is kept, so that their cost stays flat."""
     global _until_sweep

@@ -51,6 +51,11 @@ def held(region: Region, place: Hashable, *, alone: bool = False) -> Region:
     return regions.select(_places, region, holds)
 
 
+def empty(region: Region) -> Region:
+    """The bytes that have no contents."""
+    return regions.select(_places, region, lambda value: None if _read(value) else True)
+
+
 def add(region: Region, place: Hashable) -> None:
     regions.paint(_places, region, lambda value: _stored(_read(value) | {place}))
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
+from functools import partial
 from typing import Literal, NoReturn
 
 from numpy.typing import DTypeLike
 
-from hetmem._errors import AccessError, UnsupportedError
+from hetmem._errors import AccessError, OutOfMemoryError, UnsupportedError
 from hetmem._memory import process
 from hetmem._memory.pool import MemoryStats
 from hetmem._memory.process import LOCK
@@ -15,6 +16,7 @@ from hetmem._options import CpuAccess, Kind, ShapeLike, as_dtype, as_shape, chec
 from hetmem._runtime import chains, lifetime, residency
 from hetmem._runtime.allocation import Allocation
 from hetmem._runtime.engine import Engine
+from hetmem._runtime.job import alone
 from hetmem._runtime.queue import Queue
 from hetmem.backend import Device, Limits
 
@@ -93,7 +95,11 @@ class Accelerator:
             cpu_access = self._default_cpu_access if relies else "read_write"
         if kind == "device":
             self._check_shares(cpu_access)
-        allocation = Allocation(self, lengths, element, kind, cpu_access)
+        attempt = partial(Allocation, self, lengths, element, kind, cpu_access)
+        try:
+            allocation = attempt()
+        except OutOfMemoryError:
+            allocation = alone(attempt)
         self._default_is_final |= relies
         return allocation
 
@@ -114,7 +120,7 @@ class Accelerator:
         limit = self.limits.memory if nbytes is None else operator.index(nbytes)
         if limit < 0:
             raise ValueError(f"memory_limit is a number of bytes, and cannot be {limit}")
-        self._engine.pool.set_limit(min(limit, self.limits.memory))
+        alone(lambda: self._engine.pool.set_limit(min(limit, self.limits.memory)))
 
     def memory_stats(self) -> MemoryStats:
         """Device bytes: `.in_use`, `.cached`, and the `.peak` since `memory_limit` was last set."""

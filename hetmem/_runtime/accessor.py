@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from hetmem._errors import AccessError, UnsupportedError
-from hetmem._memory.lanes import Batch
+from hetmem._errors import AccessError, HetmemError, UnsupportedError
+from hetmem._memory.lanes import Batch, Failure
 from hetmem._memory.layout import as_ndarray
-from hetmem._memory.pool import recognise
+from hetmem._memory.pool import Block, recognise
 from hetmem._memory.process import driver_call
 from hetmem._options import Mode, Placement
 from hetmem._runtime import checking, residency
@@ -76,35 +76,11 @@ class Accessor:
 
     def _open_on_device(self, job: Job, operand: Operand, engine: Engine) -> object:
         storage, writes = self._view._storage, self._mode != "read"
+        reason = f"an accessor on {engine.id} uses it"
         replica: Replica | None = None
         exported = None
 
-        def body(job: Job) -> None:
-            nonlocal replica, exported
-            job.wait_for_all()
-            residency.untangle(job)
-            reason, block = f"an accessor on {engine.id} uses it", None
-            if not operand.region:
-                block = engine.pool.allocate(1, "device")
-                end = End(block.memory, 0, operand.layout.strides)
-            elif self._is_in_place(operand, engine):
-                try:
-                    end, block = residency.in_place(operand, engine)
-                except UnsupportedError as error:
-                    raise UnsupportedError(
-                        f'{engine.id} cannot use this in place: {error}. Use placement="copy".'
-                    ) from None
-                if self._mode != "discard_write":
-                    residency.fetch(job, operand, reason)
-            else:
-                replica = residency.replica_for(job, operand, engine)
-                if storage.live_views:
-                    residency.commit(operand, None, marks=False)
-                if self._mode != "discard_write":
-                    residency.supply(job, operand, replica, reason)
-                for fill in list(replica.fills):
-                    fill.wait()
-                end, block = residency.on_replica(operand.layout, replica), replica.block
+        def export(end: End, block: Block | None) -> object:
             assert end.memory is not None
             array = DeviceArray(
                 start=Span(end.memory, end.offset),
@@ -115,7 +91,38 @@ class Accessor:
                 owner=(block, storage.owner),
             )
             with driver_call:
-                exported = engine.device.export_array(array)
+                return engine.device.export_array(array)
+
+        def export_in_place() -> object:
+            try:
+                return export(*residency.in_place(operand, engine))
+            except UnsupportedError as error:
+                if storage.residence != "follows":
+                    raise
+                if self._placement == "auto":
+                    return None
+                raise UnsupportedError(
+                    f'{engine.id} cannot use this in place: {error}. Use placement="copy".'
+                ) from None
+
+        def body(job: Job) -> None:
+            nonlocal replica, exported
+            job.wait_for_all()
+            residency.untangle(job)
+            if not operand.region:
+                block = engine.pool.allocate(1, "device")
+                exported = export(End(block.memory, 0, operand.layout.strides), block)
+                return
+            replica = None
+            exported = export_in_place() if self._is_in_place(operand, engine) else None
+            if exported is None:
+                replica = residency.replica_for(job, operand, engine)
+                if self._mode != "discard_write":
+                    residency.supply(job, operand, replica, reason)
+                job.wait_for_sources()
+                exported = export(residency.on_replica(operand.layout, replica), replica.block)
+            elif self._mode != "discard_write":
+                residency.fetch(job, operand, reason)
             if writes:
                 residency.commit(operand, replica)
 
@@ -127,8 +134,14 @@ class Accessor:
                     residency.commit(operand, replica)
                 if storage.live_views:
                     residency.download(job, operand.region, "a live view mirrors it")
+                    residency.commit(operand, None, marks=False)  # the view may change it unseen
                 if writes and checking.ENABLED:
                     checking.accept(operand.region)
+            except HetmemError as error:
+                if writes:  # what the other library wrote may not have arrived
+                    job.task.failure = Failure(error)
+                    job.task.failure.seen = True
+                raise
             finally:
                 job.release()
 

@@ -172,7 +172,7 @@ def _holder(job: Job, operand: Operand, wanted: Engine | None) -> Replica | None
         if replica is None and replicas and HOST not in common:
             replica = replicas[0]
         if replica is not None:
-            job.pin(replica)
+            job.draw_on(replica)
         return replica
 
 

@@ -9,23 +9,29 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from threading import get_ident
+from typing import TypeVar
 
-from hetmem._errors import DeviceError, HetmemError
+from hetmem._errors import DeviceError, HetmemError, OutOfMemoryError
 from hetmem._memory import ordering, process, regions
 from hetmem._memory.lanes import Batch, Failure, abandoned, finish_abandoned
 from hetmem._memory.ordering import Access
 from hetmem._memory.process import CHANGED, LOCK
 from hetmem._memory.regions import Region
-from hetmem._memory.tasks import Backlog, Task, current_holder, wait_issued
+from hetmem._memory.tasks import Backlog, Task, accessors, current_holder, wait_issued
 from hetmem._runtime import chains, checking, tracing
 from hetmem._runtime.engine import Engine
 from hetmem._runtime.event import Event
 from hetmem._runtime.operands import Operand
-from hetmem._runtime.storage import Replica
+from hetmem._runtime.storage import Replica, hand_back
 
 issuers = process.Helpers("hetmem-issue", 32)
 _claims: dict[Job, tuple[int, list[Region]]] = {}
 """The address ranges whose validity each job is changing, and the thread that is issuing it."""
+_alone: list[int] = []
+"""The threads in line to be the only one that issues work."""
+_MOST_UNISSUED = 2048
+
+T = TypeVar("T")
 
 
 class _MustWaitError(Exception):
@@ -75,15 +81,23 @@ class Job:
 
     def run(self, body: Callable[[Job], None]) -> Event:
         """Submit the job. A blocking one has ended on return."""
-        if self._enter(lambda: self._defer(body)):
-            self._issue(body)
-        if self.blocking:
-            try:
+        try:
+            if self._enter(lambda: self._defer(body)):
+                self._issue(body)
+            elif self.turn.backlog is not None and len(self.turn.backlog.tasks) > _MOST_UNISSUED:
+                self._let_helpers_catch_up()
+            if self.blocking:
                 self.task.wait()
-            except KeyboardInterrupt:
-                self._leave_behind()
-                raise
+        except KeyboardInterrupt:
+            with LOCK:
+                abandoned.extend(self.task.tickets if self.blocking else ())
+            raise
         return Event(self.task)
+
+    def _let_helpers_catch_up(self) -> None:
+        """Keep a program that never waits from piling up work, unless an accessor holds it back."""
+        if not accessors:
+            wait_issued([self.task])
 
     def hold(self, body: Callable[[Job], None]) -> None:
         """Run a blocking job, and keep later work waiting until `release`."""
@@ -95,6 +109,9 @@ class Job:
 
     def release(self) -> None:
         self.unpin()
+        plain = [operand.region for operand in self.uses if operand.storage is None]
+        if plain:
+            self.task.on_failure = lambda: _hand_back(plain)
         self._keep, self._before, self._operands, self.batch = [], [], [], None
         self.task.mark_issued()
 
@@ -108,6 +125,12 @@ class Job:
 
     def wait_for_all(self) -> None:
         self._settle(self._before)
+
+    def wait_for_sources(self) -> None:
+        """Wait on the host until the job's inputs have arrived, uploads included."""
+        self._settle(self.task.sources)
+        if any(source.failure for source in self.task.sources):
+            raise _SpoiltError
 
     def will_wait(self) -> None:
         """Say that the job is about to occupy its thread for long."""
@@ -137,6 +160,18 @@ class Job:
             self.pins.append(replica)
             if replica.engine.replicas.pop(replica, True) is None:
                 replica.engine.replicas[replica] = None
+
+    def draw_on(self, replica: Replica) -> None:
+        """Pin a replica. Its uploads count as valid already, so the job shares their fate."""
+        with LOCK:
+            self.pin(replica)
+            replica.fills = [fill for fill in replica.fills if not fill.done]
+            self.task.sources += replica.fills
+
+    def leave_behind(self, batch: Batch) -> None:
+        """Keep the unfinished commands of a transfer that gave up from landing on later work."""
+        with LOCK:
+            abandoned.extend(ticket for ticket in batch.tickets if not ticket.retired)
 
     def try_claim(self, span: Region) -> bool:
         """Claim a range without waiting. Call under `LOCK`, and `unclaim` afterwards."""
@@ -170,6 +205,8 @@ class Job:
                         ordering.record(task, access)
                     task.follow(self._before)
                     self.entered = True
+                    if task.holder is not None:
+                        accessors[task] = None
                     if turn.backlog is not None:
                         turn.backlog.add(task)
                     if self.on_entry is not None:
@@ -233,21 +270,42 @@ class Job:
             raise _SpoiltError
         if checking.ENABLED:
             self.wait_for_all()
+        try:
+            self._run_claimed(body)
+        except OutOfMemoryError:
+            if self._has_written():
+                raise
+            if self.batch is not None:
+                self.will_wait()
+                self.batch.wait()
+                del self.batch.keep[1:]
+            alone(lambda: self._run_claimed(body))
+
+    def _has_written(self) -> bool:
+        return self.wrote or (self.batch is not None and self.batch.wrote)
+
+    def _run_claimed(self, body: Callable[[Job], None]) -> None:
         spans = [regions.hull(access.region) for access in self.uses.values()]
+        holds = False
         try:
             with LOCK:
-                while is_claimed(spans):
+                while is_claimed(spans) or (_alone and _alone[0] != get_ident()):
                     self.will_wait()
                     CHANGED.wait(0.25)
                 chains.settle()
                 _claims[self] = (get_ident(), spans)
+            if abandoned:
+                finish_abandoned()
             if checking.ENABLED:
                 self._run_checked(body)
             else:
                 body(self)
             if self.batch is None:
                 self.wait_for_all()  # the task stands for all that it replaced in the ordering
+            holds = self.task.holder is not None
         finally:
+            if not holds:
+                self.unpin()
             self.unclaim()
 
     def _run_checked(self, body: Callable[[Job], None]) -> None:
@@ -266,7 +324,7 @@ class Job:
         task = self.task
         with LOCK:
             task.holder = None
-            if not told or self.wrote or (self.batch is not None and self.batch.wrote):
+            if not told or self._has_written():
                 cause = error if isinstance(error, HetmemError) else DeviceError(_describe(error))
                 task.failure = Failure(cause)
                 task.failure.seen = told
@@ -289,8 +347,8 @@ class Job:
             issuers.submit(finish)
 
     def _leave_behind(self) -> None:
-        if self.blocking:
-            abandoned.extend(ticket for ticket in self.task.tickets if not ticket.retired)
+        if self.blocking and self.batch is not None:
+            self.leave_behind(self.batch)
 
     def _settle(self, tasks: list[Task]) -> None:
         for task in reversed(tasks):
@@ -303,6 +361,26 @@ class Job:
             for replica in self.pins:
                 replica.pins -= 1
             self.pins = []
+
+
+def alone(attempt: Callable[[], T]) -> T:
+    """Try while no other thread issues work, and so pins memory that could be evicted."""
+    me = get_ident()
+    try:
+        with LOCK:
+            _alone.append(me)
+            while _alone[0] != me or any(thread != me for thread, _ in _claims.values()):
+                CHANGED.wait(0.25)
+        return attempt()
+    finally:
+        with LOCK:
+            _alone.remove(me)
+            CHANGED.notify_all()
+
+
+def _hand_back(plain: list[Region]) -> None:
+    for region in plain:
+        hand_back(region)
 
 
 def _describe(error: BaseException) -> str:

@@ -5,13 +5,14 @@ Validity changes only after a transfer is queued, so a failed one leaves every c
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from time import perf_counter
+
+import numpy as np
 
 from hetmem._errors import OutOfMemoryError
 from hetmem._memory import regions, validity
 from hetmem._memory.lanes import Batch
-from hetmem._memory.layout import Box, Layout, boxes, footprint, locate, locate_pieces
+from hetmem._memory.layout import Box, Layout, Shape, boxes, footprint, locate, locate_pieces
 from hetmem._memory.pool import Block, recognise
 from hetmem._memory.process import LOCK
 from hetmem._memory.regions import Region
@@ -22,7 +23,15 @@ from hetmem._runtime.engine import Engine, engines
 from hetmem._runtime.job import Job
 from hetmem._runtime.operands import Operand, alignment_of
 from hetmem._runtime.storage import Replica, Storage
+from hetmem._transfer.host import layout_of
 from hetmem._transfer.mover import End
+
+Pieces = list[tuple[Layout, int, Shape]]
+"""Host bytes, with their offset and strides in a replica."""
+
+_FEW_PIECES = 3
+_PAGE = 4096
+_LARGEST_COVER = 64 << 20
 
 
 def untangle(job: Job) -> None:
@@ -60,12 +69,38 @@ def download(job: Job, region: Region, reason: str, *, implicit: bool = False) -
             part = validity.held(lacking, replica)
             job.pin(replica)
             batch = Batch(replica.engine.lanes.choose(), replica.block, replica.storage.owner)
-        _carry(job, batch, replica, part, reason, implicit, to_host=True)
-        batch.wait()
+        pieces, began, engine = _pieces(part, replica.box), perf_counter(), replica.engine
+        if implicit:
+            job.observer.permit(engine.id, "host", _size(pieces), reason)
+        try:
+            nbytes = _bring_home(batch, replica, pieces)
+        finally:
+            job.leave_behind(batch)
+        job.observer.moved(engine.id, "host", nbytes, reason, began)
         with LOCK:
             validity.add(part, HOST)
         if checking.ENABLED:
             checking.accept(part)
+
+
+def _bring_home(batch: Batch, replica: Replica, pieces: Pieces) -> int:
+    """Returns how many bytes left the device."""
+    packed = [footprint(p._replace(address=at, strides=strides)) for p, at, strides in pieces]
+    start, stop = min(box.start for box in packed), max(box.stop for box in packed)
+    if not _is_cheaper_whole(pieces, stop - start) or stop - start > _LARGEST_COVER:
+        _carry(batch, replica, pieces, to_host=True)
+        batch.wait()
+        return _size(pieces)
+    batch.keep.append(array := np.empty(stop - start, np.uint8))
+    cover = layout_of(array)
+    _carry(batch, replica, [(cover, start, (1,))], to_host=True)
+    batch.wait()
+    for piece, offset, strides in pieces:
+        source = End(None, cover.address + offset - start, strides)
+        replica.engine.mover.move(
+            batch, piece.shape, 1, source, End(None, piece.address, piece.strides)
+        )
+    return stop - start
 
 
 def supply(job: Job, operand: Operand, replica: Replica, reason: str) -> None:
@@ -75,19 +110,25 @@ def supply(job: Job, operand: Operand, replica: Replica, reason: str) -> None:
     if not lacking:
         return
     job.wait_for(operand)
+    pieces = _pieces(lacking, replica.box)
+    if _is_cheaper_whole(pieces, regions.size(operand.region)):
+        lacking, pieces = operand.region, _pieces(operand.region, replica.box)
     download(job, lacking, reason, implicit=True)
+    transfer, began = ("host", replica.engine.id, _size(pieces), reason), perf_counter()
+    job.observer.permit(*transfer)
     batch = Batch(replica.engine.lanes.choose(), replica.block, replica.storage.owner)
+    _follow_fills(replica, batch)  # one of stale bytes, whose job gave up, must not land last
     try:
-        _carry(job, batch, replica, lacking, reason, True, to_host=False)
+        _carry(batch, replica, pieces, to_host=False)
     except BaseException:
-        for ticket in batch.tickets:  # they must not land on top of later work
-            ticket.settle()
+        job.leave_behind(batch)
         raise
+    job.observer.moved(*transfer, began)
     fill = Task()
     fill.tickets = batch.tickets
     fill.on_failure = lambda: validity.drop(lacking, replica, keep_last=True)
     with LOCK:
-        validity.add(lacking, replica)
+        validity.add(validity.held(lacking, HOST), replica)
         replica.fills.append(fill)
         job.task.sources.append(fill)
         fill.mark_issued()
@@ -95,41 +136,38 @@ def supply(job: Job, operand: Operand, replica: Replica, reason: str) -> None:
 
 def join_fills(job: Job, replica: Replica, batch: Batch) -> None:
     """Order a job's commands after the uploads into a replica, and keep its block for them."""
+    batch.keep += (replica.block, replica.storage.owner)
+    _follow_fills(replica, batch)
+
+
+def _follow_fills(replica: Replica, batch: Batch) -> None:
     with LOCK:
-        batch.keep += (replica.block, replica.storage.owner)
-        replica.fills = fills = [fill for fill in replica.fills if not fill.done]
-        job.task.sources += fills
-        tickets = [fill.tickets[-1] for fill in fills]
+        tickets = [fill.tickets[-1] for fill in replica.fills if not fill.done]
     for ticket in tickets:
         batch.lane.after(ticket)
 
 
-def _carry(
-    job: Job,
-    batch: Batch,
-    replica: Replica,
-    region: Region,
-    reason: str,
-    implicit: bool,
-    *,
-    to_host: bool,
-) -> None:
+def _carry(batch: Batch, replica: Replica, pieces: Pieces, *, to_host: bool) -> None:
     assert replica.block is not None
-    engine, memory, began = replica.engine, replica.block.memory, perf_counter()
-    ends = (engine.id, "host") if to_host else ("host", engine.id)
-    nbytes = regions.size(region)
-    if implicit:
-        job.observer.permit(*ends, nbytes, reason)
-    for piece, offset, strides in _pieces(region, replica.box):
+    memory, move = replica.block.memory, replica.engine.mover.move
+    for piece, offset, strides in pieces:
         host, device = End(None, piece.address, piece.strides), End(memory, offset, strides)
-        engine.mover.move(batch, piece.shape, 1, *((device, host) if to_host else (host, device)))
-    job.observer.moved(*ends, nbytes, reason, began)
+        move(batch, piece.shape, 1, *((device, host) if to_host else (host, device)))
 
 
-def _pieces(region: Region, within: Box) -> Iterator[tuple[Layout, int, tuple[int, ...]]]:
+def _pieces(region: Region, within: Box) -> Pieces:
     whole = regions.size(region) == within.nbytes
-    for box in (within,) if whole else boxes(region):
-        yield from locate_pieces(box.as_bytes(), within)
+    found = (within,) if whole else boxes(region)
+    return [piece for box in found for piece in locate_pieces(box.as_bytes(), within)]
+
+
+def _size(pieces: Pieces) -> int:
+    return sum(piece.nbytes for piece, _, _ in pieces)
+
+
+def _is_cheaper_whole(pieces: Pieces, nbytes: int) -> bool:
+    """A command costs more than a page does, so many fragments travel with what lies between."""
+    return len(pieces) > _FEW_PIECES and nbytes <= _size(pieces) + len(pieces) * _PAGE
 
 
 def existing_replica(storage: Storage, engine: Engine, layout: Layout) -> Replica | None:
@@ -147,7 +185,7 @@ def replica_for(job: Job, operand: Operand, engine: Engine, *, whole: bool = Tru
     with LOCK:
         replica = existing_replica(storage, engine, layout)
         if replica is not None:
-            job.pin(replica)
+            job.draw_on(replica)
             return replica
     own = footprint(layout)
     if locate(layout, own) is None:
@@ -162,7 +200,7 @@ def replica_for(job: Job, operand: Operand, engine: Engine, *, whole: bool = Tru
     with LOCK:
         replica = storage.replicas.setdefault((engine, replica.box), replica)
         engine.replicas.setdefault(replica)
-        job.pin(replica)
+        job.draw_on(replica)
     return replica
 
 

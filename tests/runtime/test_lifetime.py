@@ -1,0 +1,140 @@
+"""Memory outlives the work and the views that use it, and no longer."""
+
+import gc
+import sys
+import weakref
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import hetmem as hm
+from tests.runtime.work import delay, f, finish_program, increment, ints, slow_copy, start_program
+
+KINDS = ["device", "host", "shared"]
+
+
+def test_a_queued_copy_outlives_its_source(anywhere):
+    queue, target = hm.Queue(anywhere), hm.Buffer(shape=1 << 16, dtype="i4")
+    one = hm.Buffer(ints())
+    queue.parallel_for(8, slow_copy, one, target[:8], delay(anywhere))
+    source = hm.Buffer(ints(1 << 16))
+    queue.copy(source, target)
+    del source
+    litter = [np.full(1 << 16, -1, "i4") for _ in range(4)]
+    assert_array_equal(target, ints(1 << 16))
+    del litter
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("held_back", [False, True])
+def test_a_freed_allocation_is_not_reused_under_a_kernel(anywhere, kind, held_back):
+    x, y, gate = anywhere.allocate(8, "i4", kind), hm.Buffer(ints() * 0), hm.Buffer(ints())
+    anywhere.queue.copy(ints(), x)
+    with (y if held_back else gate).access("write"):
+        hm.Queue(anywhere).parallel_for(8, slow_copy, x, y, delay(anywhere))
+        x.free()
+        again = anywhere.allocate(8, "i4", kind)
+        anywhere.queue.fill(again, -1).wait()
+    assert_array_equal(y, ints())
+
+
+@pytest.mark.parametrize("kind", ["host", "shared", "buffer"])
+def test_an_accessors_array_is_safe_after_its_owner_is_gone(anywhere, kind):
+    count = 1 << 18
+    if kind == "buffer":
+        owner = hm.Buffer(shape=count, dtype="i4")
+    else:
+        owner = anywhere.allocate(count, "i4", kind)
+    with owner.access("discard_write") as array:
+        array[:] = 7
+    owner.close() if kind == "buffer" else owner.free()
+    del owner
+    anywhere.trim()
+    anywhere.queue.fill(anywhere.allocate(count, "i4", "host"), -1).wait()
+    assert_array_equal(array, 7)
+
+
+def test_nothing_keeps_an_array_once_its_work_is_over(placed):
+    x, y = placed.array(ints()), placed.array(ints())
+    b = hm.Buffer(y)
+    references = [weakref.ref(thing) for thing in (x, y, b)]
+    for _ in range(3):
+        placed(8, increment, x)
+        placed(8, f, x, b)
+    for _ in range(3):
+        placed(8, increment, b)
+    del x, y, b
+    placed.queue.wait()
+    assert [reference() for reference in references] == [None] * 3
+
+
+def test_a_buffer_in_a_cycle_writes_back_when_collected(anywhere):
+    array = ints()
+    cycle = [hm.Buffer(array)]
+    cycle.append(cycle)
+    anywhere.queue.parallel_for(8, increment, cycle[0], placement="copy")
+    del cycle
+    gc.collect()
+    assert_array_equal(array, ints() + 1)
+
+
+def test_everything_refuses_a_closed_buffer(anywhere):
+    b = hm.Buffer(ints())
+    view, accessor, queue = b[2:], b.access(), anywhere.queue
+    for _ in range(3):
+        queue.parallel_for(8, increment, b)
+    b.close()
+    for use in (
+        lambda: queue.parallel_for(8, increment, b),
+        lambda: queue.parallel_for(8, increment, accessor),
+        lambda: queue.copy(ints(), b),
+        lambda: queue.fill(view, 0),
+        lambda: view[0],
+        lambda: np.asarray(b),
+        accessor.__enter__,
+        b.synchronize,
+        b.refresh,
+        b.discard,
+    ):
+        with pytest.raises(hm.AccessError, match="closed"):
+            use()
+
+
+def test_a_program_may_end_with_live_buffers_and_queued_work(acc, tmp_path):
+    path = tmp_path / "mapped"
+    program = f"""
+        mapped = np.memmap({str(path)!r}, "i4", "w+", shape=8)
+        x, y, z = hm.Buffer(ints()), hm.Buffer(mapped), acc.allocate(8, "i4")
+        acc.queue.parallel_for(8, slow_copy, x, z, delay(acc, 0.2))
+        acc.queue.parallel_for(8, f, z, y, placement="copy")
+        hm.Queue(hm.accelerator("cpu:1")).parallel_for(8, increment, y)
+        held = hm.Buffer(ints())
+        accessor = held.access()
+        accessor.__enter__()
+        acc.queue.parallel_for(8, increment, held)
+    """
+    finish_program(start_program(tmp_path, acc, program))
+    assert_array_equal(np.fromfile(path, "i4"), 2 * ints() + 2)
+
+
+def test_launching_without_ever_waiting_keeps_memory_flat(acc):
+    total = 100_000 if acc._engine.info.dialect else 3_000
+    queue, b = hm.Queue(acc), hm.Buffer(ints() * 0)
+    blocks = []
+    for _ in range(4):
+        for _ in range(total // 4):
+            queue.parallel_for(8, increment, b, placement="copy")
+        blocks.append(sys.getallocatedblocks())
+    assert b[7] == total
+    assert blocks[-1] - blocks[1] < 20_000
+
+
+def test_work_that_helpers_issue_does_not_pile_up(monkeypatch):
+    monkeypatch.setattr("hetmem._runtime.job._MOST_UNISSUED", 16)
+    acc = hm.accelerator("cpu:1")
+    queue, x, b = hm.Queue(acc), hm.Buffer(ints()), hm.Buffer(ints())
+    hm.accelerator("cpu:0").queue.parallel_for(8, slow_copy, x, b, delay(acc, 0.5))
+    events = [queue.parallel_for(8, increment, b, placement="stream") for _ in range(60)]
+    assert sum(not event.done() for event in events) <= 17
+    assert b[0] == 60
