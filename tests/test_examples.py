@@ -4,16 +4,15 @@ import os
 import runpy
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-# dpnp_fft needs dpnp, and runs with the other tests of exchange.
-EXAMPLES = [
-    path
-    for path in sorted((Path(__file__).parent.parent / "examples").glob("*.py"))
-    if path.stem != "dpnp_fft"
-]
+import hetmem as hm
+
+FOLDER = Path(__file__).parent.parent / "examples"
+EXAMPLES = [path for path in sorted(FOLDER.glob("*.py")) if path.stem != "dpnp_fft"]
 SMALLER = {"first_steps": {"size": 1 << 16}}
 
 
@@ -27,11 +26,18 @@ def test_an_example_agrees_with_numpy(path, acc, capsys):
     assert capsys.readouterr().out.startswith(acc.id)
 
 
+def test_the_dpnp_example_agrees_with_numpy(acc):
+    if not find_spec("dpnp"):
+        pytest.skip("needs dpnp")
+    hm.accelerator("sycl")
+    run_example(FOLDER / "dpnp_fft.py", acc)
+
+
 def on_the_reference(*arguments, **variables):
     ended = subprocess.run(
         [sys.executable, "-W", "error", *arguments],
         env=os.environ | {"HETMEM_ACCELERATOR": "cpu:1"} | variables,
-        cwd=EXAMPLES[0].parent.parent,
+        cwd=FOLDER.parent,
         capture_output=True,
         text=True,
     )

@@ -1,0 +1,105 @@
+"""Each way to install gives a hetmem that works away from the checkout.
+
+The new environments borrow this one's dependencies, so nothing is downloaded.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("build")
+pytest.importorskip("setuptools", "77")
+
+ROOT = Path(__file__).parent.parent
+HAS_COMPILER = bool(shutil.which((sysconfig.get_config_var("CC") or "cl").split()[0]))
+PACKAGES = ["hetmem", "hetmem_cpu", "hetmem_cuda", "hetmem_opencl", "hetmem_sycl"]
+PROBE = f"""
+import importlib.metadata, importlib.util, json, runpy, sys
+import hetmem as hm
+from hetmem._transfer import host
+runpy.run_path(sys.argv[1])["main"](hm.accelerator("cpu:1"), size=1 << 12)
+points = importlib.metadata.distribution("hetmem").entry_points.select(group="hetmem")
+files = [importlib.util.find_spec(name).origin for name in {PACKAGES}]
+print(json.dumps([host.COMPILED, sorted(points.names), files]))
+"""
+
+
+def run(*command, cwd, **variables):
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"} | variables
+    environment["PIP_NO_CACHE_DIR"] = "1"
+    ended = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    return ended.stdout
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """A repository with the files of this one that git would keep."""
+    if not (shutil.which("git") and (ROOT / ".git").exists()):
+        pytest.skip("needs a git checkout")
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
+        run(*git, *command, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def built(checkout, tmp_path_factory):
+    """The sdist, and the wheel that is built from it."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "-o", folder, checkout, cwd=folder)
+    return {"sdist": next(folder.glob("*.tar.gz")), "wheel": next(folder.glob("*.whl"))}
+
+
+@pytest.mark.parametrize("way", ["wheel", "git", "editable", "sdist with no compiler"])
+def test_an_installation_runs_the_first_example(way, checkout, built, tmp_path):
+    venv.create(tmp_path, symlinks=os.name != "nt")
+    paths = sysconfig.get_paths("venv", {"base": tmp_path, "platbase": tmp_path})
+    Path(paths["purelib"], "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    python = shutil.which("python", path=paths["scripts"])
+    source, variables = {
+        "wheel": ([built["wheel"]], {}),
+        "git": ([f"git+{checkout.as_uri()}"], {}),
+        "editable": (["--editable", checkout], {}),
+        "sdist with no compiler": ([built["sdist"]], {"CC": "no-such-compiler"}),
+    }[way]
+    options = ["--no-index", "--no-deps", "--no-build-isolation", "--no-compile", "-I"]
+    run(python, "-m", "pip", "install", *options, *source, cwd=tmp_path, **variables)
+
+    printed = run(python, "-c", PROBE, checkout / "examples/first_steps.py", cwd=tmp_path)
+    compiled, backends, files = json.loads(printed.splitlines()[-1])
+    assert compiled == (HAS_COMPILER and not variables)
+    assert backends == ["cpu", "cuda", "opencl", "sycl"]
+    home = checkout if way == "editable" else tmp_path
+    assert [file for file in files if not Path(file).is_relative_to(home)] == []
+    command = shutil.which("hetmem", path=paths["scripts"])
+    assert "cpu:1" in run(command, "devices", "--json", cwd=tmp_path, HETMEM_DISABLE="sycl,opencl")
+
+
+def test_the_wheel_holds_every_file_of_the_packages_and_nothing_else(checkout, built):
+    shipped = {name for name in zipfile.ZipFile(built["wheel"]).namelist() if "-info/" not in name}
+    tracked = run("git", "ls-files", "hetmem", "plugins", cwd=checkout).splitlines()
+    expected = {name.removeprefix("plugins/") for name in tracked if not name.endswith(".c")}
+    assert {name for name in shipped if not name.endswith((".so", ".pyd", ".c"))} == expected
+    assert {f"{package}/py.typed" for package in PACKAGES} <= shipped
+
+
+def test_the_sdist_holds_all_that_make_test_needs(checkout, built):
+    with tarfile.open(built["sdist"]) as archive:
+        shipped = {name.partition("/")[2] for name in archive.getnames()}
+    tracked = run("git", "ls-files", cwd=checkout).splitlines()
+    assert [name for name in tracked if name not in shipped and not name.startswith(".git")] == []
