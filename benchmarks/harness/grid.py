@@ -39,12 +39,19 @@ class Grid:
 
 _GRIDS = {
     "smoke": Grid(
-        sizes=("64KiB",), workloads=("touch_once",), data=("pageable",), budget=0.01, patience=0.1
+        sizes=("64KiB",), workloads=("touch_once",), data=("pageable",), budget=0.01, patience=0.5
     ),
     "quick": Grid(
         sizes=("64KiB", "4MiB"),
         workloads=("touch_once", "passes_2", "passes_8", "gather"),
         data=("pageable",),
+        budget=0.1,
+        patience=0.5,
+    ),
+    "gate": Grid(
+        sizes=("1MiB",),
+        workloads=("touch_once", "passes_8", "solver"),
+        data=DATA,
         budget=0.1,
         patience=0.5,
     ),

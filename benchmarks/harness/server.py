@@ -30,11 +30,13 @@ class Server:
             hm.accelerator(selector)
         found = dict.fromkeys(map(hm.accelerator, selectors)) or hm.accelerators()
         return {
-            "hetmem": hm.__file__,
             "accelerators": {acc.id: acc.name for acc in found},
             "workloads": list(WORKLOADS),
             "peers": [name for name in PEERS if name == "limit" or find_spec(name.split("_")[0])],
         }
+
+    def origin(self) -> str:
+        return hm.__file__
 
     def calibrate(self, accelerator: str) -> None:
         ensure_profile(hm.accelerator(accelerator)._engine)

@@ -77,6 +77,12 @@ class Scenario:
             table |= readings
         return table
 
+    def cells(self) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+        """The values of the other parameters, and the same as arguments of `prepare`."""
+        for values in itertools.product(*self.params[2:]):
+            named = zip(self.param_names[2:], values, strict=True)
+            yield values, {name: nbytes(v) if name == "size" else v for name, v in named}
+
     def left_out(self, accelerator: str) -> dict[str, str]:
         """Rivals not to run on this accelerator, with the reasons."""
         return {}
@@ -87,12 +93,9 @@ class Scenario:
         deadline = monotonic() + float(os.environ.get("HETMEM_BENCH_SECONDS", "inf"))
         names = self.params[1]
         rates: dict[tuple[str, ...], dict[str, float]] = {}  # seconds a byte, at the last size
-        for values in itertools.product(*self.params[2:]):
-            cell: dict[str, Any] = dict(zip(self.param_names[2:], values, strict=True))
+        for values, cell in self.cells():
             known = rates.setdefault(tuple(v for k, v in cell.items() if k != "size"), {})
-            size = 1
-            if "size" in cell:
-                size = cell["size"] = nbytes(cell["size"])
+            size = cell.get("size", 1)
             skipped = self.left_out(accelerator) | too_slow(known, size, grid().patience)
             if monotonic() > deadline:
                 skipped = dict.fromkeys(names, "HETMEM_BENCH_SECONDS ran out")

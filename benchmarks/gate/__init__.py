@@ -1,0 +1,1 @@
+"""The regression gate. Run `python -m benchmarks.gate -h`."""

@@ -1,0 +1,1 @@
+"""Benchmark results, from their files to tables, plots and a page."""

@@ -1,0 +1,215 @@
+"""What the results say: who wins, how far the limit and the peers are, and what changed."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import pandas as pd
+
+from hetmem._bench.report.frame import CELL, SERIES, Results, find_commit
+from hetmem._bench.report.runs import MOVED, ROUND_TRIP, TIME, Problem
+from hetmem._units import size_text
+
+FORMAT, VERSION = "hetmem-report", 1
+CHANGE = 1.2
+"""The least ratio between two runs that is worth a reader's attention."""
+OURS = {"hetmem": "pageable", "hetmem_pinned": "pinned"}
+
+_NAMED = 3  # How many figures a problem spells out.
+
+
+@dataclass(frozen=True)
+class Report:
+    results: Results
+    winners: pd.DataFrame
+    limits: pd.DataFrame
+    peers: pd.DataFrame
+    changes: pd.DataFrame
+    compared: int
+    """How many figures had an earlier one to be compared with."""
+    problems: tuple[Problem, ...]
+
+    @property
+    def accelerators(self) -> list[tuple[str, str]]:
+        """Their ids and devices' names, in the order measured, which is best first."""
+        current = self.results.current
+        pairs = zip(current["accelerator"], current["device"], strict=True)
+        return [pair for pair in dict.fromkeys(pairs) if pair[0]]
+
+
+def analyse(
+    results: Results, problems: Sequence[Problem] = (), baseline: str | None = None
+) -> Report:
+    good = results.current[results.current["status"] == "ok"]
+    earlier = _earlier(results, baseline)
+    pairs = good.merge(earlier, on=SERIES, suffixes=("", "_before"))
+    trips = _round_trips(good)
+    return Report(
+        results=results,
+        winners=_winners(results.current),
+        limits=_limits(trips),
+        peers=_peers(trips),
+        changes=_changes(pairs),
+        compared=len(pairs),
+        problems=(*problems, *_failed(results), *_lost(results, earlier), *results.problems),
+    )
+
+
+def rows(frame: pd.DataFrame) -> list[Any]:
+    return list(frame.itertuples(index=False))
+
+
+def of(frame: pd.DataFrame, **values: object) -> pd.DataFrame:
+    for key, value in values.items():
+        frame = frame.loc[frame[key].isin([value])]
+    return frame
+
+
+def parameters(row: Any) -> str:
+    size = "" if pd.isna(row.nbytes) else size_text(row.nbytes)
+    return " ".join(filter(None, (row.workload, row.variant, row.placement, size, row.data)))
+
+
+def _winners(current: pd.DataFrame) -> pd.DataFrame:
+    found = []
+    for _, cell in of(current, benchmark=TIME).groupby(CELL, sort=False, dropna=False):
+        timed = rows(of(cell, status="ok").sort_values("value"))
+        forced = [row for row in timed if row.placement != "auto"]
+        if not forced:
+            continue
+        best, second = forced[0], forced[1] if len(forced) > 1 else None
+        auto = next((row.value for row in timed if row.placement == "auto"), None)
+        found.append(
+            {key: getattr(best, key) for key in (*CELL, "reuse")}
+            | {
+                "winner": best.placement,
+                "seconds": best.value,
+                "runner_up": second and second.placement,
+                "lead": second and second.value / best.value,
+                # A lead is no finding if it is slight, or if the middle samples overlap.
+                "tie": bool(
+                    second and (second.value < 1.05 * best.value or second.low < best.high)
+                ),
+                "auto_loss": auto and auto / best.value,
+                "failed": bool((cell["status"] == "failed").any()),
+            }
+        )
+    columns = "reuse", "winner", "seconds", "runner_up", "lead", "tie", "auto_loss", "failed"
+    frame = pd.DataFrame(found, columns=[*CELL, *columns])
+    return frame.astype({"lead": "float64", "auto_loss": "float64"})
+
+
+def _round_trips(good: pd.DataFrame) -> pd.DataFrame:
+    """Each of hetmem's round trips beside each other library's of the same run."""
+    keys = ["accelerator", "device", "nbytes"]
+    trips = of(good, benchmark=ROUND_TRIP)[[*keys, "variant", "value"]]
+    ours = trips[trips["variant"].isin(OURS)].rename(columns={"value": "seconds"})
+    ours = ours.assign(data=ours["variant"].map(OURS)).drop(columns="variant")
+    theirs = trips[~trips["variant"].isin(OURS)]
+    return ours.merge(theirs.rename(columns={"variant": "peer", "value": "peer_seconds"}), on=keys)
+
+
+def _limits(trips: pd.DataFrame) -> pd.DataFrame:
+    limits = of(trips, peer="limit").drop(columns="peer")
+    limits = limits.rename(columns={"peer_seconds": "limit_seconds"})
+    return limits.assign(share=limits["limit_seconds"] / limits["seconds"])
+
+
+def _peers(trips: pd.DataFrame) -> pd.DataFrame:
+    """The peers start from pageable arrays, so only hetmem's pageable trip is their match."""
+    peers = of(trips[trips["peer"] != "limit"], data="pageable").drop(columns="data")
+    return peers.assign(speedup=peers["peer_seconds"] / peers["seconds"])
+
+
+def _earlier(results: Results, baseline: str | None) -> pd.DataFrame:
+    """For each series, the last good figure before the current one."""
+    frame, current = results.frame, results.current
+    good = of(frame, status="ok")
+    if baseline:
+        return of(good, commit=find_commit(list(frame["commit"]), baseline))
+    at_commit = of(frame, commit=results.commit).index
+    before = good.index < (at_commit.min() if len(at_commit) else 0)
+    superseded = (good["commit"] == "") & ~good.index.isin(current.index)
+    earlier = good[(before & (good["commit"] != "")) | superseded]
+    return earlier.drop_duplicates(SERIES, keep="last")
+
+
+def _changes(pairs: pd.DataFrame) -> pd.DataFrame:
+    value, before = pairs["value"], pairs["value_before"]
+    counted = pairs["benchmark"] == MOVED
+    rose = (value > CHANGE * before) & (pairs["low"] > pairs["high_before"])
+    fell = (value < before / CHANGE) & (pairs["high"] < pairs["low_before"])
+    # What `auto` moves, and what it loses, follow from choices that differ from run to run.
+    chosen = (counted & (pairs["placement"] == "auto")) | (pairs["unit"] == "ratio")
+    changed = ((counted & (value != before)) | (~counted & (rose | fell))) & ~chosen
+    changes = pairs.assign(
+        worse=value > before,
+        ratio=(value / before).where(before > 0),
+        theirs=(pairs["benchmark"] == ROUND_TRIP) & ~pairs["variant"].isin(OURS),
+        counted=counted,
+    )[changed]
+    changes = changes[~changes["theirs"]].sort_values(
+        ["worse", "counted", "ratio"], ascending=False, na_position="first"
+    )
+    return changes[[*SERIES, "unit", "commit_before", "value_before", "value", "ratio", "worse"]]
+
+
+def _grouped(frame: pd.DataFrame) -> Iterator[tuple[str, str]]:
+    """A subject for each benchmark on each accelerator, with its first few figures."""
+    for _, group in frame.groupby(["benchmark", "accelerator"], sort=False):
+        found = rows(group)
+        names = "; ".join(filter(None, map(parameters, found[:_NAMED]))) or "its figure"
+        more = f" and {len(found) - _NAMED} more" if len(found) > _NAMED else ""
+        yield " on ".join(filter(None, (found[0].benchmark, found[0].accelerator))), names + more
+
+
+def _failed(results: Results) -> Iterator[Problem]:
+    for (source, reason), group in of(results.frame, status="failed").groupby(["source", "reason"]):
+        for subject, names in _grouped(group):
+            yield Problem("failed", subject, f"{names}, in {source} ({reason})")
+
+
+def _lost(results: Results, earlier: pd.DataFrame) -> Iterator[Problem]:
+    """Figures that the last commit before had, of benchmarks that were run again."""
+    now = of(results.frame, commit=results.commit)
+    earlier = earlier[earlier["commit"] != ""]
+    if earlier.empty:
+        return
+    previous = earlier["commit"].iloc[-1]
+    keys = ["environment", "benchmark"]
+    expected = of(earlier, commit=previous).merge(now[keys].drop_duplicates(), on=keys)
+    seen = expected.merge(now[now["status"] != "skipped"][SERIES], how="left", indicator=True)
+    for subject, names in _grouped(of(seen, _merge="left_only")):
+        yield Problem("missing", subject, f"{names}: measured at {previous[:8]}, and not now")
+
+
+def unmet(results: Results, expected: Sequence[str]) -> list[Problem]:
+    """A problem for each backend or accelerator that timed no workload."""
+    timed = set(of(results.current, benchmark=TIME, status="ok")["accelerator"])
+    timed |= {accelerator.partition(":")[0] for accelerator in timed}
+    detail = "it was expected, and gave no times"
+    return [Problem("missing", name, detail) for name in expected if name not in timed]
+
+
+def document(report: Report) -> dict[str, Any]:
+    """What `hetmem report --json` prints."""
+    frames = {
+        "winners": report.winners,
+        "limits": report.limits,
+        "peers": report.peers,
+        "changes": report.changes,
+        "results": report.results.frame,
+    }
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "machine": {"name": report.results.machine, **report.results.hardware},
+        "commit": report.results.commit,
+        "problems": [asdict(problem) for problem in report.problems],
+    } | {
+        name: json.loads(frame.to_json(orient="records", date_format="iso", double_precision=15))
+        for name, frame in frames.items()
+    }
