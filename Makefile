@@ -6,6 +6,9 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install -qq --no-compile
 SETUP := pyproject.toml setup.py hetmem/_transfer/_hostcopy.c $(VENV)/has-pip
 
+# Installing compiles no bytecode, since most is never used. The rest must be kept when it is made.
+unexport PYTHONDONTWRITEBYTECODE
+
 ifeq ($(shell uname -sm),Linux x86_64)
 BACKENDS := opencl sycl
 # The two OpenCL accelerators are Intel's runtime and PoCL.
@@ -42,10 +45,16 @@ lint: $(VENV)/has-tools
 	$(BIN)/lint-imports
 
 pytest: $(VENV)/has-tools
-	HETMEM_EXPECT="$${HETMEM_EXPECT-$(EXPECT)}" $(BIN)/pytest $(ARGS)
+	HETMEM_EXPECT="$${HETMEM_EXPECT-$(EXPECT)}" $(if $(CI),HETMEM_EXPECT_BROWSER=1) \
+	    $(BIN)/pytest $(ARGS)
 
 tox: $(VENV)/has-tools
 	$(BIN)/tox run $(ARGS)
+
+bench: backends $(VENV)/extra-bench
+	$(BIN)/asv machine --yes
+	$(BIN)/asv run --python=same --set-commit-hash HEAD --show-stderr --record-samples $(ARGS)
+	$(BIN)/hetmem report --html .asv/report.html --csv .asv/report.csv
 
 clean:
 	rm -rf $(VENV) .tox build dist *.egg-info hetmem/_transfer/*.so
