@@ -20,6 +20,7 @@ from .sheet import GiB, KiB, MiB, Sheet, print_row, shown
 
 SIZES = (4 * KiB, 64 * KiB, MiB, 16 * MiB, 256 * MiB, GiB)
 LEFT_OUT = ("passes_1", "passes_4", "passes_16")  # Unless named. touch_once is the one pass.
+ALWAYS_RUN = 256 * KiB  # Smaller cells are mostly latency, which a forecast would scale up.
 TIE_SECONDS = 20e-6
 CELL_SECONDS, SLOWEST_LOSER, SLOWEST_WINNER = 0.06, 0.15, 0.6
 
@@ -40,11 +41,12 @@ def run(acc: hm.Accelerator, options: Namespace, sheet: Sheet) -> None:
         for size in probes + sizes:
             problem = workload.pose(values[: size // 4])
             for data, forecast in forecasts.items():
+                skip = forecast.hopeless(size, SLOWEST_LOSER * effort, SLOWEST_WINNER * effort)
                 cell = measure(
                     *(arena, workload, problem, size, data),
                     budget=0 if size in probes else CELL_SECONDS * effort,
                     traced=["auto"],
-                    skip=forecast.hopeless(size, SLOWEST_LOSER * effort, SLOWEST_WINNER * effort),
+                    skip=skip if size > ALWAYS_RUN else None,
                 )
                 forecast.learn(cell)
                 if size not in probes:

@@ -14,8 +14,8 @@ from hetmem._errors import HetmemError, OutOfMemoryError, UnsupportedError
 
 Status = Literal["ok", "skipped", "wrong", "failed"]
 
-SETTLING_RUNS = 13
-"""`auto` and `stream` try their close choices during about the first dozen repeats of a launch."""
+SETTLING_RUNS = 20
+"""`auto` and `stream` try their close choices during the first twenty repeats or fewer of a launch."""
 
 _SETTLING_SECONDS = 0.6
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 7
@@ -130,7 +130,9 @@ def _turn(rival: Rival, timing: Timing, seconds: float, checked: bool) -> None:
         if rival.starts_alone:
             _await_idle()
             # Waking threads takes microseconds, which is nothing to a slow run.
-            if min(timing.samples, default=0) < _SLOW_RUN:
+            # Cores that have slept are slow for a millisecond or two more.
+            awake = perf_counter() + 0.002
+            while min(timing.samples, default=0) < _SLOW_RUN and perf_counter() < awake:
                 rival.reset()
                 rival.run()
         deadline = perf_counter() + seconds

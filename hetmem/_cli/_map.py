@@ -58,7 +58,7 @@ def draw(accelerators: Sequence[hm.Accelerator], results: Sequence[Result], path
             _draw_cell(axes, x, y, cell)
     figure.suptitle(
         f"The fastest placement for {results[0].data} data, and its lead over the next\n"
-        "(pale: a tie; small print: auto's time over the fastest)",
+        "(small print: auto's time over the fastest)",
         fontsize=11,
     )
     key = _COLOURS | {"not timed": _UNTIMED}
@@ -72,10 +72,10 @@ def _draw_cell(axes: Any, x: int, y: int, cell: Sequence[Result]) -> None:
     if not ranked:
         return
     best, winner = ranked[0]
-    lead = ranked[1][0] / best if len(ranked) > 1 else None
-    alpha = 0.35 if tied(ranked) else 0.85
+    lead = f"{ranked[1][0] / best:.1f}x" if len(ranked) > 1 else "only"
+    lead, alpha = ("tie", 0.35) if tied(ranked) else (lead, 0.85)
     axes.bar(x, 1, 1, y - 0.5, color=_COLOURS[winner.placement], alpha=alpha, edgecolor="white")
-    axes.text(x, y + 0.14, f"{lead:.1f}x" if lead else "only", ha="center", va="center", size=9)
+    axes.text(x, y + 0.14, lead, ha="center", va="center", size=9)
     for result in cell:
         if result.placement == "auto" and result.seconds:
             axes.text(x, y - 0.25, f"auto {result.seconds / best:.2f}", ha="center", size=6.5)
