@@ -78,8 +78,35 @@ def footprint(layout: Layout) -> Box:
     return Box(layout.address + box.start, box.run, box.axes)
 
 
+def runs_of(dtype: np.dtype[Any]) -> list[tuple[int, int]]:
+    """The (offset, size) parts of an element that belong to its array.
+
+    The gaps in a view of some of a record's fields are the other fields. An aligned record's
+    padding is its own.
+    """
+    if not dtype.names or dtype.fields is None:
+        return [(0, dtype.itemsize)]
+    fields = [(name, *dtype.fields[name][:2]) for name in dtype.names]
+    if dtype.isalignedstruct and dtype == np.dtype([field[:2] for field in fields], align=True):
+        return [(0, dtype.itemsize)]
+    union: list[Segment] = []
+    for _, kind, offset in fields:
+        regions.paint(union, regions.span(offset, offset + kind.itemsize), lambda _: True)
+    return [(start, stop - start) for start, stop, _ in union] or [(0, dtype.itemsize)]
+
+
 def region_of(layout: Layout) -> Region:
     """Exactly the bytes of the array."""
+    if not layout.dtype.names:
+        return _elements(layout)
+    union: list[Segment] = []
+    for offset, size in runs_of(layout.dtype):
+        run = layout._replace(address=layout.address + offset, dtype=np.dtype(f"V{size}"))
+        regions.paint(union, _elements(run), lambda _: True)
+    return union
+
+
+def _elements(layout: Layout) -> Region:
     if 0 in layout.shape:
         return ()
     box, tangled = _relative(layout.shape, layout.strides, layout.dtype.itemsize)
@@ -94,7 +121,7 @@ def region_of(layout: Layout) -> Region:
 
 def overlaps_itself(layout: Layout) -> bool:
     box, tangled = _relative(layout.shape, layout.strides, layout.dtype.itemsize)
-    return (regions.size(region_of(layout)) if tangled else box.nbytes) < layout.nbytes
+    return (regions.size(_elements(layout)) if tangled else box.nbytes) < layout.nbytes
 
 
 def _segment(start: int, run: int, axes: Axes) -> Segment:

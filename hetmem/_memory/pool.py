@@ -192,7 +192,7 @@ class Pool:
         raise OutOfMemoryError(
             f"{self._name} cannot allocate {size_text(nbytes)} of {shelf[0]} memory: "
             f"{size_text(self._held)} is in use, and the limit is {size_text(self.limit)}"
-            f"{f' ({cause})' if cause else ''}. Free memory, raise memory_limit, or stream the data."
+            f"{f' ({cause})' if cause else ''}. Free memory, raise memory_limit, or stream."
         )
 
     @property

@@ -10,7 +10,7 @@ import numpy as np
 from hetmem._errors import OutOfMemoryError
 from hetmem._memory import validity
 from hetmem._memory.lanes import Batch
-from hetmem._memory.layout import Layout, locate
+from hetmem._memory.layout import Layout, locate, runs_of
 from hetmem._memory.process import LOCK, driver_call
 from hetmem._memory.validity import HOST
 from hetmem._runtime import residency
@@ -25,9 +25,8 @@ from hetmem._transfer.mover import End
 def copy(engine: Engine, turn: Turn, source: Operand, target: Operand, reason: str) -> Event:
     """The two do not overlap."""
     job = Job(turn, blocking=source.storage is None or target.storage is None)
-    fields = _fields(target)
     job.use(source, reads=True, writes=False)
-    job.use(target, reads=bool(fields), writes=True)
+    job.use(target, reads=False, writes=True)
 
     def body(job: Job) -> None:
         if not target.region:
@@ -41,7 +40,7 @@ def copy(engine: Engine, turn: Turn, source: Operand, target: Operand, reason: s
         if at is None:
             residency.fetch(job, source, reason, implicit=False)
         start = source.on_device() if source.foreign else _end(source.layout, origin)
-        _deliver(job, engine, (at, origin, start), source, target, fields, reason)
+        _deliver(job, engine, (at, origin, start), source, target, reason)
 
     return job.run(body)
 
@@ -49,10 +48,10 @@ def copy(engine: Engine, turn: Turn, source: Operand, target: Operand, reason: s
 def fill(engine: Engine, turn: Turn, target: Operand, value: Any) -> Event:
     element = np.zeros((), target.layout.dtype)
     element[()] = value
-    source, fields = plain(element), _fields(target)
+    source = plain(element)
     job = Job(turn, blocking=target.storage is None)
     job.use(source, reads=True, writes=False)
-    job.use(target, reads=bool(fields), writes=True)
+    job.use(target, reads=False, writes=True)
     nowhere = (0,) * len(target.layout.shape)
 
     def body(job: Job) -> None:
@@ -60,7 +59,7 @@ def fill(engine: Engine, turn: Turn, target: Operand, value: Any) -> Event:
             return
         residency.untangle(job)
         at = _home(target, engine)
-        if at is None and not engine.unified and _follows(target) and not fields:
+        if at is None and not engine.unified and _follows(target):
             at = engine
         start = End(None, source.layout.address, nowhere)
         if at is not None:
@@ -75,7 +74,7 @@ def fill(engine: Engine, turn: Turn, target: Operand, value: Any) -> Event:
                     batch, (), element.itemsize, source.on_host(), End(block.memory, 0, ())
                 )
                 start = End(block.memory, 0, nowhere)
-        _deliver(job, engine, (at, None, start), source, target, fields, None)
+        _deliver(job, engine, (at, None, start), source, target, None)
 
     return job.run(body)
 
@@ -86,25 +85,20 @@ def _deliver(
     where: tuple[Engine | None, Replica | None, End],
     source: Operand,
     target: Operand,
-    fields: list[tuple[int, int]],
     reason: str | None,
 ) -> None:
     """Write the target from an end on the host, or on a device and perhaps in a replica."""
     at, origin, start = where
     to, replica = _home(target, engine), None
-    if target.foreign is None and (to or (at is engine and _follows(target))) and not fields:
+    if target.foreign is None and (to or (at is engine and _follows(target))):
         try:
             replica = residency.replica_for(job, target, to or engine)
             to = replica.engine
         except OutOfMemoryError:
             to = None
-    elif target.foreign is None:
-        to = None
     if to is None:
         job.wait_for(source)
         job.wait_for(target)
-        if fields:
-            residency.fetch(job, target, "some of its fields are written", implicit=False)
     finish = target.on_device() if target.foreign else _end(target.layout, replica)
     runner, began = at or to, perf_counter()
     if runner is None:
@@ -119,9 +113,9 @@ def _deliver(
         if operand.foreign is not None:
             with driver_call, batch.lane.lock:
                 batch.lane.stream.follow(operand.owner)
-    queued = len(batch.tickets)
+    queued, dtype = len(batch.tickets), target.layout.dtype
     try:
-        for offset, size in fields or [(0, target.layout.dtype.itemsize)]:
+        for offset, size in runs_of(dtype) if to is None else [(0, dtype.itemsize)]:
             ends = (end._replace(offset=end.offset + offset) for end in (start, finish))
             (runner or engine).mover.move(batch, target.layout.shape, size, *ends)
     finally:
@@ -174,16 +168,3 @@ def _holder(job: Job, operand: Operand, wanted: Engine | None) -> Replica | None
         if replica is not None:
             job.draw_on(replica)
         return replica
-
-
-def _fields(target: Operand) -> list[tuple[int, int]]:
-    """The (offset, size) parts of an element to write, unless that is all of it.
-
-    The gaps in a view of some of a record's fields are the other fields, and must be left alone.
-    """
-    dtype = target.layout.dtype
-    base = getattr(target.storage.owner if target.storage else target.owner, "base", None)
-    parent = getattr(base, "dtype", target.storage.layout.dtype if target.storage else dtype)
-    if dtype.fields is None or parent.names is None or parent == dtype:
-        return []
-    return [(offset, kind.itemsize) for kind, offset, *_ in dtype.fields.values()]

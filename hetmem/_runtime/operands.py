@@ -101,7 +101,17 @@ def host_array(value: Any, name: str) -> np.ndarray[Any, Any]:
         value = _unwrap(value, name)
     as_dtype(value.dtype)
     check_rank(value.ndim)
-    return value  # type: ignore[no-any-return]
+    return _with_true_gaps(value) if value.dtype.isalignedstruct else value  # type: ignore[no-any-return]
+
+
+def _with_true_gaps(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """Fields that were left out of a view can lie just where an aligned record's padding would."""
+    dtype, parent = array.dtype, getattr(array.base, "dtype", array.dtype)
+    if dtype.fields is None or parent.names is None or parent == dtype:
+        return array
+    formats, offsets = zip(*(dtype.fields[name][:2] for name in dtype.names or ()), strict=True)
+    fields = {"names": dtype.names, "formats": formats, "offsets": offsets}
+    return array.view(np.dtype({**fields, "itemsize": dtype.itemsize}))  # type: ignore[call-overload]
 
 
 def _refuse_more_than_bytes(value: Any, name: str) -> None:

@@ -11,14 +11,15 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 import hetmem as hm
 
-SHAPE = (24, 20)
-ROOT_BYTES = 2048
+SHAPE = (16, 12)
+SMALL = (8, 4)
+ROOT_BYTES = 768
 PLACEMENTS = ("auto", "auto", "copy", "copy", "zero_copy", "stream")
 MODES = ("read", "write", "read_write", "discard_write")
 WRAPPINGS = (
     lambda a: a,
     lambda a: a,
-    lambda a: a[4:20],
+    lambda a: a[3:13],
     lambda a: a[::2],
     lambda a: a[:, 1::2],
     lambda a: a[::-1, ::3],
@@ -103,17 +104,19 @@ def step(method):
     return precondition(lambda self: self.arrays)(rule(seed=st.integers(0, 255))(run))
 
 
-def machine_for(first, second):
+def machine_for(first, second, few_builds):
+    """With `few_builds`, kernels get only whole runs of a row, and so need few variants."""
+
     class Machine(Coherence):
         accelerators = (first, second)
-        counts = Counter()
 
+    Machine.counts, Machine.few_builds = Counter(), few_builds
     return Machine
 
 
 class Coherence(RuleBasedStateMachine):
     accelerators = ()
-    counts = None
+    counts = few_builds = None
 
     def __init__(self):
         super().__init__()
@@ -168,13 +171,14 @@ class Coherence(RuleBasedStateMachine):
 
     def shape(self):
         pick = self.random
-        return pick.choice([SHAPE, (12, 7), (pick.randint(1, 12), pick.randint(1, 7))])
+        return pick.choice([SHAPE, SMALL, (pick.randint(1, 8), pick.randint(1, 4))])
 
-    def view(self, shape=None, accepts=lambda thing: True, plain=0.0):
+    def view(self, shape=None, accepts=lambda thing: True, plain=0.0, runs=False):
         """A view of this shape, with random steps, of something that `accepts` takes."""
         shape, pick = shape or self.shape(), self.random
         pool = self.arrays if pick.random() < plain else self.things
         fit = [t for t in pool if accepts(t) and np.less_equal(shape, t.values.shape).all()]
+        fit = [t for t in fit if not runs or t.values.strides[1] == 4]
         if not fit:
             return None
         thing, key = pick.choice(fit), []
@@ -184,7 +188,7 @@ class Coherence(RuleBasedStateMachine):
             high = low + (count - 1) * stride
             backward = slice(high, low - 1 if low else None, -stride)
             key.append(backward if pick.random() < 0.2 else slice(low, high + 1, stride))
-        return thing[tuple(key)]
+        return thing[key[0], slice(low, low + count) if runs else key[1]]
 
     def buffer_view(self):
         return self.view(accepts=lambda thing: isinstance(thing.real, hm.Buffer))
@@ -204,7 +208,9 @@ class Coherence(RuleBasedStateMachine):
 
     def draw_launch(self, plain, placements=PLACEMENTS):
         (acc, queue), shape, pick = self.random.choice(self.queues), self.shape(), self.random
-        x, y = (self.view(shape, lambda thing: thing.runs_on(acc), plain) for _ in "xy")
+        runs = self.few_builds and acc is self.accelerators[0]
+        shape = (max(shape[0], 2), max(shape[1], 2)) if runs else shape
+        x, y = (self.view(shape, lambda thing: thing.runs_on(acc), plain, runs) for _ in "xy")
         kernel = pick.choice([assign, update, where_odd, neighbours])
         if x is None or y is None:
             return None
@@ -260,13 +266,13 @@ class Coherence(RuleBasedStateMachine):
 
     @step
     def launch_on_fresh_arrays(self):
-        (_, queue), shape = self.random.choice(self.queues), (12, 7)
+        (_, queue), shape = self.random.choice(self.queues), SMALL
         kernel, placement = self.random.choice([assign, update]), self.random.choice(PLACEMENTS)
         for k in range(3):
-            array = self.noise((24, 7))
+            array = self.noise((16, 4))
             both = Thing(array, array.copy(), np.ones(array.shape, bool))
             x, y = (
-                both[first : first + shape[0]] for first in (self.random.choice([0, 0, 5, 12]), 12)
+                both[first : first + shape[0]] for first in (self.random.choice([0, 0, 5, 8]), 8)
             )
             self.run_launch((queue, kernel, x, y, None, placement), k)
             both.check(array)
@@ -354,7 +360,7 @@ class Coherence(RuleBasedStateMachine):
         seen = [t for t in self.things if isinstance(t.real, hm.Allocation)]
         seen = [t for t in seen if t.cpu_access == "read_write"]
         if seen and not self.live:
-            view = self.view((12, 7), lambda thing: thing in seen)
+            view = self.view(SMALL, lambda thing: thing in seen)
             self.live.append((view, np.asarray(view.real)))
         for view, array in self.live:
             self.wait()

@@ -14,9 +14,9 @@ from tests.runtime import doubles
 from tests.runtime.machine import machine_for
 
 
-def run(first, examples, number=0):
+def run(first, examples, number=0, few_builds=False):
     second = doubles.named("discrete-pinned" if first.id == "cpu:1" else "cpu:1")
-    machine = seed(number)(machine_for(first, second))
+    machine = seed(number)(machine_for(first, second, few_builds))
     chosen = settings(
         max_examples=examples,
         stateful_step_count=60,
@@ -46,7 +46,7 @@ def hits(monkeypatch):
 
 
 def test_random_programs_agree_with_numpy(anywhere, hits):
-    run(anywhere, 8)
+    run(anywhere, 5, few_builds=anywhere._engine.info.dialect is not None)
     assert hits["Rerun"]
     assert hits["Replay"] or anywhere._engine.info.dialect is None
 

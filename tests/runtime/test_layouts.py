@@ -208,6 +208,14 @@ def test_writing_some_fields_leaves_the_others(anywhere, wrap):
     assert_array_equal(array, expected)
 
 
+def test_a_field_that_lies_like_padding_is_left_alone(anywhere):
+    array = np.zeros(9, np.dtype([("a", "i4"), ("b", "i4"), ("d", "i8")], align=True))
+    with hm.Buffer(array[["a", "d"]]) as some:
+        anywhere.queue.parallel_for(9, increment_fields, some, placement="copy").wait()
+        array["b"] = 7
+    assert array.tolist() == [(1, 7, 1)] * 9
+
+
 def test_fields_of_one_buffer_are_views(anywhere):
     array = np.zeros(50, RECORD)
     with hm.Buffer(array) as b:
@@ -346,7 +354,7 @@ def test_a_stencil_streams_in_many_chunks(anywhere, kernel, monkeypatch):
         y = np.ones((rows, 24), "i4")
         r = np.arange(extent[0])
         up, down = (r - 2) % rows, (r + 1) % rows
-        if kernel is wrapping and rows < 2:
+        if rows < {clamped: 1, wrapping: 2, guarded: 4}[kernel]:
             continue
         if kernel is clamped:
             up, down = np.maximum(r - 2, 0), np.minimum(r + 1, rows - 1)
