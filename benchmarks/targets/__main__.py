@@ -11,7 +11,7 @@ from time import perf_counter
 
 NAMES = (
     *("roundtrip", "launch", "layouts", "limit", "kernels"),
-    *("cpu_runtime", "footprint", "flat", "grid"),
+    *("cpu_runtime", "footprint", "flat", "first_use", "grid"),
 )
 
 

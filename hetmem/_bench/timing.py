@@ -15,7 +15,7 @@ from hetmem._errors import HetmemError, OutOfMemoryError, UnsupportedError
 Status = Literal["ok", "skipped", "wrong", "failed"]
 
 SETTLING_RUNS = 20
-"""`auto` and `stream` try their close choices in about the first dozen repeats of a launch."""
+"""`auto` and `stream` try their close choices within this many repeats of a launch."""
 
 _SETTLING_SECONDS = 0.6
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 7

@@ -29,6 +29,8 @@ _WIDE_HALO = 1024
 _CLOSE, _CLOSE_IF_UNKNOWN = 2.0, 100.0
 _MOST_RIVALS = 3
 _ATOMIC_PENALTY = 100
+_BOOKKEEPING = 100e-6
+"""About what the host spends on making a replica and tracking it."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class Array:
     """What a copy takes of the device's memory."""
     rent: float = 0.0
     """The seconds that it has cost so far to leave it on the host."""
+    has_paid: bool = False
+    """Whether that, with this launch's, has reached the price of moving it."""
 
 
 @dataclass(frozen=True)
@@ -182,9 +186,9 @@ def _traffic(array: Array) -> float:
     return array.nbytes if array.touches is None else array.touches * array.itemsize
 
 
-def _bus(array: Array, problem: Problem, profile: Profile) -> tuple[float, float]:
+def _bus(array: Array, unified: bool, profile: Profile) -> tuple[float, float]:
     """The seconds of reading and of writing, for a kernel that uses host memory."""
-    if problem.unified:
+    if unified:
         return 0.0, 0.0
     traffic = _traffic(array)
     reading, writing = traffic / profile.in_place_read_rate, traffic / profile.in_place_write_rate
@@ -196,9 +200,14 @@ def _bus(array: Array, problem: Problem, profile: Profile) -> tuple[float, float
     return (0.0, writing) if array.writes else (reading, 0.0)
 
 
-def rent(array: Array, problem: Problem, profile: Profile) -> float:
+def rent(array: Array, unified: bool, profile: Profile) -> float:
     """What one launch loses by using an array in place rather than on the device."""
-    return sum(_bus(array, problem, profile))
+    return sum(_bus(array, unified, profile))
+
+
+def price(array: Array, profile: Profile) -> float:
+    """The rent at which a buffer should move to the device. Estimates this close count as equal."""
+    return 0.9 * moving_cost(array, profile) + _BOOKKEEPING
 
 
 def estimate(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> Choice:
@@ -210,13 +219,15 @@ def estimate(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> C
     cut = []
     for array, route in zip(problem.arrays, routes, strict=True):
         if route == "copy":
-            serial += max(0.0, moving_cost(array, profile) - array.rent)
+            serial += 0.0 if array.has_paid else moving_cost(array, profile)
             whole += array.device_bytes
             too_large |= array.device_bytes > problem.max_allocation
         elif not array.overwrites:
             serial += _transfer(array.off_host, profile.download_rate, array.direct, profile)
+        elif array.stays and array.off_host:
+            serial += profile.copy_latency  # its next reader on the device would fetch it back
         if route in ("zero_copy", "staged"):
-            reads, writes = _bus(array, problem, profile)
+            reads, writes = _bus(array, problem.unified, profile)
             reading, writing = reading + reads, writing + writes
         compute += _traffic(array) / profile.device_rate
         if route == "zero_copy" and array.to_share and not (problem.unified and array.stays):
@@ -321,13 +332,20 @@ def _facts(array: Array, route: Route) -> list[str]:
     if array.touches is None:
         facts.append("the data decides how often it is touched")
     else:
-        facts.append(f"each byte is touched {_traffic(array) / array.nbytes:.3g}x")
+        often = _traffic(array) / array.nbytes
+        facts.append(
+            f"each byte is touched {often:,.0f}x"
+            if often >= 100
+            else f"each byte is touched {often:.3g}x"
+        )
     if array.overwrites:
         facts.append("it is wholly overwritten")
     if array.stays and route == "copy":
         facts.append("it stays on the device" if array.off_device else "nothing has to move")
-    if array.rent and array.off_device:
+    if array.rent:
         facts.append(f"leaving it on the host has cost {time_text(array.rent)}")
+    if array.has_paid:
+        facts.append("using it in place costs as much as moving it")
     if array.row_bytes is None and array.placement == "stream":
         facts.append("its accesses do not follow the index, so it is placed whole")
     if array.not_in_place and array.placement == "auto":

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 
-_ANOTHER_TRIAL = (2.0, 1.3)
+_ANOTHER_TRIAL = (2.5, 1.6)
 """A choice gets one trial, and one more for each of these ratios to the best that it is within."""
 _MOST_COLD = 2
+_CLEAR_WIN = 0.97
 
 
 class Tuner:
@@ -22,8 +23,10 @@ class Tuner:
         self.pick = 0
         self.learning = choices > 1
 
-    def best_time(self, choice: int) -> float | None:
-        return min(self._timings[choice], default=None)
+    def time(self, choice: int) -> float | None:
+        """The lower median of its recent timings."""
+        timings = sorted(self._timings[choice])
+        return timings[(len(timings) - 1) // 2] if timings else None
 
     def record(self, choice: int, seconds: float, cold: bool) -> None:
         """`cold` says that the launch also compiled or grew a pool, which later ones will not."""
@@ -31,11 +34,11 @@ class Tuner:
             self._cold[choice] += 1
             return
         self._timings[choice].append(seconds)
-        times = [min(timings, default=float("inf")) for timings in self._timings]
+        times = [self.time(n) or float("inf") for n in range(len(self._timings))]
         best = min(times)
         for number, timings in enumerate(self._timings):
             if len(timings) < 1 + sum(times[number] < best * within for within in _ANOTHER_TRIAL):
                 self.pick = number
                 return
-        self.pick = times.index(best)
+        self.pick = next(n for n, time in enumerate(times) if time * _CLEAR_WIN <= best)
         self.learning = False

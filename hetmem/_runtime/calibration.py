@@ -118,6 +118,8 @@ class _Probe:
         yield "the host copy", lambda _: self._host_copy(thorough)
         if self._engine.info.shares_host_memory:
             yield "sharing host memory", self._sharing
+        if self._engine.unified and not thorough:
+            return  # a kernel runs as fast on any of its memory, and its compiler may be slow
         yield "kernels", self._kernels
         if self._engine.staging == "host":
             yield "scattered reads", self._scatter

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from hetmem._kernel.contract import Call, Usage
 from hetmem._kernel.recipe import Recipe
@@ -106,7 +107,7 @@ class Facts:
         if not engine.uses_in_place(recognise(start, stop)):
             if not engine.info.shares_host_memory:
                 way_out = "; hm.empty() gives some that it can" if engine.reaches_host else ""
-                refusal = f"it cannot use this host memory without a copy{way_out}"
+                refusal = f"the device cannot use this host memory without a copy{way_out}"
             elif storage is None:
                 to_share = stop - start
             elif engine not in storage.shares:
@@ -114,7 +115,7 @@ class Facts:
 
         keeps = self.keeps(argument)
         replica = self.replica(argument) if keeps else None
-        off_device, off_host, rent, stays = nbytes, 0, 0.0, keeps
+        off_device, off_host, rent, stays, settled = nbytes, 0, 0.0, keeps, False
         if operand.tracked and not lazily:
             off_host = regions.size(validity.missing(region, HOST))
             off_device = regions.size(validity.missing(region, replica)) if keeps else nbytes
@@ -122,14 +123,15 @@ class Facts:
             placement = "zero_copy" if storage.residence == "in_place" and not refusal else "copy"
         elif storage is not None and not lazily:
             past = storage.history
-            streak = _streak(past, usage)
+            streak = _streak(past, usage.writes)
             stays &= streak < _RESTLESS_AFTER
-            rent = past.rent.get(engine, 0.0) if off_device and not streak else 0.0
+            settled = keeps and not streak
+            rent = past.rent.get(engine, 0.0) if off_device and settled else 0.0
         if forbids and placement == "auto":
             resident = keeps and (usage.overwrites or not off_device)
             placement = "copy" if refusal or (resident and (off_host or replica)) else "zero_copy"
         fixed = storage is not None and storage.residence == "device" and keeps
-        return Array(
+        array = Array(
             name=argument.name,
             nbytes=nbytes,
             itemsize=layout.dtype.itemsize,
@@ -151,16 +153,18 @@ class Facts:
             device_bytes=0 if fixed else nbytes,
             rent=rent,
         )
+        if settled and off_device and placement == "auto" and not (refusal or engine.unified):
+            owed = rent + model.rent(array, False, engine.profile)
+            return replace(array, has_paid=owed >= model.price(array, engine.profile))
+        return array
 
     def plan_for(self, problem: Problem) -> Plan:
         movable, engine = self.movable, self.engine
         layouts = {p: a.operand.layout._replace(address=0) for p, a in movable.items()}
         usages = {p: a.usage for p, a in movable.items()}
         replicated = frozenset(p for p, a in movable.items() if self.keeps(a))
-        # Rent counts only once it has paid for the move, so that plans need not be made for each.
-        arrays = tuple(
-            replace(a, rent=a.rent and _paid(a, engine)) if a.rent else a for a in problem.arrays
-        )
+        # Of rent, only whether it is paid matters, so that plans need not be made for each sum.
+        arrays = tuple(replace(a, rent=0.0) if a.rent else a for a in problem.arrays)
         need = sum(array.device_bytes for array in arrays)
         # So it is with room: any that is ample will do.
         room = problem.room if problem.room < 2 * need + LARGEST_RING else engine.pool.limit
@@ -171,25 +175,42 @@ class Facts:
         plan: Plan = shelf[0]
         return plan
 
-    def remember(self, problem: Problem, routes: dict[int, Route], seconds: float | None) -> None:
+    def tenants(self, problem: Problem, routes: dict[int, Route]) -> list[Tenant]:
+        """The launch's buffers and allocations, with the rent of those that could move."""
+        found, profile = [], self.engine.profile
         for (position, argument), array in zip(self.movable.items(), problem.arrays, strict=True):
-            if argument.operand.storage is None:
-                continue
-            past, rent = argument.operand.storage.history, 0.0
-            if (
-                routes[position] == "zero_copy"
-                and array.placement == "auto"
-                and not problem.unified
-            ):
-                rent = model.rent(array, problem, self.engine.profile)
-                rent = array.rent + (seconds if array.touches is None and seconds else rent)
-            past.rent[self.engine], past.streak = rent, _streak(past, argument.usage)
-            past.launched, past.host_read, past.host_wrote = True, False, False
+            if argument.operand.storage is not None:
+                pays = routes[position] == "zero_copy" and array.placement == "auto"
+                rent = model.rent(array, problem.unified, profile) if pays else 0.0
+                history, price = argument.operand.storage.history, model.price(array, profile)
+                found.append(Tenant(history, array.writes, array.touches is None, rent, price))
+        return found
 
 
-def _paid(array: Array, engine: Engine) -> float:
-    cost = model.moving_cost(array, engine.profile)
-    return cost if array.rent >= 0.9 * cost else 0.0
+class Tenant(NamedTuple):
+    """A storage in a launch. Leaving it on the host costs `rent`, and moving it `price`."""
+
+    history: History
+    writes: bool
+    is_guess: bool
+    rent: float
+    price: float
+
+    def is_due(self, engine: Engine) -> bool:
+        """Whether the next launch must think again about where it belongs."""
+        past = self.history
+        return not _streak(past, self.writes) and (
+            past.rent.get(engine, 0.0) + self.rent >= self.price
+        )
+
+    def charge(self, engine: Engine, measured: float | None = None) -> None:
+        past = self.history
+        past.streak = _streak(past, self.writes)
+        paid = past.rent.get(engine, 0.0) if self.rent and not past.streak else 0.0
+        past.rent[engine] = paid + (
+            measured or self.rent if self.is_guess and self.rent else self.rent
+        )
+        past.launched, past.host_read, past.host_wrote = True, False, False
 
 
 def _runs_along_last_axis(operand: Operand) -> bool:
@@ -212,7 +233,7 @@ def is_weighty(problem: Problem) -> bool:
     )
 
 
-def _streak(past: History, usage: Usage) -> int:
+def _streak(past: History, writes: bool) -> int:
     """Before how many launches in a row, this one included, the host has taken the data back."""
-    taken = past.launched and (past.host_wrote or (past.host_read and usage.writes))
+    taken = past.launched and (past.host_wrote or (past.host_read and writes))
     return past.streak + 1 if taken else 0

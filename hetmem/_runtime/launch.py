@@ -15,7 +15,7 @@ from hetmem._placement import model
 from hetmem._placement.model import Problem, Route
 from hetmem._runtime import calibration, checking, residency
 from hetmem._runtime.engine import Engine
-from hetmem._runtime.facts import Argument, Facts, is_weighty
+from hetmem._runtime.facts import Argument, Facts, Tenant, is_weighty
 from hetmem._runtime.job import Job
 from hetmem._runtime.pipeline import Pipeline
 from hetmem._runtime.plan import Plan
@@ -44,6 +44,7 @@ class Launch:
         self.choice = 0
         self.placed: dict[int, End] = {}
         self.replicas: dict[int, Replica] = {}
+        self.tenants: list[Tenant] = []
 
     def check(self, job: Job) -> None:
         """Raise what can be known before the launch is queued."""
@@ -128,7 +129,9 @@ class Launch:
             batch.wait()
             seconds = perf_counter() - began
             plan.tuner.record(number, seconds, plan.warmth() != warmth)
-        self._facts.remember(problem, routes, seconds)
+        self.tenants = self._facts.tenants(problem, routes)
+        for tenant in self.tenants:
+            tenant.charge(engine, seconds)
 
     def _carry(self, pipeline: Pipeline, batch: Batch, written: Masks) -> None:
         if len(self.movable) < len(self.arguments) or self.replicas:

@@ -81,7 +81,7 @@ class Plan:
         timings = [
             f"{_label(choice)} {time_text(seconds)}"
             for n, choice in enumerate(self.choices)
-            if (seconds := self.tuner.best_time(n)) is not None
+            if (seconds := self.tuner.time(n)) is not None
         ]
         if len(timings) > 1 and not self.tuner.learning:
             return [f"{reason}; timed: {', '.join(timings)}" for reason in reasons]

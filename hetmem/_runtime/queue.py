@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 After = Event | Iterable[Event]
 
 _MOST_REPEATS = 1024
+_MOST_VARIANTS = 4
+"""Launches with one key may differ in a loop bound, say, or in whether their arrays are pinned."""
 _SCALARS = frozenset(
     {bool, int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")}
 )
@@ -57,7 +59,7 @@ class Queue:
         self._engine = engine_of(acc)
         self._backlog = Backlog()
         self._turn = Turn(self._backlog, bool(in_order))
-        self._repeats: dict[object, Repeat] = {}
+        self._repeats: dict[object, tuple[Repeat, ...]] = {}
 
     def parallel_for(
         self,
@@ -80,13 +82,14 @@ class Queue:
                 parts.append(kind if kind in _SCALARS else _special_key(value))
         key: object = tuple(parts)
         try:
-            repeat = self._repeats.get(key)
+            repeats = self._repeats.get(key)
         except TypeError:
-            key = repeat = None
-        if repeat is not None and not after and not tracing.active:
-            event = repeat(args)
-            if event is not None:
-                return event
+            key = repeats = None
+        if repeats is not None and not after and not tracing.active:
+            for repeat in repeats:
+                event = repeat(args)
+                if event is not None:
+                    return event
         return self._launch(
             key, Binding(self._engine, extent, kernel, args, group, placement), after
         )
@@ -113,7 +116,8 @@ class Queue:
             if len(self._repeats) >= _MOST_REPEATS:
                 self._repeats.clear()
             if repeat is not None:
-                self._repeats[key] = repeat
+                others = (r for r in self._repeats.get(key, ()) if r.variant != repeat.variant)
+                self._repeats[key] = (repeat, *others)[:_MOST_VARIANTS]
         if job.blocking:
             self._engine.pool.collect()
         return event
@@ -191,6 +195,9 @@ class Queue:
             snapshot = made[-1]._operand()
         copying.copy(self._engine, turn, operand, snapshot, f"a snapshot: {why or 'queue.copy'}")
         return snapshot
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Queue cannot be pickled. Pass its accelerator's id, and make another.")
 
     def __repr__(self) -> str:
         return f"<hetmem.Queue on {self._engine.id}{', in order' * self._turn.in_order}>"

@@ -6,7 +6,7 @@ memory, need the general path after all.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import combinations
 from math import prod
 from time import perf_counter
@@ -34,8 +34,6 @@ from hetmem._transfer.host import address
 from hetmem._transfer.mover import End
 from hetmem.backend import Memory, MemoryKind
 
-Repeat = Callable[[Sequence[Any]], Event | None]
-
 _MOST_ARMED = 64
 _NO_MASKS: Masks = {}
 _LONG_LAUNCH = 1 << 24
@@ -53,12 +51,8 @@ def repeat_of(launch: Launch, turn: Turn) -> Repeat | None:
     prepared = pipeline.prepared
     if pipeline.passes or prepared is None or prepared.placed is not launch.placed:
         return None
-    for position, array in zip(plan.positions, plan.problem.arrays, strict=True):
-        pays_rent = array.placement == "auto" and not launch.engine.unified
-        if arguments[position].operand.storage is None or (
-            pays_rent and position not in launch.replicas
-        ):
-            return None
+    if len(launch.tenants) < len(arguments) or any(t.rent and t.is_guess for t in launch.tenants):
+        return None
     return Replay(launch, turn, prepared.launcher, prepared.bound[0])
 
 
@@ -94,6 +88,8 @@ class Replay(Armable):
         self._scalars = tuple(launch.call.scalars.items())
         self._depends_on = launch.recipe.depends_on
         self._launcher = launcher
+        self.variant: object = launch.recipe
+        self._tenants = [tenant for tenant in launch.tenants if tenant.rent]
         ends = sorted(launch.placed.items())
         self._layouts = {p: ArrayLayout(e.offset, e.strides, None, e.alignment) for p, e in ends}
         self._memories = [end.memory for _, end in ends]
@@ -107,14 +103,19 @@ class Replay(Armable):
 
     def __call__(self, args: Sequence[Any]) -> Event | None:
         with LOCK:
-            chain = self.chain or self._arm()
-            if chain is None or process.forked or chain.event._task.failure is not None:
-                return None
             for position, old in self._scalars:
                 if args[position] is not old:
                     if not self._rebind(args):
                         return None
                     break
+            chain = self.chain or self._arm()
+            if chain is None or process.forked or chain.event._task.failure is not None:
+                return None
+            if self._tenants:
+                if any(tenant.is_due(self._engine) for tenant in self._tenants):
+                    return None
+                for tenant in self._tenants:
+                    tenant.charge(self._engine)
             lane = chain.lane
             with lane.lock:
                 if lane.open is not chain.ticket or chain.ticket is None:
@@ -134,6 +135,8 @@ class Replay(Armable):
     def _rebind(self, args: Sequence[Any]) -> bool:
         call = _with_scalars(self._call, self._depends_on, args)
         if call is not None and call is not self._call:
+            if not (self.chain or self._arm()):  # the memory may be gone
+                return False
             rows = call.extent[0]
             self.bound = self._launcher.bind(call, 0, rows, self._layouts, self._memories)
             self._call, self._scalars = call, tuple(call.scalars.items())
@@ -262,6 +265,7 @@ class Rerun:
                     at % alignment if exact else None,
                 )
             )
+        self.variant: object = (launch.recipe, self._arrays)
         # Two arrays may overlap when the distance between their addresses is within these bounds.
         self._pairs = [
             (a.position, b.position, a.low - b.high, a.high - b.low)
@@ -365,3 +369,6 @@ class Rerun:
 def _end_in(memory: Memory, at: int, strides: tuple[int, ...]) -> End:
     start = memory.address or 0
     return End(memory, at - start, strides, alignment_of(start))
+
+
+Repeat = Replay | Rerun

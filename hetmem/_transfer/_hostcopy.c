@@ -20,6 +20,7 @@
 #endif
 
 enum { MAX_AXES = 64, MAX_THREADS = 64, PARTS_EACH = 4, LEAST_PART = 32 << 10 };
+enum { BLOCK = 512, BLOCKS_AHEAD = 4 };
 
 typedef struct {
     char *target;
@@ -57,22 +58,50 @@ static void copy_run(const Job *job, char *to, const char *from, size_t n) {
     memcpy(to, from, n);
 }
 
+/* Hardware prefetchers stop at each page, and run too little ahead to fill a server's memory bus. */
+static void prefetch_runs(const char *at, int64_t step, int64_t n) {
+    int64_t reach = step < 0 ? -step : step, skip = reach && reach < 64 ? 64 / reach : 1;
+    for (int64_t k = 0; reach && k < n; k += skip) __builtin_prefetch(at + k * step, 0, 2);
+}
+
 /* A size known when compiling makes each small run one load and one store. */
-#define SMALL_RUNS(size)                                                                         \
-    case size:                                                                                   \
-        for (; n--; to += to_step, from += from_step) {                                          \
-            __builtin_prefetch(from + 128 * from_step);                                          \
-            __builtin_prefetch(to + 128 * to_step, 1);                                           \
-            memcpy(to, from, size);                                                              \
-        }                                                                                        \
+#define SMALL_RUNS(size)                                                                           \
+    case size:                                                                                     \
+        _Pragma("GCC unroll 8") for (int64_t k = 0; k < n; k++)                                    \
+            memcpy(to + k * to_step, from + k * from_step, size);                                  \
         break;
+
+static void copy_small_runs(char *to, int64_t to_step, const char *from, int64_t from_step,
+                            int64_t run, int64_t n) {
+    switch (run) {
+        SMALL_RUNS(1) SMALL_RUNS(2) SMALL_RUNS(4) SMALL_RUNS(8) SMALL_RUNS(16)
+    default:
+        for (int64_t k = 0; k < n; k++) memcpy(to + k * to_step, from + k * from_step, run);
+    }
+}
 
 static void copy_runs(const Job *job, char *to, const char *from, int64_t n) {
     int64_t to_step = job->target_step[job->axes - 1], from_step = job->source_step[job->axes - 1];
-    switch (job->run) {
-        SMALL_RUNS(1) SMALL_RUNS(2) SMALL_RUNS(4) SMALL_RUNS(8) SMALL_RUNS(16)
-    default:
-        for (; n--; to += to_step, from += from_step) copy_run(job, to, from, job->run);
+    int64_t run = job->run;
+    if (run > 64) {
+        for (; n--; to += to_step, from += from_step) copy_run(job, to, from, run);
+        return;
+    }
+    _Alignas(64) char packed[BLOCK];
+    int packs = job->bypass_cache && to_step == run;
+    while (n) {
+        /* A block that is packed ends on a cache line, so that whole lines skip the cache. */
+        int64_t some = Py_MIN(n, (BLOCK - (packs ? (int64_t)((uintptr_t)to & 63) : 0)) / run);
+        int64_t ahead = BLOCKS_AHEAD * (BLOCK / run), next = Py_MIN(some, n - ahead);
+        prefetch_runs(from + ahead * from_step, from_step, next);
+        if (packs) {
+            copy_small_runs(packed, run, from, from_step, run, some);
+            copy_run(job, to, packed, some * run);
+        } else {
+            prefetch_runs(to + ahead * to_step, to_step, next);
+            copy_small_runs(to, to_step, from, from_step, run, some);
+        }
+        n -= some, to += some * to_step, from += some * from_step;
     }
 }
 
@@ -145,6 +174,7 @@ static void *serve(void *argument) {
     for (unsigned seen = 0;;) {
         for (int turn = 1; atomic_load(&team.round) == seen; turn++) {
             RELAX();
+            if (turn % 512 == 0) sched_yield(); /* in case it was woken on a teammate's core */
             if (turn % 32 || microseconds() < bedtime) continue;
             pthread_mutex_lock(&team.bed);
             atomic_fetch_add(&team.sleepers, 1);
@@ -200,7 +230,7 @@ static void run_job(Job *job, int threads, int spin) {
     for (int part = (int)parts - 1; part > 0; part--) try_part(part);
     for (int turn = 1; atomic_load(&team.unfinished); turn++) {
         RELAX();
-        if (turn % 4096 == 0) sched_yield();
+        if (turn % 512 == 0) sched_yield();
     }
     pthread_mutex_unlock(&team.busy);
 }

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from math import prod
 from typing import NamedTuple
 
 from hetmem._kernel.contract import ArrayLayout, Usage
-from hetmem._memory.layout import Layout, Shape, dense_strides
+from hetmem._memory.layout import Layout, Shape, dense_strides, runs_of
 from hetmem._ring import DEPTH, LARGEST_RING
 from hetmem._transfer.host import Steps, simplify
 
@@ -175,9 +176,12 @@ class Schedule:
         ):
             if not (wanted and pieces and (array.cut or chunk is edge)):
                 continue
-            for piece, host_offset, offset in pieces:
-                totals[position] += prod(piece) * itemsize
-                run, axes, there, here = simplify(piece, itemsize, strides, layout.strides)
+            # The gaps in a record may be other fields, which are not ours to write back.
+            parts = runs_of(layout.dtype) if transfers is chunk.outward else [(0, itemsize)]
+            for (piece, host_offset, offset), (skip, size) in product(pieces, parts):
+                host_offset, offset = host_offset + skip, offset + skip
+                totals[position] += prod(piece) * size
+                run, axes, there, here = simplify(piece, size, strides, layout.strides)
                 here, there = here + host_offset, there + offset
                 if ring_offset is not None:
                     if transfers is chunk.outward:
@@ -187,7 +191,7 @@ class Schedule:
                     transfers.relays.append(Relay(position, here, block, there, run))
                 else:
                     ends = (host_offset, layout.strides, block, offset, strides)
-                    transfers.moves.append(Move(position, *ends, piece, itemsize))
+                    transfers.moves.append(Move(position, *ends, piece, size))
             if ring_offset is not None and block != RING:
                 transfers.relays.append(Relay(RING, ring_offset, block, 0, reach))
 
