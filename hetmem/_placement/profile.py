@@ -30,10 +30,14 @@ class Profile:
     share_rate: float = 8e9
     threads: int = 32
     thorough: bool = False
+    measured: tuple[str, ...] = ()
+    """The figures that are not defaults."""
 
     def describe(self) -> list[tuple[str, str]]:
         rows = []
         for name, value in asdict(self).items():
+            if name not in self.measured:
+                continue
             if name.endswith("_latency"):
                 text = f"{value * 1e9:.3g} ns" if value < 1e-6 else time_text(value)
             else:
@@ -72,6 +76,7 @@ def loads(data: bytes, identity: dict[str, object]) -> Profile | None:
         values = {name: type(guess)(stored[name]) for name, guess in asdict(Profile()).items()}
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None
-    figures = (value for value in values.values() if not isinstance(value, bool))
+    figures = (value for value in values.values() if type(value) in (int, float))
     sane = all(math.isfinite(value) and 1e-15 < value < 1e18 for value in figures)
-    return Profile(**values) if sane else None
+    named = all(isinstance(name, str) for name in values["measured"])
+    return Profile(**values) if sane and named else None

@@ -84,14 +84,15 @@ def calibrate(
     if nbytes < 64 * _SMALL:
         raise OutOfMemoryError(f"{engine.id} has too little free memory to be calibrated.")
     probe = _Probe(engine, nbytes, 7 if thorough else 3)
-    profile = replace(engine.profile, thorough=thorough)
+    profile = replace(engine.profile, thorough=thorough, measured=())
     for number, (label, measure) in enumerate(probe.steps(thorough)):
         if number and perf_counter() > deadline:
             break
         if progress is not None:
             progress(label)
         with suppress(UnsupportedError):
-            profile = replace(profile, **measure(profile))
+            figures = measure(profile)
+            profile = replace(profile, measured=(*profile.measured, *figures), **figures)
     _adopt(engine, profile)
     if nbytes >= _QUICK_BYTES:  # figures from a squeezed device would mislead later programs
         store(profile_path(engine), profiles.dumps(profile, _identity(engine)))
@@ -169,8 +170,10 @@ class _Probe:
             pool.collect()
 
         latency = self._best(lambda: share(_SMALL))
+        if self._engine.unified:  # it has no pages to pin
+            return {"share_latency": latency}
         rate = self._rate(self._best(lambda: share(self._nbytes - _SMALL)), latency)
-        return {"share_latency": latency, "share_rate": 1e15 if self._engine.unified else rate}
+        return {"share_latency": latency, "share_rate": rate}
 
     def _kernel(self, source: Memory, target: Memory, count: int, stride: int = 4) -> float:
         call = Call(extent=(count,), group=None, shapes={0: (count,), 1: (count,)}, scalars={})

@@ -217,5 +217,6 @@ def test_an_unwritable_cache_stops_nothing(uncalibrated, tmp_path):
 
 def test_a_version_1_profile_opens():
     identity = json.loads(SAMPLE.read_text())["device"]
-    expected = replace(profiles.Profile(), upload_rate=43e9, threads=15, thorough=True)
+    figures = {"upload_rate": 43e9, "threads": 15}
+    expected = replace(profiles.Profile(), thorough=True, measured=tuple(figures), **figures)
     assert profiles.loads(SAMPLE.read_bytes(), identity) == expected
