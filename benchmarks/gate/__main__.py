@@ -55,11 +55,6 @@ def _measure(args: argparse.Namespace, scratch: Path) -> list[Figure]:
     _say(f"Building {old[:8]} and {new[:8] if new else 'the working tree'}")
     base = Side(builds.of_commit(old), scratch / "base")
     head = Side(builds.of_commit(new) if new else builds.of_working_tree(scratch), scratch / "head")
-    for side in (base, head):
-        with side.worker() as worker:
-            imported = Path(worker.call("origin"))
-        if not imported.is_relative_to(side.build):
-            raise ValueError(f"Python imports {imported}, and not the build in {side.build}.")
     for _, some in groupby(figures, lambda figure: figure.accelerator):
         settle(list(some), base, head, args.threshold, _say)
     return figures

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from ..harness.client import Worker, WorkerError
@@ -16,7 +17,7 @@ from ..harness.grid import identifier
 from ..harness.table import Scenario
 from . import verdict
 
-_TURNS, _TURN_SECONDS = 8, 0.006
+_TURN_SECONDS = 0.008
 
 
 @dataclass
@@ -49,6 +50,12 @@ class Side:
         path = os.pathsep.join(filter(None, [str(self.build), os.environ.get("PYTHONPATH")]))
         return Worker({**os.environ, "PYTHONPATH": path, "HETMEM_CACHE_DIR": str(self.cache)})
 
+    def verify(self, worker: Worker) -> None:
+        """Two workers that imported the same hetmem would pass anything."""
+        imported = Path(worker.call("origin"))
+        if not imported.is_relative_to(self.build):
+            raise ValueError(f"Python imports {imported}, and not the build in {self.build}.")
+
 
 def settle(
     figures: Sequence[Figure],
@@ -58,27 +65,30 @@ def settle(
     progress: Callable[[str], None],
 ) -> None:
     """Run trials on the figures of one accelerator. Only open ones are measured again."""
-    _share_profile(figures[0].accelerator, base, head)
     trial = 0
     while pending := [figure for figure in figures if figure.open]:
         trial += 1
         progress(f"{identifier(pending[0].accelerator)}: trial {trial}, {len(pending)} figures")
         with base.worker() as old, head.worker() as new:
+            if trial == 1:
+                base.verify(old)
+                head.verify(new)
+                _share_profile(figures[0].accelerator, old, base, head)
             for _, cell in groupby(pending, lambda figure: (figure.scenario, figure.cell)):
-                _compare(list(cell), old, new, trial)
+                _compare(list(cell), old, new, trial, threshold)
         for figure in pending:
             figure.timing = verdict.judge(figure.ratios, threshold)
 
 
-def _share_profile(accelerator: str, base: Side, head: Side) -> None:
+def _share_profile(accelerator: str, old: Worker, base: Side, head: Side) -> None:
     """Two calibrations would differ by chance, and bias every trial the same way."""
-    with base.worker() as worker, suppress(WorkerError):  # Its figures will say what is wrong.
-        worker.call("calibrate", accelerator=identifier(accelerator))
+    with suppress(WorkerError):  # Its figures will say what is wrong.
+        old.call("calibrate", accelerator=identifier(accelerator))
     if (base.cache / "profiles").is_dir():
         shutil.copytree(base.cache / "profiles", head.cache / "profiles", dirs_exist_ok=True)
 
 
-def _compare(cell: list[Figure], old: Worker, new: Worker, trial: int) -> None:
+def _compare(cell: list[Figure], old: Worker, new: Worker, trial: int, threshold: float) -> None:
     before, after = _set_up(cell, old), _set_up(cell, new)
     moved = {name: reply["moved"] for name, reply in before.items() if reply["status"] == "ok"}
     for figure in cell:
@@ -94,7 +104,7 @@ def _compare(cell: list[Figure], old: Worker, new: Worker, trial: int) -> None:
         ):
             figure.faults.append(f"moves {now['moved']:,} bytes, up from {was['moved']:,}")
     for figure in cell:
-        if figure.open and not _take_turns(figure, old, new, trial):
+        if figure.open and not _take_turns(figure, old, new, threshold):
             return  # A worker is gone, with its cell. The next trial takes the rest up.
 
 
@@ -114,17 +124,23 @@ def _set_up(cell: list[Figure], worker: Worker) -> Any:
         return {name: {"status": "failed", "reason": str(error)} for name in names}
 
 
-def _take_turns(figure: Figure, old: Worker, new: Worker, trial: int) -> bool:
-    turns: dict[Worker, list[list[float]]] = {old: [], new: []}
-    for turn in range(_TURNS):
-        for worker in (old, new) if (turn + trial) % 2 else (new, old):
+def _take_turns(figure: Figure, old: Worker, new: Worker, threshold: float) -> bool:
+    """Turns that are neighbours in time meet the same machine, so they are compared in pairs.
+
+    Noise only adds time, so a turn counts as its fastest sample.
+    """
+    pairs: list[float] = []
+    while not verdict.enough(pairs, threshold):
+        times = {}
+        for worker in (old, new) if (len(pairs) + len(figure.ratios)) % 2 else (new, old):
             try:
-                turns[worker].append(worker.call("turn", name=figure.name, seconds=_TURN_SECONDS))
+                times[worker] = min(worker.call("turn", name=figure.name, seconds=_TURN_SECONDS))
             except WorkerError as error:
                 if worker is new:
                     figure.faults.append(f"failed: {error}")
                 else:
                     figure.absent = f"failed at the base: {error}"
                 return False
-    figure.ratios.append(verdict.ratio(turns[old], turns[new]))
+        pairs.append(times[new] / times[old])
+    figure.ratios.append(median(pairs))
     return True

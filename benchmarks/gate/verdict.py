@@ -7,7 +7,6 @@ unlucky memory layout can decide alone. Trials go on until the votes settle the 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from statistics import median
 from typing import Literal
 
 Verdict = Literal["slower", "same", "open", "noisy"]
@@ -15,18 +14,16 @@ Verdict = Literal["slower", "same", "open", "noisy"]
 THRESHOLD = 1.15
 """Halfway to a slowdown of 30%, which must be caught."""
 MOST_TRIALS = 16
+_LEAD, _MOST_PAIRS = 5, 41
 # A vote against counts double, so noise that fakes one vote in four convicts less than one figure
 # in 2,000, while a slowdown that shows in nine trials of ten is missed about one time in 30.
 _FOR, _AGAINST, _CONVICTED, _CLEARED = 1, -2, 6, -4
 
 
-def ratio(base: Sequence[Sequence[float]], head: Sequence[Sequence[float]]) -> float:
-    """Head's time over base's, from the samples of each one's turns.
-
-    Noise only adds time, so a turn counts as its fastest sample. Turns that were neighbours in
-    time met the same machine, so they are compared in pairs.
-    """
-    return median(min(new) / min(old) for old, new in zip(base, head, strict=True))
+def enough(pairs: Sequence[float], threshold: float = THRESHOLD) -> bool:
+    """Whether a trial may end: its pairs of turns clearly lean one way. Noise makes it longer."""
+    lead = sum(1 if found > threshold else -1 for found in pairs)
+    return abs(lead) >= _LEAD or len(pairs) >= _MOST_PAIRS
 
 
 def judge(ratios: Sequence[float], threshold: float = THRESHOLD) -> Verdict:

@@ -65,6 +65,10 @@ class Server:
             timings |= race(self._rivals, budget)
         moved = {}
         for name, rival in self._rivals.items():
+            # One sample of a rival that fell far behind may be noise, and a forecast rests on it.
+            if len(samples := timings[name].samples) == 1 and samples[0] < budget:
+                with recording_failure(timings[name]):
+                    samples += self.turn(name, 0)
             if traced and timings[name].status == "ok":
                 with recording_failure(timings[name]):
                     rival.reset()

@@ -64,6 +64,7 @@ class Scenario:
     params: ClassVar[Sequence[Sequence[str]]]
     param_names: ClassVar[Sequence[str]]
     traced: ClassVar[bool] = False
+    """Whether to count the bytes moved, at the smallest size."""
     timeout = 7200
 
     def measure(self) -> Table:
@@ -118,7 +119,7 @@ class Scenario:
                 cell=cell,
                 names=names,
                 budget=grid().budget,
-                traced=self.traced,
+                traced=self.traced and cell["size"] == nbytes(grid().sizes[0]),
             )
         except WorkerError as error:
             return dict.fromkeys(names, Reading("failed", str(error)))

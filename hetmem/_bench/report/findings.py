@@ -16,6 +16,7 @@ from hetmem._units import size_text
 FORMAT, VERSION = "hetmem-report", 1
 CHANGE = 1.2
 """The least ratio between two runs that is worth a reader's attention."""
+TIE = 1.05
 OURS = {"hetmem": "pageable", "hetmem_pinned": "pinned"}
 
 _NAMED = 3  # How many figures a problem spells out.
@@ -90,9 +91,7 @@ def _winners(current: pd.DataFrame) -> pd.DataFrame:
                 "runner_up": second and second.placement,
                 "lead": second and second.value / best.value,
                 # A lead is no finding if it is slight, or if the middle samples overlap.
-                "tie": bool(
-                    second and (second.value < 1.05 * best.value or second.low < best.high)
-                ),
+                "tie": bool(second and (second.value < TIE * best.value or second.low < best.high)),
                 "auto_loss": auto and auto / best.value,
                 "failed": bool((cell["status"] == "failed").any()),
             }

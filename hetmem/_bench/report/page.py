@@ -32,8 +32,9 @@ th, td { padding: .25rem .7rem; text-align: right; border-bottom: 1px solid #e8e
 th { border-color: #aab1b9 } .label { text-align: left } small { display: block; font-size: 11.5px }
 td.good small, td.good:not(:has(small)) { color: #116329 }
 td.bad small, td.bad:not(:has(small)), .kind { color: #b3261e; font-weight: 600 }
-.map td:nth-child(n+3) { text-align: center; border: 2px solid #fff; min-width: 6.5rem }
-.map th:nth-child(n+3) { text-align: center } .map small { color: #30363d }
+.map td:nth-child(n+3) { text-align: center; border: 2px solid #fff; min-width: 8.5rem }
+.map th:nth-child(n+3) { text-align: center } .map .label { min-width: 5.5rem }
+.map small { color: #30363d }
 .tie { background: #eceef1 }
 """ + "".join(f".{name} {{ background: {c}77 }}\n" for name, c in plots.COLOURS.items())
 

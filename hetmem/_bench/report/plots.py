@@ -15,7 +15,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from hetmem._bench.report.findings import CHANGE, Report, of, rows
+from hetmem._bench.report.findings import CHANGE, TIE, Report, of, rows
 from hetmem._bench.report.frame import SERIES
 from hetmem._bench.report.runs import TIME
 from hetmem._units import size_text, time_text
@@ -94,23 +94,23 @@ def _placements(axes: Any, frame: pd.DataFrame, x: str) -> None:
 
 def _legend(figure: Figure, panels: list[Any]) -> None:
     named = {line.get_label(): line for axes in panels for line in axes.get_lines()}
-    named = {label: line for label, line in named.items() if not label.startswith("_")}
+    named = {label: named[label] for label in sorted(named) if not label.startswith("_")}
     if named:
         figure.legend(named.values(), list(named), loc="outside lower center", ncols=len(named))
 
 
-def _mark_crossing(axes: Any, frame: pd.DataFrame, x: str) -> None:
-    """Where the lines of copy and zero_copy meet, as they are drawn."""
+def _mark_crossing(axes: Any, frame: pd.DataFrame, x: str) -> str:
+    """Draw where the lines of copy and zero_copy meet, and say what happens there."""
     times = {(row.placement, getattr(row, x)): row.value for row in rows(frame)}
     both = sorted(at for name, at in times if name == "copy" and ("zero_copy", at) in times)
     ratios = [(at, times["copy", at] / times["zero_copy", at]) for at in both]
     crossings = [(a, b) for a, b in pairwise(ratios) if (a[1] > 1) != (b[1] > 1)]
-    if len(crossings) == 1:  # More than one is noise.
-        (left, first), (right, last) = crossings[0]
-        at = left * (right / left) ** (math.log(first) / math.log(first / last))
-        axes.axvline(at, c="#888888", lw=1, ls="--")
-        ahead = f" {'copy' if last < 1 else 'zero_copy'} pulls ahead"
-        axes.text(at, 0.98, ahead, transform=axes.get_xaxis_transform(), va="top", c="#555555")
+    if len(crossings) != 1 or any(1 / TIE < ratios[end][1] < TIE for end in (0, -1)):
+        return ""  # The lines only wander across each other.
+    (left, first), (right, last) = crossings[0]
+    at = left * (right / left) ** (math.log(first) / math.log(first / last))
+    axes.axvline(at, c="#888888", lw=1, ls="--")
+    return ": copy overtakes zero_copy" if last < 1 else ": zero_copy overtakes copy"
 
 
 def crossover(report: Report, accelerator: str, device: str) -> Figure | None:
@@ -124,18 +124,18 @@ def crossover(report: Report, accelerator: str, device: str) -> Figure | None:
         points = passes.groupby("nbytes")["reuse"].nunique()
         if len(points) and points.max() > 1:
             size = max(points.index[points >= max(2, points.max() - 1)])
-            curves.append((f"{size_text(size)} of {data} data", of(passes, nbytes=size), "reuse"))
+            curves.append((f"{size_text(size)}, {data}", of(passes, nbytes=size), "reuse"))
         sizes = group.groupby("workload", sort=False)["nbytes"].nunique()
         if sizes.max() > 1:
             name = "touch_once" if sizes.get("touch_once", 0) > 1 else sizes.idxmax()
-            curves.append((f"{name} on {data} data", of(group, workload=name), "nbytes"))
+            curves.append((f"{name}, {data}", of(group, workload=name), "nbytes"))
     if not curves:
         return None
     figure, panels = _panels(len(curves))
     for axes, (title, frame, x) in zip(panels, curves, strict=True):
         _log_x(axes, frame[x], "{:g}".format if x == "reuse" else size_text)
         _placements(axes, frame, x)
-        _mark_crossing(axes, frame, x)
+        title += _mark_crossing(axes, frame, x)
         axes.set(title=title, xlabel="times each byte is read" if x == "reuse" else "size")
     _legend(figure, panels)
     return figure

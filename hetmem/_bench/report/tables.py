@@ -67,7 +67,9 @@ def heading(report: Report) -> str:
 def headlines(report: Report, accelerator: str, device: str) -> Iterator[str]:
     where = {"accelerator": accelerator, "device": device}
     winners = of(report.winners, **where)
-    if len(winners):
+    if winners.empty:
+        yield "No workload was timed."
+    else:
         wins = winners.loc[~winners["tie"], "winner"].value_counts()
         counts = [f"{name} wins {count}" for name, count in wins.items()]
         ties = int(winners["tie"].sum())
@@ -134,7 +136,10 @@ def round_trip(report: Report, accelerator: str, device: str) -> Iterator[Table]
     if trips.empty:
         return
     notes = {
-        (row.peer, row.nbytes): (f"{row.speedup:.2f}x ours", "good" if row.speedup >= 1 else "bad")
+        (row.peer, row.nbytes): (
+            f"{row.speedup:#.3g}x our time",
+            "good" if row.speedup >= 1 else "bad",
+        )
         for row in rows(of(report.peers, **where))
     }
     for name, data in OURS.items():
