@@ -2,6 +2,7 @@
 
 import shutil
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -34,6 +35,15 @@ for placement in ("copy", "stream"):
 acc.queue.parallel_for(20, _kernels.slow_affine, x[0], y[0], 3, placement="copy")
 assert (y == 3).all()
 """
+WORKLOADS = """
+import numpy as np
+from hetmem._bench.case import Arena, Case
+from hetmem._bench.workloads import WORKLOADS
+for workload in WORKLOADS.values():
+    with Case(Arena(acc), workload.pose(np.linspace(0, 1, 1024, dtype="f4"))) as case:
+        case.reset()
+        case.run("copy")
+"""
 
 
 def simulate(code, folder):
@@ -43,7 +53,7 @@ def simulate(code, folder):
         "-c",
         START + code,
         launcher=["oclgrind", *OPTIONS, "--log", str(log)],
-        path=[__file__.rpartition("/")[0]],
+        path=[Path(__file__).parents[2]],
         HETMEM_CACHE_DIR=str(folder),
         HETMEM_CHECK="0",
     )
@@ -56,4 +66,9 @@ def test_the_conformance_kernels_are_clean(tmp_path):
 
 
 def test_a_planted_race_is_logged(tmp_path):
-    assert "data race" in simulate("import mistakes; mistakes.missing_barrier(acc.queue)", tmp_path)
+    code = "from tests.conformance.mistakes import missing_barrier; missing_barrier(acc.queue)"
+    assert "data race" in simulate(code, tmp_path)
+
+
+def test_the_workloads_are_clean(tmp_path):
+    assert simulate(WORKLOADS, tmp_path) == ""
