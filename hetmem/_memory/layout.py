@@ -142,11 +142,11 @@ def boxes(region: Region) -> Iterator[Box]:
             yield Box(low, high - low)
             continue
         whole, rest = divmod(high - low, value.period)
-        tail = list(boxes(regions.unroll(value, high - rest, high, -whole * value.period)))
+        tail = dict.fromkeys(boxes(regions.unroll(value, high - rest, high, -whole * value.period)))
         for box in boxes(regions.unroll(value, low, low + value.period)) if whole else ():
             count = whole
             if box in tail:
-                tail.remove(box)
+                del tail[box]
                 count += 1
             yield box._replace(axes=((count, value.period), *box.axes)) if count > 1 else box
         yield from (box._replace(start=box.start + whole * value.period) for box in tail)

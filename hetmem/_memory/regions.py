@@ -18,7 +18,7 @@ Change = Callable[[Any], Any]
 
 _start = itemgetter(0)
 _stop = itemgetter(1)
-_INTRICATE = 2048
+_INTRICATE = 512
 
 
 class Repeat(NamedTuple):

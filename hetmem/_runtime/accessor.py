@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from hetmem._errors import AccessError, HetmemError, UnsupportedError
 from hetmem._memory.lanes import Batch, Failure
@@ -158,6 +158,9 @@ class Accessor:
         known = recognise(operand.region[0][0], operand.region[-1][1])
         free = engine.unified and engine.uses_in_place(known)
         return self._placement == "zero_copy" or (self._placement == "auto" and free)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an Accessor cannot be pickled. Pass its Buffer, and call access() there.")
 
     def __repr__(self) -> str:
         where = "the host" if self._engine is None else self._engine.id

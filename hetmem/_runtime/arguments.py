@@ -19,6 +19,9 @@ class Local:
         self._shape = as_shape(shape)
         self._dtype = as_dtype(dtype)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Local, (self._shape, self._dtype)
+
     def __repr__(self) -> str:
         return f"hetmem.Local({self._shape}, {str(self._dtype)!r})"
 

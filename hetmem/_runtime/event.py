@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from hetmem._memory import process
 from hetmem._memory.tasks import Task, current_holder, refuse_endless_wait
@@ -45,6 +45,9 @@ class Event:
             _awaiters.submit(watch)
             yield from ended.wait().__await__()
         self.wait()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an Event cannot be pickled. Wait for it, and pass on the data.")
 
     def __repr__(self) -> str:
         state = "pending" if not self.done() else "failed" if self._task.failure else "done"

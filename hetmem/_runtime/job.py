@@ -359,7 +359,7 @@ class Job:
     def unpin(self) -> None:
         with LOCK:
             for replica in self.pins:
-                replica.pins -= 1
+                replica.unpin()
             self.pins = []
 
 

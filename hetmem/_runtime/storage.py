@@ -62,7 +62,13 @@ class Replica:
         validity.drop(self.region, self)
         self.storage.replicas.pop((self.engine, self.box), None)
         self.engine.replicas.pop(self, None)
-        self.block = None
+        self.unpin(0)
+
+    def unpin(self, count: int = 1) -> None:
+        """Call under `LOCK`. One that is removed while a job draws on it lasts until that ends."""
+        self.pins -= count
+        if not self.pins and self.storage.replicas.get((self.engine, self.box)) is not self:
+            self.block = None
 
 
 class History:

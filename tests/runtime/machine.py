@@ -141,6 +141,8 @@ class Coherence(RuleBasedStateMachine):
         for _ in range(6):
             self.add_buffer()
         self.add_allocation()
+        self.iterate()
+        self.on_fresh_arrays()
 
     def noise(self, shape):
         generator = np.random.default_rng(self.random.getrandbits(32))
@@ -206,8 +208,9 @@ class Coherence(RuleBasedStateMachine):
         for _, queue in self.queues:
             queue.wait()
 
-    def draw_launch(self, plain, placements=PLACEMENTS):
-        (acc, queue), shape, pick = self.random.choice(self.queues), self.shape(), self.random
+    def draw_launch(self, plain, placements=PLACEMENTS, queues=None):
+        pick, shape = self.random, self.shape()
+        acc, queue = pick.choice(queues or self.queues)
         runs = self.few_builds and acc is self.accelerators[0]
         shape = (max(shape[0], 2), max(shape[1], 2)) if runs else shape
         x, y = (self.view(shape, lambda thing: thing.runs_on(acc), plain, runs) for _ in "xy")
@@ -264,8 +267,28 @@ class Coherence(RuleBasedStateMachine):
             for launch in some:
                 self.run_launch(launch, self.random.choice([1, 1, 7]))
 
+    def iterate(self):
+        """A loop that leaves its data on the device, so that its launches are replayed."""
+        queues = self.random.sample(
+            self.queues[:2] + self.queues[4:], self.random.choice([1, 1, 2])
+        )
+        body = [self.draw_launch(0, ("copy",), queues) for _ in range(self.random.randint(1, 3))]
+        for turn in range(5):
+            for launch in filter(None, body):
+                self.run_launch(launch, 1 + turn // 4)
+            if turn < 2:
+                self.wait()
+        self.launches = [*self.launches[-2:], *filter(None, body)]
+
+    @step
+    def loop(self):
+        self.iterate()
+
     @step
     def launch_on_fresh_arrays(self):
+        self.on_fresh_arrays()
+
+    def on_fresh_arrays(self):
         (_, queue), shape = self.random.choice(self.queues), SMALL
         kernel, placement = self.random.choice([assign, update]), self.random.choice(PLACEMENTS)
         for k in range(3):

@@ -142,6 +142,16 @@ def test_what_a_closed_buffer_discarded_is_the_users_again(anywhere):
     assert_array_equal(found[:7], 11)
 
 
+def test_views_whose_strides_share_no_period_stay_right_and_quick(anywhere):
+    array, expected = np.zeros(1 << 21, "u1"), np.zeros(1 << 21, "u1")
+    with hm.Buffer(array) as b:
+        for step in (1009, 1013, 997, 2, 1009):
+            anywhere.queue.parallel_for(len(b[::step]), increment, b[::step], placement="copy")
+            expected[::step] += 1
+            b[5 :: step + 6] = expected[5 :: step + 6] = 9
+    assert_array_equal(array, expected)
+
+
 class TestLeastBytes:
     """On cpu:1, where every copy shows."""
 

@@ -57,9 +57,9 @@ def test_random_programs_agree_with_numpy_for_long(anywhere, hits):
     """HETMEM_TEST_STEPS steps on each accelerator. Run with -s to see the counts."""
     steps, number = Counter(), int(os.environ.get("HETMEM_TEST_SEED", "1"))
     while steps.total() < int(os.environ.get("HETMEM_TEST_STEPS", "100000")):
-        steps += run(anywhere, 40, number)
+        steps += run(anywhere, 20, number)
+        print(f"{anywhere.id}: seed {number}, {steps.total()} steps, fast paths {dict(hits)}")
         number += 1
-    print(f"\n{anywhere.id}: {steps.total()} steps, fast paths {dict(hits)}")
 
 
 def a_write_leaves_other_copies_valid(monkeypatch):

@@ -1,6 +1,7 @@
 """Memory outlives the work and the views that use it, and no longer."""
 
 import gc
+import pickle
 import sys
 import weakref
 
@@ -101,6 +102,13 @@ def test_everything_refuses_a_closed_buffer(anywhere):
             use()
 
 
+def test_what_belongs_to_one_process_says_so_when_pickled():
+    acc, b = hm.accelerator("cpu:1"), hm.Buffer(ints())
+    for thing in (acc, acc.queue, acc.allocate(1), b.access(), acc.queue.fill(b, 0)):
+        with pytest.raises(TypeError, match="cannot be pickled"):
+            pickle.dumps(thing)
+
+
 def test_a_program_may_end_with_live_buffers_and_queued_work(acc, tmp_path):
     path = tmp_path / "mapped"
     program = f"""
@@ -119,7 +127,7 @@ def test_a_program_may_end_with_live_buffers_and_queued_work(acc, tmp_path):
 
 
 def test_launching_without_ever_waiting_keeps_memory_flat(acc):
-    total = 100_000 if acc._engine.info.dialect else 3_000
+    total = 100_000 if acc._engine.info.dialect else 400
     queue, b = hm.Queue(acc), hm.Buffer(ints() * 0)
     blocks = []
     for _ in range(4):

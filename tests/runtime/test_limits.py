@@ -85,7 +85,7 @@ def test_pinning_takes_little_more_than_was_asked():
 
 @pytest.mark.parametrize("base", ["discrete-host", "discrete-pinned"])
 def test_staging_does_not_grow_with_the_data(base, monkeypatch):
-    monkeypatch.setattr("hetmem._transfer.mover.LARGEST_CHUNK", 64 * KIB)
+    monkeypatch.setattr("hetmem._transfer.mover.LARGEST_SLOT", 64 * KIB)
     acc, device = doubles.wrap(doubles.named(base))
     source, found = ints(MIB), np.empty(MIB, "i4")
     with acc.allocate(MIB, "i4") as memory:
@@ -166,7 +166,7 @@ def test_memory_that_the_driver_would_copy_is_not_reported_as_zero_copy():
 
 def test_a_device_without_doubles_names_the_line_and_the_way_out(acc):
     acc, _ = doubles.wrap(acc, doubles=False)
-    with pytest.raises(hm.UnsupportedError, match=r"(?s)work\.py.*float32"):
+    with pytest.raises(hm.UnsupportedError, match=r"(?s)float32.*work\.py., line \d+"):
         acc.queue.parallel_for(8, f, np.zeros(8), np.zeros(8))
 
 

@@ -32,7 +32,7 @@ def test_a_forked_child_is_told_to_use_spawn(acc, tmp_path):
             lambda: acc.allocate(8),
             lambda: hm.empty(8, on=acc),
             lambda: b[0],
-            acc.queue.wait,
+            lambda: acc.queue.fill(b, 0),
         ]
         for tried in (uses, []):
             if not os.fork():

@@ -26,10 +26,12 @@ def increment(i, y):
 
 @hm.kernel
 def slow_copy(i, x, y, rounds):
-    """y = x, after a delay that no compiler can remove: the state is always odd."""
+    """y = x, after a delay that no compiler can remove: a xorshift never reaches 0."""
     state = np.uint32(x[0]) | np.uint32(1)
     for _ in range(rounds):
-        state = (state * state * np.uint32(5)) ^ (state >> np.uint32(3)) | np.uint32(1)
+        state ^= state << np.uint32(13)
+        state ^= state >> np.uint32(17)
+        state ^= state << np.uint32(5)
     if state != 0:
         y[i] = x[i]
 
