@@ -126,7 +126,11 @@ class Device(ABC):
 
     @abstractmethod
     def compile(self, source: Source, binary: bytes | None) -> Program:
-        """Build a kernel. `binary` is an earlier `Program.binary`; if it is refused, ignore it."""
+        """Build a kernel.
+
+        `binary` is an earlier `Program.binary` for this source, device and driver, which hetmem
+        has checked to be whole. If the driver refuses it, ignore it.
+        """
 
     @abstractmethod
     def create_stream(self) -> Stream:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import threading
 from array import array
 from collections.abc import Sequence
@@ -32,11 +31,6 @@ _pack_pointer = Struct("Q").pack
 _launch = cu.cuLaunchKernel
 
 
-def _seal(image: bytes) -> bytes:
-    """The driver reads past the end of an image that was cut short, so each has a digest."""
-    return hashlib.sha256(image).digest() + image
-
-
 class CudaProgram(Program):
     def __init__(
         self, context: Context, target: str, local_limit: int, source: Source, binary: bytes | None
@@ -44,12 +38,12 @@ class CudaProgram(Program):
         self._context = context
         self._name = source.name
         loaded = None
-        if binary and _seal(binary[32:]) == binary:
-            symbol, _, image = binary[32:].partition(b"\0")
+        if binary:
+            symbol, _, image = binary.partition(b"\0")
             loaded = context.attempt(cu.cuModuleLoadData, image)
         if loaded is None or loaded[0]:
             symbol, image = _compiler.build(source, target)
-            binary = _seal(symbol + b"\0" + image)
+            binary = symbol + b"\0" + image
             loaded = context.attempt(cu.cuModuleLoadData, image)
         self.binary = binary
         module = checked(loaded)

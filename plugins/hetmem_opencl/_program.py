@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -36,17 +35,12 @@ def _options(device: Any, source: Source) -> bytes:
     return b" ".join(options)
 
 
-def _seal(image: bytes) -> bytes:
-    """Drivers crash on a damaged binary, so each starts with its digest."""
-    return hashlib.sha256(image).digest() + image
-
-
 def _build(context: Any, device: Any, source: Source, binary: bytes | None) -> Any:
     # `pyopencl.Program.build` would keep a second disk cache, and turn build logs into warnings.
     options = _options(device, source)
-    if binary and _seal(binary[32:]) == binary:
+    if binary:
         with suppress(cl.Error):
-            program = cl._cl._Program(context, [device], [binary[32:]])
+            program = cl._cl._Program(context, [device], [binary])
             program._build(options, [device])
             return program
     text = source.text if isinstance(source.text, bytes) else source.text.encode()
@@ -86,7 +80,7 @@ class OpenCLProgram(Program):
         self._local_limit = device.local_mem_size
         with suppress(cl.Error):
             image = program.get_info(cl.program_info.BINARIES)[0]
-            self.binary = _seal(image) if image else None
+            self.binary = image or None
         self._lock = threading.Lock()  # Guards the kernel's arguments, from set to enqueue.
         self._loaded: object = None  # Stands for the binding whose arguments the kernel has.
         abandon_after_fork(self)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 from ctypes import addressof, c_int, c_size_t, c_void_p
@@ -33,11 +32,6 @@ _ROUNDS_CORRECTLY = 1 << 7
 _SPIRV_MAGIC = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")
 
 
-def _seal(image: bytes) -> bytes:
-    """Drivers crash on a damaged module, so each starts with its digest."""
-    return hashlib.sha256(image).digest() + image
-
-
 def _build(
     queue: Any, compiler: str | None, source: Source, binary: bytes | None
 ) -> tuple[Any, bytes | None]:
@@ -61,13 +55,13 @@ def _build(
             except SyclProgramCompilationError:
                 log = _opencl.build_log(device.name, text, f"-w {options}") or "there is no log"
                 raise
-        if binary and _seal(binary[32:]) == binary:
+        if binary:
             with suppress(SyclProgramCompilationError):
-                return create_program_from_spirv(queue, binary[32:], options), binary
+                return create_program_from_spirv(queue, binary, options), binary
         module = _spirv.translate(
             compiler, source.name, text, f"-w {options}", doubles=device.has_aspect_fp64
         )
-        return create_program_from_spirv(queue, module, options), _seal(module)
+        return create_program_from_spirv(queue, module, options), module
     raise KernelError(f"kernel `{source.name}` does not build:\n{log}")
 
 

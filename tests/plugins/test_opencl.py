@@ -93,13 +93,13 @@ def test_threads_launch_one_kernel_with_their_own_arguments():
                 job.result()
 
 
-def test_a_binary_is_used_instead_of_the_text_unless_it_is_damaged():
+def test_a_binary_is_used_instead_of_the_text():
     no_text = Source(name="scale", language="opencl-c", parameters=SCALE_PARAMETERS, text="?")
     for device in devices("opencl"):
         binary = device.compile(SOURCE, None).binary
         scale(device, device.compile(no_text, binary))
         with pytest.raises(KernelError, match="does not build"):
-            device.compile(no_text, binary[: len(binary) // 2])
+            device.compile(no_text, None)
 
 
 def test_compiler_warnings_are_not_shown(capfd):

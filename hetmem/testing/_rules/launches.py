@@ -101,14 +101,13 @@ def bind_reusable(s: Subject) -> None:
 
 @rule("compile.binary")
 def compile_binary(s: Subject) -> None:
-    """`compile` gives a working program from an earlier binary, and ignores a damaged one."""
+    """`compile` gives a working program from an earlier binary."""
     binary = s.program("add").binary or b""
     needs(binary, "programs offer no binary")
-    for what, offered in (("its binary", binary), ("half its binary", binary[: len(binary) // 2])):
-        program = s.device.compile(probe_source(s.info.dialect, "add"), offered)
-        block = s.put(data := noise(4, np.uint32))
-        s.stream.launch(program.bind((4, 1, 1), (1, 1, 1), [Span(block), Span(block), values(3)]))
-        equal(f"a kernel built with {what}", s.get(block, 4, np.uint32), data + 3)
+    program = s.device.compile(probe_source(s.info.dialect, "add"), binary)
+    block = s.put(data := noise(4, np.uint32))
+    s.stream.launch(program.bind((4, 1, 1), (1, 1, 1), [Span(block), Span(block), values(3)]))
+    equal("a kernel built with its binary", s.get(block, 4, np.uint32), data + 3)
 
 
 @rule("compile.error")
