@@ -80,3 +80,25 @@ def assign(i: Any, y: Any, value: Any) -> None:
 @hm.kernel
 def rewrite(i: Any, x: Any) -> None:
     x[i] = x[i]
+
+
+@hm.kernel
+def flip(i: Any, x: Any, y: Any) -> None:
+    r, c = i
+    y[r, c] = x[c, r]
+
+
+@hm.kernel
+def smooth(i: Any, x: Any, taps: Any, y: Any) -> None:
+    total = np.float32(0)
+    for k in range(len(taps)):
+        total += taps[k] * x[i - k]
+    y[i] = total
+
+
+@hm.kernel
+def run_length(i: Any, x: Any, y: Any, level: Any, most: Any) -> None:
+    length = 0
+    while length < most and x[i - length] > level:
+        length += 1
+    y[i] = length

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ Launch = tuple[Any, ...]
 _ROUNDING = 2.0**-23
 _SWEEPS = 6
 _BINS = 4096
+_REACH = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,6 +193,53 @@ def _histogram(values: Array) -> Problem:
     )
 
 
+def _transpose(values: Array) -> Problem:
+    matrix = _as_matrix(values, 1024)
+    return Problem(
+        inputs=[matrix],
+        expected=_blockwise(np.empty(matrix.shape[::-1], np.float32), lambda part: matrix.T[part]),
+        launches=lambda x, y: [(y.shape, kernels.flip, x, y)],
+    )
+
+
+def _earlier(values: Array, part: slice, reach: int) -> list[Array]:
+    """For each distance below `reach`, the elements that far before a part, wrapping round."""
+    stop = min(part.stop, values.size)
+    start = part.start - reach
+    window = values[start:stop] if start >= 0 else values[np.arange(start, stop)]
+    return [window[reach - k : window.size - k] for k in range(reach)]
+
+
+def _filter(values: Array) -> Problem:
+    taps = np.linspace(0.2, 0.05, _REACH, dtype=np.float32)
+
+    def filtered(part: slice) -> Array:
+        terms = zip(taps, _earlier(values, part, _REACH), strict=True)
+        return reduce(np.add, (tap * term for tap, term in terms))
+
+    return Problem(
+        inputs=[values, taps],
+        expected=_blockwise(values, filtered),
+        launches=lambda x, weights, y: [(x.shape, kernels.smooth, x, weights, y)],
+    )
+
+
+def _runs(values: Array) -> Problem:
+    least, most = finite_range(values)
+    level = np.float32(least / 2 + most / 2)
+
+    def lengths(part: slice) -> Array:
+        above = (term > level for term in _earlier(values, part, _REACH))
+        counts: Array = np.sum(list(accumulate(above, np.logical_and)), axis=0, dtype=np.float32)
+        return counts
+
+    return Problem(
+        inputs=[values],
+        expected=_blockwise(values, lengths),
+        launches=lambda x, y: [(x.shape, kernels.run_length, x, y, level, _REACH)],
+    )
+
+
 WORKLOADS = {
     workload.name: workload
     for workload in (
@@ -206,5 +255,8 @@ WORKLOADS = {
         Workload("gather", "read 0.1% of the array, at random", 0.001, _gather),
         Workload("solver", f"{_SWEEPS} Jacobi sweeps on buffers", 5 * _SWEEPS, _solver),
         Workload("histogram", f"count into {_BINS} bins with atomics", 1, _histogram),
+        Workload("transpose", "transpose a matrix, reading down its columns", 1, _transpose),
+        Workload("filter", f"a circular filter of {_REACH} taps", _REACH, _filter),
+        Workload("runs", "run lengths, in a loop that the data ends", 2, _runs),
     )
 }
