@@ -35,8 +35,8 @@ class Report:
 
     @property
     def accelerators(self) -> list[tuple[str, str]]:
-        """Their ids and devices' names, in the order measured, which is best first."""
-        current = self.results.current
+        """Their ids and devices' names, in the order measured, which is best first; asv's lead."""
+        current = self.results.current.sort_values("commit", ascending=False, kind="stable")
         pairs = zip(current["accelerator"], current["device"], strict=True)
         return [pair for pair in dict.fromkeys(pairs) if pair[0]]
 
