@@ -11,14 +11,16 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from time import monotonic
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from .client import Worker, WorkerError
 from .grid import grid, identifier, nbytes
+
+_Method = TypeVar("_Method")
 
 
 @dataclass(frozen=True)
@@ -139,10 +141,10 @@ def too_slow(rates: dict[str, float], size: int, patience: float) -> dict[str, s
     }
 
 
-def tracks(unit: str, **attributes: object) -> Any:
+def tracks(unit: str, **attributes: object) -> Callable[[_Method], _Method]:
     """Give a `track_` method its unit, and any other attribute that asv reads."""
 
-    def decorate(method: Any) -> Any:
+    def decorate(method: _Method) -> _Method:
         vars(method).update(attributes, unit=unit)
         return method
 
