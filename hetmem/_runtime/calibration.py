@@ -17,7 +17,7 @@ from hetmem._folders import cache_folder, store
 from hetmem._kernel.contract import ArrayLayout, ArrayType, Call
 from hetmem._memory.lanes import Batch
 from hetmem._placement import profile as profiles
-from hetmem._placement.profile import Profile
+from hetmem._placement.profile import SHARED_MEMORY, Profile
 from hetmem._runtime.engine import Engine
 from hetmem._transfer import host
 from hetmem._transfer.mover import copy_elements
@@ -27,6 +27,8 @@ _QUICK_SECONDS = 0.3
 """No further probe is begun after this long, which leaves time for one compile."""
 _QUICK_BYTES = 8 << 20
 _THOROUGH_BYTES = 128 << 20
+_BUSY = 20
+"""Latencies this many times the usual mean that the probes waited behind other work."""
 _SMALL = 4096
 _SCATTER_STRIDE = 320
 
@@ -93,8 +95,15 @@ def calibrate(
         with suppress(UnsupportedError):
             figures = measure(profile)
             profile = replace(profile, measured=(*profile.measured, *figures), **figures)
+    usual = SHARED_MEMORY if engine.unified else Profile()
+    delay = max(
+        profile.launch_latency / usual.launch_latency, profile.copy_latency / usual.copy_latency
+    )
+    busy = not thorough and delay > _BUSY
+    profile = usual if busy else profile
     _adopt(engine, profile)
-    if nbytes >= _QUICK_BYTES:  # figures from a squeezed device would mislead later programs
+    # Figures from a device that is squeezed, or busy with other work, would mislead later programs.
+    if nbytes >= _QUICK_BYTES and not busy:
         store(profile_path(engine), profiles.dumps(profile, _identity(engine)))
     return profile
 

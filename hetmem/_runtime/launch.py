@@ -48,7 +48,9 @@ class Launch:
 
     def check(self, job: Job) -> None:
         """Raise what can be known before the launch is queued."""
-        if any(a.placement != "auto" for a in self.movable.values()):
+        asked = {argument.placement for argument in self.movable.values()} - {"auto"}
+        room = min(self.engine.room, self.engine.info.limits.max_allocation)
+        if asked - {"copy"} or sum(a.operand.layout.nbytes for a in self.movable.values()) > room:
             with LOCK:
                 problem = self._facts.problem(self.engine.room, job.observer.forbids, lazily=True)
             self._facts.plan_for(problem)

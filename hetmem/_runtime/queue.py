@@ -89,6 +89,8 @@ class Queue:
             for repeat in repeats:
                 event = repeat(args)
                 if event is not None:
+                    if repeat is not repeats[0]:
+                        self._remember(key, repeat)
                     return event
         return self._launch(
             key, Binding(self._engine, extent, kernel, args, group, placement), after
@@ -113,14 +115,17 @@ class Queue:
                 snapshot.close()
         if key is not None and not snapshots and not job.observer.forbids and job.task.issued:
             repeat = repeat_of(launch, self._turn)
-            if len(self._repeats) >= _MOST_REPEATS:
-                self._repeats.clear()
             if repeat is not None:
-                others = (r for r in self._repeats.get(key, ()) if r.variant != repeat.variant)
-                self._repeats[key] = (repeat, *others)[:_MOST_VARIANTS]
+                self._remember(key, repeat)
         if job.blocking:
             self._engine.pool.collect()
         return event
+
+    def _remember(self, key: object, repeat: Repeat) -> None:
+        if len(self._repeats) >= _MOST_REPEATS:
+            self._repeats.clear()
+        others = (other for other in self._repeats.get(key, ()) if other.variant != repeat.variant)
+        self._repeats[key] = (repeat, *others)[:_MOST_VARIANTS]
 
     def copy(self, src: Any, dst: Any, after: After = ()) -> Event:
         """Copy between any two of ndarray, Allocation and Buffer, of equal shape and dtype."""

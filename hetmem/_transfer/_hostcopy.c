@@ -19,7 +19,7 @@
 #define RELAX() ((void)0)
 #endif
 
-enum { MAX_AXES = 64, MAX_THREADS = 64, PARTS_EACH = 4, LEAST_PART = 32 << 10 };
+enum { MAX_AXES = 64, MAX_THREADS = 64, PARTS_EACH = 4, LEAST_PART = 16 << 10 };
 enum { BLOCK = 512, BLOCKS_AHEAD = 4 };
 
 typedef struct {
@@ -136,13 +136,13 @@ static void copy_range(const Job *job, int64_t at, int64_t end) {
 
 static struct {
     pthread_mutex_t busy; /* held for a whole job; guards `job` and `started` */
-    pthread_mutex_t bed;  /* guards going to sleep on `wake` */
-    pthread_cond_t wake;
+    pthread_mutex_t bed;  /* guards going to sleep */
     Job job;
     int started;
     _Alignas(64) atomic_uint round;
     atomic_int threads, parts, spin;
-    _Alignas(64) atomic_int sleepers;
+    _Alignas(64) atomic_int asleep[MAX_THREADS];
+    pthread_cond_t wake[MAX_THREADS];
     _Alignas(64) atomic_int unfinished;
     struct { _Alignas(64) atomic_int open; } part[MAX_THREADS * PARTS_EACH];
 } team;
@@ -151,7 +151,7 @@ static void reset_team(void) {
     memset(&team, 0, sizeof team);
     pthread_mutex_init(&team.busy, NULL);
     pthread_mutex_init(&team.bed, NULL);
-    pthread_cond_init(&team.wake, NULL);
+    for (int thread = 0; thread < MAX_THREADS; thread++) pthread_cond_init(&team.wake[thread], NULL);
 }
 
 /* `team.job` is read only after winning a part, which keeps the job from being replaced. */
@@ -177,9 +177,9 @@ static void *serve(void *argument) {
             if (turn % 512 == 0) sched_yield(); /* in case it was woken on a teammate's core */
             if (turn % 32 || microseconds() < bedtime) continue;
             pthread_mutex_lock(&team.bed);
-            atomic_fetch_add(&team.sleepers, 1);
-            while (atomic_load(&team.round) == seen) pthread_cond_wait(&team.wake, &team.bed);
-            atomic_fetch_sub(&team.sleepers, 1);
+            atomic_store(&team.asleep[me], 1);
+            while (atomic_load(&team.round) == seen) pthread_cond_wait(&team.wake[me], &team.bed);
+            atomic_store(&team.asleep[me], 0);
             pthread_mutex_unlock(&team.bed);
         }
         seen = atomic_load(&team.round);
@@ -205,13 +205,15 @@ static void start_threads(int threads) {
 }
 
 static void run_job(Job *job, int threads, int spin) {
-    int64_t parts = job->total / LEAST_PART;
+    /* Threads that do not spin must be woken for each copy, which only a larger part repays. */
+    int64_t parts = job->total / (spin ? LEAST_PART : 8 * LEAST_PART);
     if (threads < 2 || parts < 4 || pthread_mutex_trylock(&team.busy)) {
         copy_range(job, 0, job->total);
         return;
     }
+    threads = (int)Py_MIN(parts, threads);
     if (team.started + 1 < threads) start_threads(threads);
-    parts = parts >= 4 * PARTS_EACH * threads ? PARTS_EACH * threads : Py_MIN(parts, threads);
+    parts = parts >= 8 * PARTS_EACH * threads ? PARTS_EACH * threads : threads;
     job->part = ((job->total + parts - 1) / parts + 63) & ~63LL;
     team.job = *job;
     atomic_store(&team.unfinished, (int)parts);
@@ -221,10 +223,11 @@ static void run_job(Job *job, int threads, int spin) {
     for (int part = 0; part < parts; part++)
         atomic_store_explicit(&team.part[part].open, 1, memory_order_release);
     atomic_fetch_add(&team.round, 1);
-    if (atomic_load(&team.sleepers)) {
+    for (int thread = 1; thread < threads; thread++) {
+        if (!atomic_load(&team.asleep[thread])) continue;
         pthread_mutex_lock(&team.bed);
         pthread_mutex_unlock(&team.bed);
-        pthread_cond_broadcast(&team.wake);
+        pthread_cond_signal(&team.wake[thread]);
     }
     for (int part = 0; part < parts; part += threads) try_part(part);
     for (int part = (int)parts - 1; part > 0; part--) try_part(part);

@@ -1,6 +1,7 @@
 """Automatic placement through the runtime: history, learning, eviction and profiles."""
 
 import json
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -156,6 +157,7 @@ def test_the_least_recently_used_buffer_is_evicted_with_write_back():
 
 @pytest.fixture
 def uncalibrated(tmp_path, monkeypatch):
+    monkeypatch.setattr(calibration, "_BUSY", float("inf"))
     monkeypatch.setenv("HETMEM_CACHE_DIR", str(tmp_path))
 
     def make():
@@ -206,6 +208,15 @@ def test_a_bad_profile_is_measured_again(uncalibrated, damage):
     assert profiles.loads(path.read_bytes(), identity) is None
     run(acc, N)
     assert profiles.loads(path.read_bytes(), identity) == acc._engine.profile
+
+
+def test_figures_from_a_busy_device_are_not_kept(uncalibrated, monkeypatch):
+    monkeypatch.setattr(calibration, "_BUSY", 20)
+    acc = uncalibrated()
+    acc._engine.device.fails = lambda *_: time.sleep(0.002)
+    run(acc, N)
+    assert acc._engine.profile == profiles.Profile()
+    assert not calibration.profile_path(acc._engine).exists()
 
 
 def test_an_unwritable_cache_stops_nothing(uncalibrated, tmp_path):
