@@ -180,7 +180,7 @@ class Pool:
             if not self._cached[counted]:
                 if not more:
                     break
-                more = self._relieve(evict and counted) or not evict
+                more = (self._relieve(evict and counted) and counted) or not evict
                 evict = True
                 if not more:
                     gc.collect()

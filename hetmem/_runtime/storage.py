@@ -58,7 +58,7 @@ class Replica:
         return region_of(self.box.as_bytes())
 
     def remove(self) -> None:
-        """Call under `LOCK`. Commands and exported views keep the block for as long as they need."""
+        """Call under `LOCK`. Commands and exported views keep the block while they need it."""
         validity.drop(self.region, self)
         self.storage.replicas.pop((self.engine, self.box), None)
         self.engine.replicas.pop(self, None)
@@ -161,7 +161,7 @@ class Storage:
             engine.pool.collect()
 
 
-def hand_back(region: Region) -> None:
+def hand_back(region: regions.Region) -> None:
     """Bytes that no storage has are the user's again: forget that they were discarded or spoilt.
 
     Call under `LOCK`.

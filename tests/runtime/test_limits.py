@@ -121,6 +121,13 @@ def test_the_least_recently_used_buffer_is_evicted_with_its_data(anywhere):
     assert [b[9] for b in buffers] == [12, 11, 10]
 
 
+def test_a_driver_out_of_pinned_memory_is_asked_only_a_few_times():
+    acc, device = doubles.wrap(doubles.named("discrete-pinned"))
+    device.fails = lambda name, number, _: MemoryError if number < 9 else SystemExit
+    with pytest.raises(hm.OutOfMemoryError, match="pinned"):
+        hm.empty(MIB, on=acc)
+
+
 def test_threads_take_turns_when_only_one_launch_fits(anywhere):
     start = threading.Barrier(4)
 
