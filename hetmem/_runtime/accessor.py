@@ -22,6 +22,8 @@ from hetmem.backend import DeviceArray, Span
 if TYPE_CHECKING:
     from hetmem._runtime.views import View
 
+Close = Callable[[], None]
+
 
 class Accessor:
     """Made by `access`. Open it with `with`, or pass it to `parallel_for`."""
@@ -31,10 +33,10 @@ class Accessor:
         self._mode = mode
         self._engine = engine
         self._placement = placement
-        self._close: Callable[[], None] | None = None
+        self._open: tuple[Job, Close] | None = None
 
     def __enter__(self) -> Any:
-        if self._close is not None:
+        if self._open is not None:
             raise AccessError("this accessor is already open. Call access() again for another.")
         if self._engine is None:
             self._view._check_cpu_access(self._mode)
@@ -43,16 +45,28 @@ class Accessor:
             operand.check_writable("this buffer")
         job = Job(blocking=True)
         job.use(operand, reads=self._mode != "discard_write", writes=self._mode != "read")
-        if self._engine is None:
-            return self._open_on_host(job, operand)
-        return self._open_on_device(job, operand, self._engine)
+        try:
+            if self._engine is None:
+                opened, close = self._open_on_host(job, operand)
+            else:
+                opened, close = self._open_on_device(job, operand, self._engine)
+        except KeyboardInterrupt as interrupt:
+            job.cut_short(interrupt)
+            raise
+        self._open = job, close
+        return opened
 
     def __exit__(self, *_: object) -> None:
-        close, self._close = self._close, None
-        if close is not None:
+        if self._open is None:
+            return
+        (job, close), self._open = self._open, None
+        try:
             close()
+        except KeyboardInterrupt as interrupt:
+            job.cut_short(interrupt)
+            raise
 
-    def _open_on_host(self, job: Job, operand: Operand) -> Any:
+    def _open_on_host(self, job: Job, operand: Operand) -> tuple[Any, Close]:
         storage, writes = self._view._storage, self._mode != "read"
         array = as_ndarray(operand.layout, storage.owner, writes)
 
@@ -62,6 +76,7 @@ class Accessor:
             if self._mode != "discard_write":
                 residency.fetch(job, operand, "the host uses it")
             if writes:
+                job.wrote = self._mode == "discard_write"
                 residency.commit(operand, None)
             storage.note_host_access(operand.layout, writes)
 
@@ -71,10 +86,9 @@ class Accessor:
             job.release()
 
         job.hold(body)
-        self._close = close
-        return array
+        return array, close
 
-    def _open_on_device(self, job: Job, operand: Operand, engine: Engine) -> object:
+    def _open_on_device(self, job: Job, operand: Operand, engine: Engine) -> tuple[Any, Close]:
         storage, writes = self._view._storage, self._mode != "read"
         reason = f"an accessor on {engine.id} uses it"
         replica: Replica | None = None
@@ -146,8 +160,7 @@ class Accessor:
                 job.release()
 
         job.hold(body)
-        self._close = close
-        return exported
+        return exported, close
 
     def _is_in_place(self, operand: Operand, engine: Engine) -> bool:
         residence = self._view._storage.residence

@@ -73,6 +73,8 @@ class Job:
         self._operands: list[Operand] = []
         self._keep: list[object] = []
         self._before: list[Task] = []
+        self._handed_on = False
+        """Whether a helper thread is to end it."""
 
     def use(self, operand: Operand, reads: bool, writes: bool, drains: bool = False) -> None:
         self._operands.append(operand)
@@ -88,11 +90,21 @@ class Job:
                 self._let_helpers_catch_up()
             if self.blocking:
                 self.task.wait()
-        except KeyboardInterrupt:
-            with LOCK:
-                abandoned.extend(self.task.tickets if self.blocking else ())
+        except KeyboardInterrupt as interrupt:
+            self.cut_short(interrupt)
             raise
         return Event(self.task)
+
+    def cut_short(self, interrupt: KeyboardInterrupt) -> None:
+        """Ctrl-C can come between any two steps, and later work must not wait for this for ever."""
+        if self._handed_on:
+            return
+        self.unclaim()
+        if self.task.issued:
+            self._leave_behind()
+            self.task.mark_issued()
+        elif self.entered:
+            self._abandon(interrupt, told=True)
 
     def _let_helpers_catch_up(self) -> None:
         """Keep a program that never waits from piling up work, unless an accessor holds it back."""
@@ -112,8 +124,8 @@ class Job:
         plain = [operand.region for operand in self.uses if operand.storage is None]
         if plain:
             self.task.on_failure = lambda: _hand_back(plain)
-        self._keep, self._before, self._operands, self.batch = [], [], [], None
         self.task.mark_issued()
+        self._keep, self._before, self._operands, self.batch = [], [], [], None
 
     def wait_for(self, operand: Operand) -> None:
         """Wait on the host for the work that is ahead of this job on one operand."""
@@ -201,10 +213,10 @@ class Job:
                         if source.failure is not None:
                             raise source.failure.report()
                 if waited or not self._before:
+                    self.entered = True
+                    task.follow(self._before)
                     for access in sorted(self.uses.values(), key=lambda access: access.writes):
                         ordering.record(task, access)
-                    task.follow(self._before)
-                    self.entered = True
                     if task.holder is not None:
                         accessors[task] = None
                     if turn.backlog is not None:
@@ -212,7 +224,7 @@ class Job:
                     if self.on_entry is not None:
                         self.on_entry()
                     if task.blockers and not self.blocking:
-                        task.on_ready = on_ready
+                        task.on_ready, self._handed_on = on_ready, True
                         return False
                     return True
             wait_issued(self._before)
@@ -240,6 +252,7 @@ class Job:
     def _defer(self, body: Callable[[Job], None]) -> None:
         self.may_wait = True
         issuers.submit(lambda: self._issue(body, in_caller=False))
+        self._handed_on = True
 
     def _issue(
         self, body: Callable[[Job], None], *, in_caller: bool = True, holds: bool = False
@@ -324,7 +337,8 @@ class Job:
         task = self.task
         with LOCK:
             task.holder = None
-            if not told or self._has_written():
+            unsure = isinstance(error, KeyboardInterrupt) and bool(task.tickets)
+            if not told or unsure or self._has_written():
                 cause = error if isinstance(error, HetmemError) else DeviceError(_describe(error))
                 task.failure = Failure(cause)
                 task.failure.seen = told
@@ -339,16 +353,18 @@ class Job:
 
             self.unpin()
             if task.blockers:
-                task.on_ready = lambda: issuers.submit(finish)
+                task.on_ready, self._handed_on = lambda: issuers.submit(finish), True
                 return
         if all(before.done for before in self._before):
             self.release()
         else:
             issuers.submit(finish)
+            self._handed_on = True
 
     def _leave_behind(self) -> None:
-        if self.blocking and self.batch is not None:
-            self.leave_behind(self.batch)
+        if self.blocking:
+            with LOCK:
+                abandoned.extend(ticket for ticket in self.task.tickets if not ticket.retired)
 
     def _settle(self, tasks: list[Task]) -> None:
         for task in reversed(tasks):

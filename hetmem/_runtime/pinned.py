@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from hetmem._memory import process
 from hetmem._memory.layout import Layout, as_ndarray, dense_strides
 from hetmem._options import ShapeLike, as_dtype, as_shape
 from hetmem._runtime.accelerator import Accelerator
@@ -20,6 +21,7 @@ def empty(
     shape: ShapeLike, dtype: DTypeLike = float, on: Accelerator | None = None
 ) -> np.ndarray[Any, Any]:
     """An uninitialised ndarray in pooled, page-aligned memory, pinned for an accelerator."""
+    process.check_not_forked()
     lengths, element = as_shape(shape), as_dtype(dtype)
     engine = engine_of(accelerator() if on is None else on)
     nbytes = -(-prod(lengths) * element.itemsize // 64) * 64
