@@ -101,7 +101,7 @@ def host_array(value: Any, name: str) -> np.ndarray[Any, Any]:
         value = _unwrap(value, name)
     as_dtype(value.dtype)
     check_rank(value.ndim)
-    return _with_true_gaps(value) if value.dtype.isalignedstruct else value  # type: ignore[no-any-return]
+    return _with_true_gaps(value) if value.dtype.isalignedstruct else value
 
 
 def _with_true_gaps(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
