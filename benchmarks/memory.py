@@ -7,6 +7,7 @@ from .harness.table import Scenario, Table, tracks
 
 _GRID = grid()
 _LARGEST = _GRID.sizes[-1:]
+_ARRAYS = tuple(data for data in _GRID.data if data != "resident") or ("pageable",)
 
 
 class Transfer(Scenario):
@@ -14,7 +15,7 @@ class Transfer(Scenario):
 
     scenario = "transfer"
     version = "1"
-    params = (_GRID.accelerators, ("upload", "download"), KINDS, ("pageable", "pinned"), _LARGEST)
+    params = (_GRID.accelerators, ("upload", "download"), KINDS, _ARRAYS, _LARGEST)
     param_names = ("accelerator", "direction", "kind", "data", "size")
 
     def setup_cache(self) -> Table:

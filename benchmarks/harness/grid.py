@@ -43,7 +43,7 @@ _GRIDS = {
     ),
     "quick": Grid(
         sizes=("64KiB", "4MiB"),
-        workloads=("touch_once", "passes_2", "passes_8", "gather"),
+        workloads=("touch_once", "passes_8", "gather"),
         data=("pageable",),
         budget=0.1,
         patience=0.5,
