@@ -93,6 +93,8 @@ class Binding:
         self._shapes: dict[int, tuple[int, ...]] = {}
         self._scalars: dict[int, Any] = {}
         self._extent, self._group = _extent_and_group(extent, group)
+        self.repeatable = False
+        """Whether the launch has the caller's own arrays, and no stand-in for one."""
         for position, value in enumerate(args):
             self._placements[position] = placement
             self._types.append(self._add(position, value))
@@ -159,6 +161,10 @@ class Binding:
                 stale[reader.name] = reader
         for reader in stale.values() if 0 not in self._extent else ():
             reader.operand = snapshot(reader.operand, f"`{reader.name}` overlaps an output")
+        self.repeatable = not stale and all(
+            self._operands[alias].storage is self._operands[first].storage
+            for alias, first in aliases.items()
+        )
         return Launch(self._engine, recipe, call, arguments)
 
     def _check_use(self, position: int, name: str, usage: Usage) -> None:

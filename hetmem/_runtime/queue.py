@@ -113,7 +113,7 @@ class Queue:
         finally:
             for snapshot in snapshots:
                 snapshot.close()
-        if key is not None and not snapshots and not job.observer.forbids and job.task.issued:
+        if key is not None and binding.repeatable and not job.observer.forbids and job.task.issued:
             repeat = repeat_of(launch, self._turn)
             if repeat is not None:
                 self._remember(key, repeat)

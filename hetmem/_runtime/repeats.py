@@ -92,7 +92,7 @@ class Replay(Armable):
         self._tenants = [tenant for tenant in launch.tenants if tenant.rent]
         ends = sorted(launch.placed.items())
         self._layouts = {p: ArrayLayout(e.offset, e.strides, None, e.alignment) for p, e in ends}
-        self._memories = [end.memory for _, end in ends]
+        self._memories = [end.memory for _, end in ends if end.memory is not None]
         self._storages = [a.operand.storage for a in arguments.values() if a.operand.storage]
         self._replicas = [launch.replicas.get(position) for position in arguments]
         self._spans = [regions.hull(access.region) for access in accesses]

@@ -1,0 +1,37 @@
+"""A launch that looks like an earlier one gives its own results."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import hetmem as hm
+from tests.runtime.work import f, ints
+
+
+@pytest.mark.parametrize("view", [lambda a: a.T, lambda a: a[::-1]])
+def test_after_one_whose_input_overlapped_its_output(anywhere, view):
+    queue = hm.Queue(anywhere)
+    a, x, y = (np.arange(16, dtype="i4").reshape(4, 4) for _ in range(3))
+    queue.parallel_for(a.shape, f, view(a), a)
+    queue.parallel_for(a.shape, f, view(x), y)
+    assert_array_equal(a, 2 * view(x) + 1)
+    assert_array_equal(y, 2 * view(x) + 1)
+
+
+def test_after_one_whose_input_was_its_buffers_own_array(anywhere):
+    queue, y = hm.Queue(anywhere), hm.Buffer(ints())
+    queue.parallel_for(8, f, np.asarray(y), y)
+    queue.parallel_for(8, f, -ints(), y)
+    assert_array_equal(y, -2 * ints() + 1)
+
+
+def test_with_a_zero_of_the_other_sign(anywhere):
+    @hm.kernel
+    def assign(i, y, value):
+        y[i] = value
+
+    queue = hm.Queue(anywhere)
+    for y in (np.ones(4, "f4"), hm.Buffer(np.ones(4, "f4"))):
+        for value in (0.0, 0.0, -0.0, 0.0):
+            queue.parallel_for(4, assign, y, value)
+            assert np.signbit(y[0]) == np.signbit(value)
