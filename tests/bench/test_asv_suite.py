@@ -32,7 +32,7 @@ def asv(tmp_path_factory):
     (record / "entry_points.txt").write_text("[hetmem]\nextra = hetmem_cpu\n")
     environment = {k: v for k, v in os.environ.items() if not k.startswith("HETMEM_BENCH")} | {
         "HOME": str(folder),
-        "PYTHONPATH": str(site),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
         "HETMEM_DISABLE": "cpu,cuda,opencl,sycl",
         "HETMEM_EXPECT": "",
         "HETMEM_BENCH_GRID": "smoke",

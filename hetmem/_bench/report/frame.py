@@ -17,7 +17,7 @@ CELL = ["accelerator", "device", "workload", "nbytes", "data"]
 SERIES = ["environment", "benchmark", *CELL, "placement", "variant"]
 """What stays the same along a history."""
 
-_FORMULA = r"^(?=\s*[=+\-@])"
+_FORMULA = ("=", "+", "-", "@")
 
 
 class SelectionError(Exception):
@@ -116,5 +116,5 @@ def to_csv(frame: pd.DataFrame) -> str:
     safe = frame.copy()
     for name in frame.columns:
         if pd.api.types.is_string_dtype(frame[name]):
-            safe[name] = frame[name].str.replace(_FORMULA, "'", regex=True)
+            safe[name] = ["'" * text.lstrip().startswith(_FORMULA) + text for text in frame[name]]
     return safe.to_csv(index=False, lineterminator="\n")

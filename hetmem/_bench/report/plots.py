@@ -200,7 +200,7 @@ def history(report: Report, accelerator: str, device: str) -> Figure | None:
         relative = line["value"] / line["value"].iloc[0]
         rose = relative.iloc[-1] > CHANGE
         panels[-1].plot(
-            line["run"], relative, c="#D55E00" if rose else "#999999", lw=0.8, alpha=0.5
+            line["run"], relative, c="#C00000" if rose else "#999999", lw=0.8, alpha=0.5
         )
     panels[-1].set_title(f"Every time over its first (red: up by more than {CHANGE - 1:.0%})")
     _log_y(panels[-1], "{:g}x".format)
