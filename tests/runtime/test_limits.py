@@ -198,14 +198,29 @@ def stamp(i, y):
     y[i] = i % 251
 
 
+def test_a_launch_may_have_more_items_than_an_int_counts(acc):
+    @hm.kernel
+    def ends(i, y, last):
+        if i == 0 or i == last:
+            y[min(i, 1)] += 1
+
+    if acc._engine.info.dialect is None:
+        pytest.skip("the interpreter would take minutes")
+    y, count = hm.Buffer(np.zeros(2, "i4")), 2**31 + 5
+    for _ in range(2):
+        acc.queue.parallel_for(count, ends, y, count - 1, placement="copy")
+    assert np.array(y).tolist() == [2, 2]
+
+
+@pytest.fixture(scope="module")
+def memory():
+    return np.zeros(TestAboveFourGib.COUNT, "u1")
+
+
 @pytest.mark.huge
 class TestAboveFourGib:
     COUNT = 2**32 + 4099
     PROBES = (0, 2**31 - 1, 2**31, 2**32 - 1, 2**32, COUNT - 1)
-
-    @pytest.fixture(scope="class")
-    def memory(self):
-        return np.zeros(self.COUNT, "u1")
 
     @pytest.fixture
     def array(self, acc, memory):

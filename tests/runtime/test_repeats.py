@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hetmem as hm
-from tests.runtime.work import f, ints
+from tests.runtime import doubles
+from tests.runtime.work import f, increment, ints
 
 
 @pytest.mark.parametrize("view", [lambda a: a.T, lambda a: a[::-1]])
@@ -35,3 +36,13 @@ def test_with_a_zero_of_the_other_sign(anywhere):
         for value in (0.0, 0.0, -0.0, 0.0):
             queue.parallel_for(4, assign, y, value)
             assert np.signbit(y[0]) == np.signbit(value)
+
+
+def test_repeats_between_other_work_are_still_retired():
+    queue = hm.Queue(doubles.named("discrete-compiled"))
+    counter, other = hm.Buffer(ints() * 0), hm.Buffer(ints())
+    for n in range(400):
+        queue.parallel_for(8, increment, counter, placement="copy")
+        other[0] = n
+    assert len(queue._backlog.tasks) < 200
+    assert counter[0] == 400
