@@ -215,7 +215,7 @@ def _filter(values: Array) -> Problem:
 
     def filtered(part: slice) -> Array:
         terms = zip(taps, _earlier(values, part, _REACH), strict=True)
-        return reduce(np.add, (tap * term for tap, term in terms))
+        return np.asarray(reduce(np.add, (tap * term for tap, term in terms)))
 
     return Problem(
         inputs=[values, taps],
@@ -230,8 +230,7 @@ def _runs(values: Array) -> Problem:
 
     def lengths(part: slice) -> Array:
         above = (term > level for term in _earlier(values, part, _REACH))
-        counts: Array = np.sum(list(accumulate(above, np.logical_and)), axis=0, dtype=np.float32)
-        return counts
+        return np.asarray(np.sum(list(accumulate(above, np.logical_and)), axis=0, dtype=np.float32))
 
     return Problem(
         inputs=[values],

@@ -29,6 +29,8 @@ class NativeKernel:
             expected = bytes if language == "spirv" else str
             if not isinstance(code, expected):
                 raise TypeError(f"{language} source must be {expected.__name__}")
+        if isinstance(modes, str):
+            raise TypeError(f"modes has an entry for each argument, as in [{modes!r}, None]")
         for mode in modes:
             if mode is not None:
                 check_option("a mode", mode, Mode)

@@ -18,6 +18,7 @@ from hetmem._kernel.contract import (
     ArrayType,
     Call,
     Options,
+    ScalarType,
     Usage,
 )
 from hetmem._kernel.language import Kernel
@@ -89,6 +90,13 @@ class Recipe(ABC):
     @abstractmethod
     def launcher(self, layouts: Layouts, checked: bool, written: Masks) -> Launcher: ...
 
+    def check_scalars(self, call: Call) -> None:
+        """Raise `OverflowError` for a Python int that its use cannot hold."""
+        for position, value in call.scalars.items():
+            kind = self.types[position]
+            if isinstance(kind, ScalarType):
+                np.array(value, kind.dtype)
+
     def _check_limits(self, static_local_bytes: int) -> None:
         info, group = self.programs.info, self.call.group
         needed = static_local_bytes + sum(self.local_sizes.values())
@@ -137,6 +145,13 @@ class _Generated(Recipe):
         analysis = analyse(self.spec, call)
         self.usages, self.operations = analysis.usages, analysis.operations
         self.depends_on = analysis.depends_on
+
+    def check_scalars(self, call: Call) -> None:
+        from hetmem._kernel.ir import convert
+
+        for argument in self.spec.arguments:
+            if type(value := call.scalars[argument.position]) is int:
+                convert(self.spec, argument, value)
 
     def launcher(self, layouts: Layouts, checked: bool, written: Masks) -> Launcher:
         options = Options(

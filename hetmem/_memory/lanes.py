@@ -125,6 +125,8 @@ class Lane:
         self.count = 0
         self.open: Ticket | None = None
         """The ticket of replayed launches that no fence follows yet."""
+        self.left = 0
+        """How many more launches that ticket may take."""
         self.tickets: deque[Ticket] = deque()
 
     def run(self, batch: Batch, command: Callable[..., None], *arguments: Any) -> Ticket:

@@ -87,7 +87,9 @@ class Pool:
         self.grown = 0
         self._cached = {True: 0, False: 0}  # by whether the kind counts as device bytes
 
-    def allocate(self, nbytes: int, kind: MemoryKind, write_combined: bool = False) -> Block:
+    def allocate(
+        self, nbytes: int, kind: MemoryKind, write_combined: bool = False, *, evicts: bool = True
+    ) -> Block:
         step = 256 if nbytes < 4096 else 1 << (nbytes.bit_length() - 4)
         shelf = (kind, write_combined, -(-nbytes // step) * step or step)
         if self.returned:
@@ -100,7 +102,7 @@ class Pool:
                     return Block(self, last[0], shelf, None)
                 self.returned.append(last)
             self.collect()
-        return self._reuse(shelf) or self._grow(nbytes, shelf)
+        return self._reuse(shelf) or self._grow(nbytes, shelf, evicts)
 
     def share(self, start: int, stop: int, writable: bool, owner: object) -> Block:
         """Let kernels use host memory in place. `owner` is held until the driver lets go."""
@@ -158,7 +160,7 @@ class Pool:
             memory = free.pop()
         return Block(self, memory, shelf, None)
 
-    def _grow(self, nbytes: int, shelf: _Shelf) -> Block:
+    def _grow(self, nbytes: int, shelf: _Shelf, evicts: bool) -> Block:
         counted = shelf[0] in _COUNTED
         cap = self._device.info.limits.max_allocation
         if counted and nbytes > cap:
@@ -178,7 +180,7 @@ class Pool:
                 cause = str(error)
             shelf = exact
             if not self._cached[counted]:
-                if not more:
+                if not more or (evict and not evicts):
                     break
                 more = (self._relieve(evict and counted) and counted) or not evict
                 evict = True

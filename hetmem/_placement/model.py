@@ -112,11 +112,13 @@ def choose(problem: Problem, profile: Profile) -> list[Choice]:
         )
     found = _search(problem, profile, options)
     if found[0].seconds == inf:
+        forced = any(array.placement != "auto" for array in problem.arrays)
+        way_out = 'use placement="auto"' if forced else "split the arrays that cannot be streamed"
         least = min(choice.device_bytes for choice in found)
         raise OutOfMemoryError(
             f"kernel `{problem.kernel}` needs {size_text(least)} on {problem.where}, which has "
             f"room for {size_text(problem.room)}, and for {size_text(problem.max_allocation)} in "
-            'one block. Raise memory_limit, free allocations, or use placement="auto".'
+            f"one block. Raise memory_limit, free allocations, or {way_out}."
         )
     best = found[0]
     if problem.unified and all(route == "zero_copy" for route in best.routes):

@@ -117,6 +117,8 @@ class Accelerator:
 
     @memory_limit.setter
     def memory_limit(self, nbytes: int | None) -> None:
+        if nbytes is not None and not hasattr(nbytes, "__index__"):
+            raise TypeError(f"memory_limit is a whole number of bytes, or None, not {nbytes!r}")
         limit = self.limits.memory if nbytes is None else operator.index(nbytes)
         if limit < 0:
             raise ValueError(f"memory_limit is a number of bytes, and cannot be {limit}")

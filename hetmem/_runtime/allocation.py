@@ -10,9 +10,10 @@ import numpy as np
 from hetmem._errors import AccessError
 from hetmem._memory.layout import Anchor, Layout, dense_strides
 from hetmem._options import CpuAccess, Kind, Mode
-from hetmem._runtime import checking, lifetime
-from hetmem._runtime.accessor import Accessor
+from hetmem._runtime import checking, lifetime, residency
 from hetmem._runtime.engine import Engine
+from hetmem._runtime.job import Job
+from hetmem._runtime.operands import Operand
 from hetmem._runtime.storage import Residence, Storage, reserve
 from hetmem._runtime.views import View
 from hetmem.backend import MemoryKind
@@ -117,11 +118,19 @@ class Allocation(View):
                 pass
         else:
             # While a view lives, the host holds the only lasting copy of the whole allocation.
-            whole = self._select(...)[0]
-            whole._point(storage.layout)
-            whole._cpu_access = "read_write"
-            with Accessor(whole, "read" if storage.live_views else "read_write", None, "auto"):
+            whole, job = (
+                Operand(storage.layout, storage.region, True, None, storage),
+                Job(blocking=True),
+            )
+            job.use(whole, reads=True, writes=False, drains=True)
+
+            def body(job: Job) -> None:
+                residency.untangle(job)
+                residency.fetch(job, whole, "a live view mirrors it")
+                residency.commit(whole, None, marks=False)
                 storage.live_views.add(anchor)
+
+            job.run(body)
         if checking.ENABLED and writable:
             checking.mark(self._operand().region, True)
         return np.asarray(anchor).view(self.dtype)
@@ -131,4 +140,5 @@ class Allocation(View):
 
     def __repr__(self) -> str:
         state = "freed" if self._storage.closed else f"cpu_access={self._cpu_access!r}"
-        return f"<hetmem.Allocation {self._describe()}, {self._kind} on {self._accelerator.id}, {state}>"
+        place = f"{self._kind} on {self._accelerator.id}"
+        return f"<hetmem.Allocation {self._describe()}, {place}, {state}>"

@@ -137,12 +137,15 @@ class Binding:
 
     def launch(self, snapshot: Snapshot) -> Launch:
         recipe, call = self._prepare({})
+        recipe.check_scalars(call)
         for position, usage in recipe.usages.items():
             self._check_use(position, recipe.parameters[position], usage)
         firsts: dict[object, int] = {}
         names: dict[int, list[int]] = {}
         for position, operand in self._operands.items():
-            same = (operand.layout, self._types[position]) if operand.region else position
+            at, shape, strides, _ = operand.layout
+            steps = tuple(step * (n > 1) for n, step in zip(shape, strides, strict=True))
+            same = (at, shape, steps, self._types[position]) if operand.region else position
             names.setdefault(firsts.setdefault(same, position), []).append(position)
         aliases = {other: first for first, others in names.items() for other in others[1:]}
         if aliases:
@@ -160,6 +163,9 @@ class Binding:
                 reader = b if a.usage.writes else a
                 stale[reader.name] = reader
         for reader in stale.values() if 0 not in self._extent else ():
+            storage = reader.operand.storage
+            if storage is not None and storage.residence != "follows":
+                reader.placement = "auto"  # placement does not apply to an allocation
             reader.operand = snapshot(reader.operand, f"`{reader.name}` overlaps an output")
         self.repeatable = not stale and all(
             self._operands[alias].storage is self._operands[first].storage

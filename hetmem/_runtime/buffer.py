@@ -36,6 +36,10 @@ class Buffer(View):
         process.check_not_forked()
         if (array is None) == (shape is None) or (array is not None and dtype is not None):
             raise TypeError("Buffer takes either an array, or shape= and dtype=")
+        if isinstance(array, int | tuple):
+            raise TypeError(
+                f"Buffer wraps an array. For an empty one, use Buffer(shape={array!r})."
+            )
         if isinstance(array, Buffer):
             array._storage.check_open()
             self.__dict__.update(array.__dict__)

@@ -22,7 +22,7 @@ LAUNCHES_A_FENCE = 64
 class Chain:
     """Armed launches of one queue that share a lane, and so may share data."""
 
-    __slots__ = ("backlog", "event", "lane", "launch", "left", "sources", "ticket")
+    __slots__ = ("backlog", "event", "lane", "launch", "sources", "ticket")
 
     def __init__(self, lane: Lane, backlog: Backlog) -> None:
         self.lane = lane
@@ -31,20 +31,19 @@ class Chain:
         self.sources: list[Task] = []
         self.ticket: Ticket | None = None
         self.event = FINISHED
-        self.left = 0
 
     def renew(self) -> None:
         """Start the task that stands for the next launches. Call with the lane's lock too."""
         process.check_not_forked()
         lane = self.lane
         if lane.open is None:
-            lane.open = Ticket(lane, None, None)
+            lane.open, lane.left = Ticket(lane, None, None), LAUNCHES_A_FENCE
         task = Task()
         task.sources, self.sources = [*self.sources, self.event._task], []
         task.tickets = [lane.open]
         self.backlog.add(task)
         task.mark_issued()
-        self.ticket, self.event, self.left = lane.open, Event(task), LAUNCHES_A_FENCE
+        self.ticket, self.event = lane.open, Event(task)
 
 
 class Armable:

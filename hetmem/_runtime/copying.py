@@ -47,6 +47,10 @@ def copy(engine: Engine, turn: Turn, source: Operand, target: Operand, reason: s
 
 def fill(engine: Engine, turn: Turn, target: Operand, value: Any) -> Event:
     element = np.zeros((), target.layout.dtype)
+    if value is None or (element.dtype.names is None and np.ndim(value)):
+        raise TypeError(
+            f"fill takes one {element.dtype} value, not {value!r}. For an array, use copy."
+        )
     element[()] = value
     source = plain(element)
     job = Job(turn, blocking=target.storage is None)

@@ -138,9 +138,8 @@ def accelerator(selector: str | None = None) -> Accelerator:
         for best in accelerators():
             return best
         problems = "".join(f"\n  {finding.name}: {finding.problem}" for finding in survey())
-        raise AcceleratorNotFoundError(
-            f"no accelerator works.{problems or ' No backend is registered: install hetmem with pip.'}"
-        )
+        problems = problems or " No backend is registered: install hetmem with pip."
+        raise AcceleratorNotFoundError(f"no accelerator works.{problems}")
     if not isinstance(selector, str):
         raise TypeError(f'a selector is a string such as "cuda:0" or "sycl", not {selector!r}')
     name, colon, _ = selector.partition(":")

@@ -28,7 +28,6 @@ _OURS = (
     "hetmem._transfer",
     "hetmem._kernel",
     "hetmem.backend",
-    "hetmem_",
 )
 
 

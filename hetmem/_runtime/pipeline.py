@@ -183,7 +183,11 @@ class Pipeline:
             here = End(None, addresses[move.position] + move.host_offset, move.host_strides)
             there = End(memories[move.block], move.offset, move.strides)
             ends = (here, there) if inward else (there, here)
-            self._engine.mover.move(batch, move.shape, move.itemsize, *ends)
+            part = Batch(batch.lane, batch.keep)  # so that its staging goes when it has ended
+            try:
+                self._engine.mover.move(part, move.shape, move.itemsize, *ends)
+            finally:
+                batch.tickets += part.tickets
 
     def _prepare(
         self, batch: Batch, call: Call, memories: list[Memory], placed: Placed, written: Masks

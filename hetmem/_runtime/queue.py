@@ -175,7 +175,7 @@ class Queue:
                 raise
 
     def _turn_after(self, after: After) -> Turn:
-        events = [after] if isinstance(after, Event) else list(after)
+        events = list(after) if isinstance(after, Iterable) else [after] if after else []
         for event in events:
             if not isinstance(event, Event):
                 raise TypeError(f"after takes events, not {type(event).__name__}")

@@ -125,8 +125,8 @@ class Replay(Armable):
                 except Exception as error:
                     raise typed(error) from error.__cause__
             self.event = event = chain.event
-            chain.left -= self._weight
-            if chain.left > 0:
+            lane.left -= self._weight
+            if lane.left > 0:
                 return event
             lane.seal()
         lane.throttle()

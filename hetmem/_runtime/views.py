@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from hetmem._errors import AccessError
 from hetmem._memory.layout import Layout, as_ndarray, region_of
+from hetmem._memory.tasks import accessors
 from hetmem._options import Mode, Placement, check_option, check_rank
-from hetmem._runtime import checking
+from hetmem._runtime import checking, residency
 from hetmem._runtime.accessor import Accessor
 from hetmem._runtime.engine import Engine
+from hetmem._runtime.job import Job
 from hetmem._runtime.lifetime import Lease
-from hetmem._runtime.operands import Operand
+from hetmem._runtime.operands import Operand, plain
 from hetmem._runtime.storage import Storage
 from hetmem._transfer.host import layout_of
 
@@ -97,13 +100,17 @@ class View:
         if not is_element:
             return view
         with view.access("read") as array:
-            return array.copy()[()]
+            element = array.copy()
+        element.flags.writeable = False  # `b[3]["mass"] = 1` would change only this copy
+        return element[()]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         view, _ = self._select(key)
         view._check_cpu_access("write")
         # Whatever can fail does so before the old contents are given up.
         value = np.array(value) if isinstance(value, View) else value
+        if isinstance(value, np.ndarray):
+            _make_current(plain(value))
         if not (type(value) is np.ndarray and value.dtype == view.dtype):
             converted = np.zeros(np.shape(np.asarray(value, view.dtype)), view.dtype)
             converted[...] = value
@@ -111,11 +118,7 @@ class View:
         while value.ndim > view.ndim and len(value) == 1:
             value = value[0, ...]
         value = np.broadcast_to(value, view.shape)
-        # A value may be the buffer's own host array, whose newest copy can be on a device.
-        whole = view.dtype.names is None and not np.may_share_memory(
-            value, as_ndarray(view._layout)
-        )
-        with view.access("discard_write" if whole else "write") as array:
+        with view.access("discard_write" if view.dtype.names is None else "write") as array:
             array[...] = value
 
     def _select(self, key: Any) -> tuple[Self, bool]:
@@ -148,6 +151,18 @@ class View:
 
     def _describe(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+
+def _make_current(operand: Operand) -> None:
+    """Bring home a live buffer's newer copy of a plain array that is about to be read."""
+    if operand.tracked:
+        job = Job(blocking=True)
+        job.use(operand, reads=True, writes=False)
+        try:
+            job.run(lambda job: residency.fetch(job, operand, "the host reads it"))
+        except AccessError:
+            if not accessors:  # otherwise it is the array of the caller's own open accessor
+                raise
 
 
 def _basic(part: Any) -> Any:

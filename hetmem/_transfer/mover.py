@@ -136,7 +136,8 @@ class Mover:
     def _spare(self, batch: Batch, nbytes: int) -> End | None:
         """Device memory to pack in. A full device must still be able to write its data back."""
         try:
-            block = self._pool.allocate(nbytes, "device")
+            # An eviction could bring a buffer's old contents home on top of landed chunks.
+            block = self._pool.allocate(nbytes, "device", evicts=False)
         except OutOfMemoryError:
             return None
         batch.keep.append(block)
