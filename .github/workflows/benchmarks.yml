@@ -35,11 +35,10 @@ jobs:
       # Runners differ in their processors, and each kind keeps a history of its own.
       - name: Run the suite
         run: |
-          machine=github-$(lscpu | sed -n 's/^Model name: *//p' | head -1 | tr -cs 'A-Za-z0-9\n' -)
+          processor=$(lscpu | sed -n 's/^Model name: *//p' | head -1 | tr -cd 'A-Za-z0-9')
+          sudo hostname "github-${processor:0:50}"
           asv machine --yes
-          asv machine --machine "$machine" --arch "$(uname -m)" --num_cpu "$(nproc)" --os Linux \
-            --cpu "$(lscpu | sed -n 's/^Model name: *//p' | head -1)" --ram ""
-          asv run --machine "$machine" --python=same --set-commit-hash HEAD --show-stderr
+          asv run --python=same --set-commit-hash HEAD --show-stderr
       - name: Report
         if: ${{ !cancelled() }}
         run: |

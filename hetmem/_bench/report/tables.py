@@ -58,10 +58,11 @@ def figure_text(value: float, unit: str) -> str:
 def heading(report: Report) -> str:
     results = report.results
     cores = results.hardware.get("num_cpu")
-    hardware = filter(None, (results.hardware.get("cpu"), cores and f"{cores} cores"))
+    hardware = ", ".join(filter(None, (results.hardware.get("cpu"), cores and f"{cores} cores")))
+    hardware = hardware or "hardware not recorded"
     commit = f", commit {results.commit[:8]}" if results.commit else ""
     runs = results.frame["source"].nunique()
-    return f"{results.machine} ({', '.join(hardware)}){commit}; {runs} run{'s' * (runs != 1)} read"
+    return f"{results.machine} ({hardware}){commit}; {runs} run{'s' * (runs != 1)} read"
 
 
 def headlines(report: Report, accelerator: str, device: str) -> Iterator[str]:
