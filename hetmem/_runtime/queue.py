@@ -23,6 +23,7 @@ from hetmem._runtime.event import Event
 from hetmem._runtime.job import Job, Turn
 from hetmem._runtime.operands import Operand, plain
 from hetmem._runtime.repeats import Repeat, repeat_of
+from hetmem._runtime.storage import Storage
 from hetmem._runtime.views import engine_of
 
 if TYPE_CHECKING:
@@ -60,6 +61,9 @@ class Queue:
         self._backlog = Backlog()
         self._turn = Turn(self._backlog, bool(in_order))
         self._repeats: dict[object, tuple[Repeat, ...]] = {}
+        self._sweep_at = 16
+        self._storages: dict[object, list[Storage]] = {}
+        self._sweep_at = 16
 
     def parallel_for(
         self,
@@ -116,16 +120,26 @@ class Queue:
         if key is not None and binding.repeatable and not job.observer.forbids and job.task.issued:
             repeat = repeat_of(launch, self._turn)
             if repeat is not None:
+                if len(self._repeats) >= self._sweep_at:
+                    self._sweep()
+                self._storages[key] = [a.operand.storage for a in arguments if a.operand.storage]
                 self._remember(key, repeat)
         if job.blocking:
             self._engine.pool.collect()
         return event
 
     def _remember(self, key: object, repeat: Repeat) -> None:
-        if len(self._repeats) >= _MOST_REPEATS:
-            self._repeats.clear()
         others = (other for other in self._repeats.get(key, ()) if other.variant != repeat.variant)
         self._repeats[key] = (repeat, *others)[:_MOST_VARIANTS]
+
+    def _sweep(self) -> None:
+        """Forget the launches on closed buffers, which cannot come again; or all, if too many."""
+        storages, self._storages = self._storages.copy(), {}
+        kept = {key: used for key, used in storages.items() if not any(s.closed for s in used)}
+        if len(kept) >= _MOST_REPEATS:
+            kept = {}
+        self._repeats = {key: found for key, found in self._repeats.copy().items() if key in kept}
+        self._storages, self._sweep_at = kept, 16 + 2 * len(kept)
 
     def copy(self, src: Any, dst: Any, after: After = ()) -> Event:
         """Copy between any two of ndarray, Allocation and Buffer, of equal shape and dtype."""

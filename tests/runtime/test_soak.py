@@ -73,7 +73,7 @@ class Worker:
         assert_array_equal(found, x[::-1] + 1)
 
     def use_the_row(self):
-        first = self.pick.randrange(len(self.model) - 8)
+        first = self.pick.choice([0, 301, 800])  # few, so that bounded caches fill early
         key, way = slice(first, None, self.pick.choice([1, 1, 2])), self.pick.randrange(6)
         if way == 0:
             self.row[key] = self.model[key] = first
