@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ from hetmem.backend import Fence, Memory, MemoryKind, Span
 
 Placed = Mapping[int, End]
 
+_MOST_ITEMS = 1 << 29
+"""In one driver launch. Some runtimes count its items, padding included, in a signed int."""
 _BRIEF_OPERATIONS = 1e7
 _BYPASS_RING_FROM = 32 << 20
 
@@ -37,12 +40,19 @@ class Prepared(NamedTuple):
     faults: Memory | None
 
 
+def _most_rows(call: Call) -> int:
+    step = call.group[0] if call.group else 1
+    return max(1, _MOST_ITEMS // (step * prod(call.extent[1:]))) * step
+
+
 class Pipeline:
     def __init__(
         self, engine: Engine, recipe: Recipe, passing: Mapping[int, Passing], chunk_rows: int
     ) -> None:
         self._engine = engine
         self._recipe = recipe
+        if not recipe.needs_c_order:  # native code cannot start at a later row
+            chunk_rows = min(chunk_rows, _most_rows(recipe.call))
         self.schedule = schedule = Schedule(
             passing,
             recipe.call.extent[0],
@@ -76,8 +86,9 @@ class Pipeline:
     def queue(self, batch: Batch, call: Call, placed: Placed, written: Masks) -> None:
         """Launch with nothing passing through, and do not wait unless a fault must be read."""
         prepared = self._prepare(batch, call, [], placed, written)
-        batch.run(batch.lane.stream.launch, prepared.bound[0])
-        batch.wrote = True
+        for bound in prepared.bound:
+            batch.run(batch.lane.stream.launch, bound)
+            batch.wrote = True
         self._raise_fault(batch, prepared)
 
     def carry(

@@ -53,6 +53,8 @@ def repeat_of(launch: Launch, turn: Turn) -> Repeat | None:
         return None
     if len(launch.tenants) < len(arguments) or any(t.rent and t.is_guess for t in launch.tenants):
         return None
+    if len(prepared.bound) > 1:
+        return None
     return Replay(launch, turn, prepared.launcher, prepared.bound[0])
 
 
