@@ -29,8 +29,6 @@ _WIDE_HALO = 1024
 _CLOSE, _CLOSE_IF_UNKNOWN = 2.0, 100.0
 _MOST_RIVALS = 3
 _ATOMIC_PENALTY = 100
-_BOOKKEEPING = 100e-6
-"""About what the host spends on making a replica and tracking it."""
 
 
 @dataclass(frozen=True)
@@ -65,8 +63,10 @@ class Array:
     """What a copy takes of the device's memory."""
     rent: float = 0.0
     """The seconds that it has cost so far to leave it on the host."""
+    setup: float = 0.0
+    """The host's own time for moving it, where it could be used in place for nothing."""
     has_paid: bool = False
-    """Whether that, with this launch's, has reached the price of moving it."""
+    """Whether its rent, with this launch's, has reached the price of moving it."""
 
 
 @dataclass(frozen=True)
@@ -209,7 +209,7 @@ def rent(array: Array, unified: bool, profile: Profile) -> float:
 
 def price(array: Array, profile: Profile) -> float:
     """The rent at which a buffer should move to the device. Estimates this close count as equal."""
-    return 0.9 * moving_cost(array, profile) + _BOOKKEEPING
+    return 0.9 * moving_cost(array, profile) + array.setup
 
 
 def estimate(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> Choice:
@@ -221,7 +221,7 @@ def estimate(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> C
     cut = []
     for array, route in zip(problem.arrays, routes, strict=True):
         if route == "copy":
-            serial += 0.0 if array.has_paid else moving_cost(array, profile)
+            serial += 0.0 if array.has_paid else moving_cost(array, profile) + array.setup
             whole += array.device_bytes
             too_large |= array.device_bytes > problem.max_allocation
         elif not array.overwrites:

@@ -23,6 +23,8 @@ from hetmem._runtime.storage import History, Replica
 from hetmem._transfer.schedule import row_bytes, stored_bytes
 
 _WORTH_CALIBRATING = 1 << 20
+_SETUP = 1e-3
+"""About what the host spends on moving a loop's first buffer, and planning its launches anew."""
 _RESTLESS_AFTER = 2
 """A buffer that the host has used before this many launches in a row is expected to be again."""
 
@@ -81,6 +83,8 @@ class Facts:
     def problem(self, room: int, forbids: bool, lazily: bool = False) -> Problem:
         engine, call = self.engine, self.call
         arrays = tuple(self._array(p, forbids, lazily) for p in self.movable)
+        if any(a.has_paid or (a.stays and not a.off_device) for a in arrays):
+            arrays = tuple(self._priced(a, 0.0) if a.setup else a for a in arrays)
         return Problem(
             kernel=self.recipe.name,
             where=engine.id,
@@ -154,9 +158,13 @@ class Facts:
             rent=rent,
         )
         if settled and off_device and placement == "auto" and not (refusal or engine.unified):
-            owed = rent + model.rent(array, False, engine.profile)
-            return replace(array, has_paid=owed >= model.price(array, engine.profile))
+            return self._priced(array, _SETUP if not to_share else 0.0)
         return array
+
+    def _priced(self, array: Array, setup: float) -> Array:
+        profile, array = self.engine.profile, replace(array, setup=setup)
+        owed = array.rent + model.rent(array, False, profile)
+        return replace(array, has_paid=owed >= model.price(array, profile))
 
     def plan_for(self, problem: Problem) -> Plan:
         movable, engine = self.movable, self.engine
