@@ -20,7 +20,7 @@ SETTLING_RUNS = 20
 _SETTLING_SECONDS = 0.6
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 7
 _LONGEST_TURN = 15
-_SLOW_RUN = 0.05
+_SLOW_RUN = {False: 0.001, True: 0.05}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,12 +129,14 @@ def _turn(rival: Rival, timing: Timing, seconds: float, checked: bool) -> None:
     with recording_failure(timing):
         if rival.starts_alone:
             _await_idle()
-            # Waking threads takes microseconds, which is nothing to a slow run.
-            # Cores that have slept are slow for a millisecond or two more.
-            awake = perf_counter() + 0.002
-            while min(timing.samples, default=0) < _SLOW_RUN and perf_counter() < awake:
-                rival.reset()
-                rival.run()
+        # The rival before has left the data elsewhere and the caches cold, and cores that have
+        # slept are slow for a millisecond or two. To a slow run that is nothing.
+        warm, slow = perf_counter() + 0.002 * rival.starts_alone, _SLOW_RUN[rival.starts_alone]
+        while (seconds or rival.starts_alone) and min(timing.samples, default=0) < slow:
+            rival.reset()
+            rival.run()
+            if perf_counter() > warm:
+                break
         deadline = perf_counter() + seconds
         for repeat in range(_LONGEST_TURN):
             checking = checked and not repeat
