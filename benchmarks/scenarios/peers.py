@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 
 import hetmem as hm
 from hetmem._bench.case import Case, Data
@@ -21,8 +22,10 @@ def prepare(stack: ExitStack, acc: hm.Accelerator, size: int) -> Callable[[str],
 
     def library(name: str) -> Rival:
         if name in _OURS:
-            return rival(stack.enter_context(Case(arena(acc), trip, _OURS[name])), "auto")
-        output = arena(acc).like(trip.expected, "output", pinned=False)
-        return peer(name, acc, trip.inputs[0], output, trip.expected)
+            entry = rival(stack.enter_context(Case(arena(acc), trip, _OURS[name])), "auto")
+        else:
+            output = arena(acc).like(trip.expected, "output", pinned=False)
+            entry = peer(name, acc, trip.inputs[0], output, trip.expected)
+        return replace(entry, starts_alone=True)
 
     return library
