@@ -24,7 +24,8 @@ Placed = Mapping[int, End]
 
 _MOST_ITEMS = 1 << 29
 """In one driver launch. Some runtimes count its items, padding included, in a signed int."""
-_BRIEF_OPERATIONS = 1e7
+_BRIEF_OPERATIONS = 1e8
+"""A chunk of fewer ends so soon that Ctrl-C can wait for it, which saves handing the wait over."""
 _BYPASS_RING_FROM = 32 << 20
 
 
@@ -79,9 +80,7 @@ class Pipeline:
         # A kernel that faults must not be followed by the download of what it left unwritten.
         self._careful = engine.info.dialect is None or checking.ENABLED
         each = (recipe.operations or float("inf")) / len(schedule.chunks)
-        self._brief = (
-            not self._careful and each * (1 if engine.unified else 0.1) < _BRIEF_OPERATIONS
-        )
+        self._brief = not self._careful and each < _BRIEF_OPERATIONS
 
     def queue(self, batch: Batch, call: Call, placed: Placed, written: Masks) -> None:
         """Launch with nothing passing through, and do not wait unless a fault must be read."""
