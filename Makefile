@@ -53,7 +53,7 @@ tox: $(VENV)/has-tools
 
 bench: backends $(VENV)/extra-bench
 	$(BIN)/asv machine --yes
-	$(BIN)/asv run --python=same --set-commit-hash HEAD --launch-method=forkserver \
+	$(BIN)/asv run --python=same --set-commit-hash HEAD \
 	    --show-stderr --record-samples $(ARGS)
 	$(BIN)/hetmem report --html .asv/report.html --csv .asv/report.csv
 
