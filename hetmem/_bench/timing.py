@@ -14,7 +14,7 @@ from hetmem._errors import HetmemError, OutOfMemoryError, UnsupportedError
 
 Status = Literal["ok", "skipped", "wrong", "failed"]
 
-SETTLING_RUNS = 20
+SETTLING_RUNS = 32
 """`auto` and `stream` try their close choices within this many repeats of a launch."""
 
 _SETTLING_SECONDS = 0.6

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from math import prod
 from typing import NamedTuple
 
@@ -94,16 +94,18 @@ class Writer:
 
     def finish(self) -> Emitted:
         dialect, memory, numbers = self._dialect, self._memory, self._numbers
-        self._locate_item()
-        for line in memory.declarations:
-            self._say(line)
-        for variable, dtype in self._variables.items():
-            self._say(f"{numbers.type(dtype)} {variable.name} = {numbers.constant(0, dtype).code};")
-        opening = len(self._lines)
-        if self._two_copies:
-            self._spare_full_groups()
-        else:
-            self._body(self._program.body)
+        with ExitStack() as loops:
+            self._locate_item(loops)
+            for line in memory.declarations:
+                self._say(line)
+            for variable, dtype in self._variables.items():
+                zero = numbers.constant(0, dtype).code
+                self._say(f"{numbers.type(dtype)} {variable.name} = {zero};")
+            opening = len(self._lines)
+            if self._two_copies:
+                self._spare_full_groups()
+            else:
+                self._body(self._program.body)
 
         kinds, parameters = list(memory.kinds), list(memory.parameters)
         if self._checked:
@@ -157,7 +159,7 @@ class Writer:
 
     # Where the work-item is.
 
-    def _locate_item(self) -> None:
+    def _locate_item(self, loops: ExitStack) -> None:
         """End the work-items that only pad the grid, and name the coordinates of the others."""
         dialect, grid, rank = self._dialect, self._grid, self._program.rank
         ids = dialect.global_id if grid.group is None else dialect.group_id
@@ -171,6 +173,8 @@ class Writer:
             tests = [f"{at} >= {self._count(axis, word)}" for axis, at in enumerate(places)]
             if tests := tests[:-1] if self._two_copies else tests:
                 self._say(f"if ({' || '.join(tests)}) return;")
+            if grid.pace:
+                places[0] = loops.enter_context(self._each_row(places[0]))
 
         for axis, place in enumerate(places):
             dtype = self._held(ir.INT64, self._given.extent[axis])
@@ -183,6 +187,17 @@ class Writer:
                 inner = self._name("local_id", axis, dtype, f"({held}){local_ids[axis]}")
                 place = f"{outer} * {size} + {inner}"
             self._name("index", axis, dtype, place)
+
+    @contextmanager
+    def _each_row(self, first: str) -> Iterator[str]:
+        """The loop of a paced work-item over its rows. Gives the row's name."""
+        rows = self._values.field("rows", UINT32, lambda call, first, rows, _: rows).code
+        step = self._count(0, UINT32)
+        self._say("#pragma unroll 1")  # or it would read several rows at once after all
+        with self._braces(f"for (hm_uint32 hm_row = {first}; hm_row < {rows}; hm_row += {step})"):
+            with self._braces(""):
+                yield "hm_row"
+            self._say("hm_row_done:;")
 
     def _spare_full_groups(self) -> None:
         """Write the body twice, and guard the fastest axis only in the groups that are padded.
@@ -212,11 +227,9 @@ class Writer:
         return self._values.field("first", dtype, lambda call, first, *_: first // size).code
 
     def _count(self, axis: int, dtype: ir.DType) -> str:
-        size = self._grid.group[axis] if self._grid.group else 1
+        counts = self._grid.counts
         return self._values.field(
-            f"count_{axis}",
-            dtype,
-            lambda call, first, rows, _: (call.extent[axis] if axis else rows) // size,
+            f"count_{axis}", dtype, lambda call, first, rows, _: counts(call, rows)[axis]
         ).code
 
     def _unfold(self, across: str) -> list[str]:
@@ -369,6 +382,8 @@ class Writer:
                 self._say(f"{node.name}:;")
             case ir.Leave():
                 self._say(f"goto {node.name};")
+            case ir.Return() if self._grid.pace:
+                self._say("goto hm_row_done;")
             case ir.Break() | ir.Continue() | ir.Return():
                 self._say(f"{type(node).__name__.lower()};")
 

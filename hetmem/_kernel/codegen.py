@@ -111,7 +111,8 @@ def generate(spec: Specialisation, info: DeviceInfo, call: Call, options: Option
         return interpreter.generate(spec, call, options)
     _check_group(spec, call, info.limits.group_size)
     variants = _cache.get(spec) or _cache.setdefault(spec, _Variants(copy(spec)))
-    key = _classify(variants.program, info.dialect, Grid.choose(info, call), call, options)
+    grid = Grid.choose(info, call, options.pace)
+    key = _classify(variants.program, info.dialect, grid, call, options)
     return variants.by_class.get(key) or variants.by_class.setdefault(key, _write(variants, key))
 
 

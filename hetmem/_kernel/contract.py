@@ -6,7 +6,7 @@ Positions count a kernel's arguments from 0, leaving out the index.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -18,7 +18,6 @@ from hetmem.backend import Source, Triple
 Shape = tuple[int, ...]
 Scalar = bool | int | float | complex | np.generic
 
-MAX_RANK = 32
 FAULT_BYTES = 64
 
 
@@ -116,6 +115,21 @@ class Call:
     """By position, for each `ArrayType`."""
     scalars: Mapping[int, Scalar]
 
+    def with_scalars(self, args: Sequence[Any], fixed: frozenset[int]) -> Call | None:
+        """With these arguments' scalars: itself if none differs, and None if a `fixed` one does."""
+        changed = False
+        for position, old in self.scalars.items():
+            new = args[position]
+            # Equal numbers can differ in the sign of a zero.
+            if new is not old and (new != old or repr(new) != repr(old)):
+                if position in fixed:
+                    return None
+                changed = True
+        if not changed:
+            return self
+        scalars = {position: args[position] for position in self.scalars}
+        return Call(extent=self.extent, group=self.group, shapes=self.shapes, scalars=scalars)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -130,6 +144,8 @@ class Options:
     written: Mapping[int, np.ndarray[Any, Any]] = field(default_factory=dict)
     """In checked mode, for arrays that may hold memory never written: a bool array of the same
     shape. The interpreter reports a load where it is False, and sets it at each store."""
+    pace: int = 0
+    """If not 0, a hint to run only about this many work-items at a time."""
 
 
 class Code(Protocol):

@@ -24,6 +24,8 @@ class Grid(NamedTuple):
     As a rule the extent's axes are the grid's, reversed. Where that would break a limit, the grid
     is *folded*: it is lines of equal length, laid end to end, whose places count the work-items
     (or with a `group`, the groups) in C order.
+
+    A *paced* grid has only about `pace` work-items, each of which goes on to later rows.
     """
 
     group: Shape | None
@@ -31,9 +33,10 @@ class Grid(NamedTuple):
     cpu: bool
     max_groups: Triple
     max_group: Triple
+    pace: int = 0
 
     @classmethod
-    def choose(cls, info: DeviceInfo, call: Call) -> Grid:
+    def choose(cls, info: DeviceInfo, call: Call, pace: int) -> Grid:
         widest = info.max_group or (info.limits.group_size,) * 3
         group = call.group or (1,) * len(call.extent)
         folded = any(
@@ -42,7 +45,9 @@ class Grid(NamedTuple):
                 call.extent[::-1], group[::-1], info.max_groups, widest, strict=False
             )
         )
-        return cls(call.group, folded, info.type == "cpu", info.max_groups, widest)
+        cpu = info.type == "cpu"
+        pace = 0 if call.group or folded or cpu else pace
+        return cls(call.group, folded, cpu, info.max_groups, widest, pace)
 
     @property
     def fixed_group(self) -> Triple | None:
@@ -57,6 +62,8 @@ class Grid(NamedTuple):
 
     def counts(self, call: Call, rows: int) -> Shape:
         """The work-items, or with a `group` the groups, on each axis of the extent."""
+        if self.pace:
+            rows = min(rows, _ceil(self.pace, prod(call.extent[1:])))
         extent = (rows, *call.extent[1:])
         if self.group is None:
             return extent

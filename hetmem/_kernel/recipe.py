@@ -88,7 +88,9 @@ class Recipe(ABC):
                     room, count = room - rounded, count + 1
 
     @abstractmethod
-    def launcher(self, layouts: Layouts, checked: bool, written: Masks) -> Launcher: ...
+    def launcher(
+        self, layouts: Layouts, checked: bool, written: Masks, pace: int = 0
+    ) -> Launcher: ...
 
     def check_scalars(self, call: Call) -> None:
         """Raise `OverflowError` for a Python int that its use cannot hold."""
@@ -153,9 +155,13 @@ class _Generated(Recipe):
             if type(value := call.scalars[argument.position]) is int:
                 convert(self.spec, argument, value)
 
-    def launcher(self, layouts: Layouts, checked: bool, written: Masks) -> Launcher:
+    def launcher(self, layouts: Layouts, checked: bool, written: Masks, pace: int = 0) -> Launcher:
         options = Options(
-            layouts=layouts, spilled=frozenset(self.spilled), checked=checked, written=written
+            layouts=layouts,
+            spilled=frozenset(self.spilled),
+            checked=checked,
+            written=written,
+            pace=pace,
         )
         return _GeneratedLauncher(self, options)
 
@@ -248,7 +254,7 @@ class _Native(Recipe):
             native=True,
         )
 
-    def launcher(self, layouts: Layouts, checked: bool, written: Masks) -> Launcher:
+    def launcher(self, layouts: Layouts, checked: bool, written: Masks, pace: int = 0) -> Launcher:
         return _NativeLauncher(self)
 
 

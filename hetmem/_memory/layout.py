@@ -16,6 +16,8 @@ from hetmem._memory.regions import Region, Repeat, Segment
 Shape = tuple[int, ...]
 Axes = tuple[tuple[int, int], ...]
 
+_BYTE = np.dtype(np.uint8)
+
 
 class Layout(NamedTuple):
     """An array in the address space. `address` is that of the element whose indices are zero."""
@@ -39,15 +41,21 @@ class Box(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.run * prod(count for count, _ in self.axes)
+        nbytes = self.run
+        for count, _ in self.axes:
+            nbytes *= count
+        return nbytes
 
     @property
     def stop(self) -> int:
-        return self.start + self.run + sum((count - 1) * stride for count, stride in self.axes)
+        stop = self.start + self.run
+        for count, stride in self.axes:
+            stop += (count - 1) * stride
+        return stop
 
     def as_bytes(self) -> Layout:
         counts, strides = zip(*self.axes, (self.run, 1), strict=True)
-        return Layout(self.start, counts, strides, np.dtype(np.uint8))
+        return Layout(self.start, counts, strides, _BYTE)
 
 
 @lru_cache(maxsize=4096)
@@ -211,6 +219,11 @@ def dense_strides(shape: Shape, itemsize: int, like: Shape | None = None) -> Sha
         strides[axis] = itemsize
         itemsize *= max(shape[axis], 1)
     return tuple(strides)
+
+
+def is_c_contiguous(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    steps = zip(shape, strides, dense_strides(shape, itemsize), strict=True)
+    return all(count <= 1 or step == dense for count, step, dense in steps)
 
 
 class Anchor:

@@ -23,6 +23,7 @@ _MOST_CACHED_ON_HOST = 4 << 30
 _ONE_BYTE = ctypes.c_char()
 
 _Shelf = tuple[MemoryKind, bool, int]
+Needs = tuple[tuple[int, MemoryKind], ...]
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,12 @@ class Block:
         self._returned.append((self.memory, self._shelf, self._keep))
 
 
+class Loan(NamedTuple):
+    needs: Needs
+    blocks: list[Block]
+    memories: list[Memory]
+
+
 class Pool:
     """The blocks of one device."""
 
@@ -80,6 +87,8 @@ class Pool:
         self._relieve = relieve
         self.limit = device.info.limits.memory
         self.returned: deque[tuple[Memory, _Shelf | None, object]] = deque()
+        self.parked: deque[Loan] = deque(maxlen=1)
+        """The last launch's blocks, kept together for its repeat until anything else needs any."""
         self._lock = threading.Lock()  # guards the shelves and the counts
         self._shelves: dict[_Shelf, list[Memory]] = {}
         self._held = self._peak = 0
@@ -92,17 +101,20 @@ class Pool:
     ) -> Block:
         step = 256 if nbytes < 4096 else 1 << (nbytes.bit_length() - 4)
         shelf = (kind, write_combined, -(-nbytes // step) * step or step)
-        if self.returned:
-            try:  # a repeated launch asks for the very block that it last gave back
-                last = self.returned.pop()
-            except IndexError:
-                pass
-            else:
-                if last[1] == shelf:
-                    return Block(self, last[0], shelf, None)
-                self.returned.append(last)
+        if self.returned or self.parked:
             self.collect()
         return self._reuse(shelf) or self._grow(nbytes, shelf, evicts)
+
+    def lend(self, needs: Needs) -> Loan:
+        """Blocks for one launch, which may put them in `parked` when its commands have ended."""
+        try:
+            if (loan := self.parked.pop()).needs == needs:
+                return loan
+            del loan
+        except IndexError:
+            pass
+        blocks = [self.allocate(nbytes, kind) for nbytes, kind in needs]
+        return Loan(needs, blocks, [block.memory for block in blocks])
 
     def share(self, start: int, stop: int, writable: bool, owner: object) -> Block:
         """Let kernels use host memory in place. `owner` is held until the driver lets go."""
@@ -111,6 +123,7 @@ class Pool:
 
     def collect(self) -> None:
         """Shelve the blocks that came back, and end the sharing of host memory."""
+        self.parked.clear()
         while self.returned and not process.forked:
             try:
                 memory, shelf, _owner = self.returned.popleft()

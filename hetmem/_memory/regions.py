@@ -19,6 +19,7 @@ Change = Callable[[Any], Any]
 _start = itemgetter(0)
 _stop = itemgetter(1)
 _INTRICATE = 512
+_SEVERAL = object()
 
 
 class Repeat(NamedTuple):
@@ -43,6 +44,11 @@ def hull(region: Region) -> Region:
 
 def paint(segments: list[Segment], region: Region, change: Change) -> None:
     """Replace each value inside `region` by `change` of it, in place."""
+    if (value := _sole(segments, region)) is not _SEVERAL:
+        (low, high, _), changed = region[0], change(value)
+        if changed is not value:
+            _splice(segments, low, high, [] if changed is None else [(low, high, changed)])
+        return
     for low, high, value, mask in list(_pieces(segments, region)):
         _splice(segments, low, high, _combine(value, mask, low, high, change, True, None))
 
@@ -54,6 +60,8 @@ def select(segments: Region, region: Region, change: Change) -> list[Segment]:
 
 def values(segments: Region, region: Region, *, bounded: bool = False) -> list[Any]:
     """The distinct values inside `region`. If `bounded`, may raise `TooIntricateError`."""
+    if (value := _sole(segments, region)) is not _SEVERAL:
+        return [value]
     found: dict[Any, None] = {}
     _select(segments, region, found.setdefault, [_INTRICATE] if bounded else None)
     return list(found)
@@ -104,17 +112,27 @@ def unroll(repeat: Repeat, low: int, high: int, shift: int = 0) -> list[Segment]
     return out
 
 
+def _sole(segments: Region, region: Region) -> Any:
+    """In the usual case, of a dense array in one state, that value; else `_SEVERAL`."""
+    if len(region) != 1 or region[0][2] is not True:
+        return _SEVERAL
+    low, high, _ = region[0]
+    at = bisect_right(segments, low, key=_stop)
+    if at == len(segments):
+        return None
+    start, stop, value = segments[at]
+    if start >= high:
+        return None
+    return value if start <= low and high <= stop and type(value) is not Repeat else _SEVERAL
+
+
 def _select(
     segments: Region, region: Region, change: Change, budget: list[int] | None
 ) -> list[Segment]:
+    if (value := _sole(segments, region)) is not _SEVERAL:
+        changed = change(value)
+        return [] if changed is None else [(region[0][0], region[0][1], changed)]
     out: list[Segment] = []
-    if len(region) == 1 and region[0][2] is True:  # most often, a whole array in one state
-        low, high, _ = region[0]
-        at = bisect_right(segments, low, key=_stop)
-        start, stop, value = segments[at] if at < len(segments) else (high, high, None)
-        if start >= high or (start <= low and high <= stop and type(value) is not Repeat):
-            changed = change(None if start >= high else value)
-            return out if changed is None else [(low, high, changed)]
     for low, high, value, mask in _pieces(segments, region):
         for segment in _combine(value, mask, low, high, change, False, budget):
             _append(out, segment)
@@ -200,6 +218,10 @@ def _append(out: list[Segment], segment: Segment) -> None:
 def _splice(segments: list[Segment], low: int, high: int, new: list[Segment]) -> None:
     first = bisect_left(segments, low, key=_stop)
     last = bisect_right(segments, high, key=_start)
+    alone = first == last or (last - first == 1 and segments[first][:2] == (low, high))
+    if alone and len(new) < 2:
+        segments[first:last] = new  # nothing to cut, and no neighbour to join
+        return
     out: list[Segment] = []
     if first < last and segments[first][0] < low:
         out.append((segments[first][0], low, segments[first][2]))

@@ -38,9 +38,9 @@ class Backlog:
         task.backlog = self
 
     def wait(self) -> None:
+        if not self.tasks and not self.failures:  # a task leaves only after its failure is listed
+            return
         with LOCK:
-            if not self.tasks and not self.failures:
-                return
             tasks = list(self.tasks)
         wait_issued(tasks)
         for task in reversed(tasks):
@@ -129,9 +129,9 @@ class Task:
         backlog, on_failure = self.backlog, self.on_failure
         self.backlog = self.on_failure = None
         if backlog is not None:
-            del backlog.tasks[self]
             if self.failure is not None and not self.failure.seen:
                 backlog.failures[self.failure] = None
+            del backlog.tasks[self]
         if self.failure is not None and on_failure is not None:
             on_failure()
 

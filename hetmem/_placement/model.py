@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from math import ceil, inf, sqrt
-from typing import Literal
+from math import ceil, inf, log2, sqrt
+from typing import Literal, NamedTuple
 
 from hetmem._errors import OutOfMemoryError, UnsupportedError
 from hetmem._options import Placement
@@ -29,10 +28,14 @@ _WIDE_HALO = 1024
 _CLOSE, _CLOSE_IF_UNKNOWN = 2.0, 100.0
 _MOST_RIVALS = 3
 _ATOMIC_PENALTY = 100
+_BINDING = 40e-6
+"""About what it costs to bind a repeated launch anew."""
+_IN_FLIGHT = 6e-6
+"""Reads that would take the bus this long keep it busy, even from lines in a CPU's cache."""
+_MOST_WAVES = 16
 
 
-@dataclass(frozen=True)
-class Array:
+class Array(NamedTuple):
     """The facts of one argument."""
 
     name: str
@@ -64,13 +67,12 @@ class Array:
     rent: float = 0.0
     """The seconds that it has cost so far to leave it on the host."""
     setup: float = 0.0
-    """The host's own time for moving it, where it could be used in place for nothing."""
+    """The host's own time for moving it now, less what that is likely to save it later."""
     has_paid: bool = False
     """Whether its rent, with this launch's, has reached the price of moving it."""
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     """The facts of one launch."""
 
     kernel: str
@@ -84,14 +86,17 @@ class Problem:
     unified: bool
     """Whether the device has no memory apart from the host's."""
     stages_in_place: bool
+    keeps_bindings: bool = True
+    """Whether a repeat that finds its arrays in the same blocks is spared binding them."""
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     routes: tuple[Route, ...]
     chunk_rows: int
     seconds: float
     device_bytes: int
+    pace: int = 0
+    """If not 0, how many work-items are to run at a time."""
 
 
 def choose(problem: Problem, profile: Profile) -> list[Choice]:
@@ -121,11 +126,27 @@ def choose(problem: Problem, profile: Profile) -> list[Choice]:
             f"one block. Raise memory_limit, free allocations, or {way_out}."
         )
     best = found[0]
-    if problem.unified and all(route == "zero_copy" for route in best.routes):
-        return [best]
+    unshared = _unshared(problem, profile, options) if problem.unified else []
+    if unshared or (problem.unified and all(route == "zero_copy" for route in best.routes)):
+        return [best, *[choice for choice in unshared if choice != best][:_MOST_RIVALS]]
     known = all(array.touches is not None for array in problem.arrays)
     limit = best.seconds * (_CLOSE if known else _CLOSE_IF_UNKNOWN)
     return [best, *[choice for choice in found[1:] if choice.seconds < limit][:_MOST_RIVALS]]
+
+
+def _unshared(problem: Problem, profile: Profile, options: list[list[Route]]) -> list[Choice]:
+    """Ways to do without sharing a few small arrays, which has each repeat bound anew."""
+    shared = [array for array in problem.arrays if array.to_share]
+    if not problem.keeps_bindings or any(array.stays for array in shared):
+        return []
+    if not 0 < sum(array.nbytes for array in shared) / profile.host_copy_rate < _BINDING:
+        return []
+    options = [
+        [route for route in routes if route != "zero_copy" or not array.to_share]
+        for array, routes in zip(problem.arrays, options, strict=True)
+    ]
+    found = _search(problem, profile, options) if all(options) else []
+    return [choice for choice in found if choice.seconds < inf]
 
 
 def _options(array: Array, problem: Problem) -> list[Route]:
@@ -239,7 +260,8 @@ def estimate(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> C
         cut.append((array, route))
         inbound, outbound = array.nbytes * (not array.overwrites), array.nbytes * array.writes
         if array.stays and array.placement == "auto":
-            serial += 2 * moving_cost(array, profile)  # a later launch would move it again
+            # A later launch would move it again.
+            serial += 2 * moving_cost(array, profile) + max(array.setup, 0.0)
         if route == "staged" or not array.direct:
             packing += inbound / profile.host_copy_rate
             unpacking += outbound / profile.host_copy_rate
@@ -254,22 +276,40 @@ def estimate(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> C
 
     bus = both_ways(reading, writing)
     kernel = max(compute, bus) + 0.1 * min(compute, bus)  # the two never overlap wholly
+    pace = _pace(problem, profile, routes) if min(reading, writing) > 8 * compute else 0
     if not cut:
         fits = whole <= problem.room and not too_large
-        return Choice(routes, problem.rows, serial + kernel if fits else inf, whole)
+        return Choice(routes, problem.rows, serial + kernel if fits else inf, whole, pace)
 
     stages = packing + upload + kernel + download + unpacking
     steady = max(packing + unpacking, kernel, both_ways(upload + reading, download + writing))
     if problem.unified:
         steady = stages
-    each = 0.6 * profile.launch_latency + 2 * copies * profile.copy_latency
+    each = 0.3 * profile.launch_latency + 2 * copies * profile.copy_latency
     rows = ceil(problem.rows / max(1, round(sqrt(max(stages - steady, 0) / each))))
     rows, ring, fits = _fit(problem, cut, rows, problem.room - whole)
     chunks = ceil(problem.rows / rows)
     halos = sum((array.row_bytes or 0) * array.halo_rows for array, _ in cut) * (chunks - 1)
     seconds = serial + steady + (stages - steady) / chunks + each * (chunks - 0.8)
     seconds += halos / profile.upload_rate
-    return Choice(routes, rows, seconds if fits and not too_large else inf, whole + ring)
+    return Choice(routes, rows, seconds if fits and not too_large else inf, whole + ring, pace)
+
+
+def _pace(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> int:
+    """How many items should run at a time, for a kernel that reads and writes across the bus.
+
+    A GPU starts all the items of a short launch together, and their writes then queue behind all
+    their reads. With just enough to keep the bus busy, its two directions overlap.
+    """
+    pairs = zip(problem.arrays, routes, strict=True)
+    across = [array for array, route in pairs if route in ("zero_copy", "staged")]
+    if any(array.atomic or array.touches is None or not array.sequential for array in across):
+        return 0
+    inputs = [array for array in across if array.reads]
+    wave = 1 << max(16, round(log2(profile.in_place_read_rate * _IN_FLIGHT)))
+    if not wave < sum(map(_traffic, inputs)) <= _MOST_WAVES * wave:
+        return 0
+    return wave // min(8, *(array.itemsize for array in inputs))
 
 
 def _fit(
@@ -312,7 +352,7 @@ def explain(problem: Problem, profile: Profile, choice: Choice) -> list[str]:
     """For each argument, why it is placed so, with the launch's estimate under each placement."""
     reasons = []
     for n, (array, route) in enumerate(zip(problem.arrays, choice.routes, strict=True)):
-        free = replace(array, placement="auto")
+        free = array._replace(placement="auto")
         times: dict[Placement, float] = {}
         for other in _options(free, problem):
             routes = tuple(

@@ -6,6 +6,8 @@ from collections import deque
 
 _ANOTHER_TRIAL = (2.5, 1.6)
 """A choice gets one trial, and one more for each of these ratios to the best that it is within."""
+_BRIEF, _SECOND_LOOK = 1e-3, 3
+"""Brief launches speed up as a program warms up, so close choices then get more trials each."""
 _MOST_COLD = 2
 _CLEAR_WIN = 0.97
 
@@ -19,7 +21,7 @@ class Tuner:
 
     def __init__(self, choices: int) -> None:
         self._timings: list[deque[float]] = [deque(maxlen=5) for _ in range(choices)]
-        self._cold = [0] * choices
+        self._cold, self._trials = [0] * choices, [0] * choices
         self.pick = 0
         self.learning = choices > 1
 
@@ -34,10 +36,16 @@ class Tuner:
             self._cold[choice] += 1
             return
         self._timings[choice].append(seconds)
+        self._trials[choice] += 1
         times = [self.time(n) or float("inf") for n in range(len(self._timings))]
         best = min(times)
-        for number, timings in enumerate(self._timings):
-            if len(timings) < 1 + sum(times[number] < best * within for within in _ANOTHER_TRIAL):
+        due = [1 + sum(time < best * within for within in _ANOTHER_TRIAL) for time in times]
+        close = [n for n, count in enumerate(due) if count > len(_ANOTHER_TRIAL)]
+        rounds = [*enumerate(due)]
+        if best < _BRIEF and len(close) > 1:
+            rounds += [(n, due[n] + _SECOND_LOOK) for n in close]
+        for number, count in rounds:
+            if self._trials[number] < count:
                 self.pick = number
                 return
         self.pick = next(n for n, time in enumerate(times) if time * _CLEAR_WIN <= best)

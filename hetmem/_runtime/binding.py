@@ -16,7 +16,7 @@ from hetmem._kernel.language import Kernel
 from hetmem._kernel.native import NativeKernel
 from hetmem._kernel.recipe import Recipe
 from hetmem._memory import regions
-from hetmem._memory.layout import dense_strides
+from hetmem._memory.layout import is_c_contiguous
 from hetmem._options import Mode, Placement, as_shape, check_option
 from hetmem._runtime.accessor import Accessor
 from hetmem._runtime.arguments import Constant, Local
@@ -34,6 +34,7 @@ _WEAK: dict[type, np.dtype[Any]] = {
     float: np.dtype(np.float64),
     complex: np.dtype(np.complex128),
 }
+_NUMBERS = tuple(_WEAK)
 
 Snapshot = Callable[[Operand, str], Operand]
 
@@ -103,10 +104,10 @@ class Binding:
         if isinstance(value, np.generic) and value.dtype.kind in "biufc":
             self._scalars[position] = value
             return ScalarType(value.dtype, False)
-        for kind, dtype in _WEAK.items():
-            if isinstance(value, kind):
-                self._scalars[position] = value if type(value) is kind else kind(value)
-                return ScalarType(dtype, True)
+        if isinstance(value, _NUMBERS):
+            kind = next(kind for kind in _NUMBERS if isinstance(value, kind))
+            self._scalars[position] = value if type(value) is kind else kind(value)
+            return ScalarType(_WEAK[kind], True)
         if isinstance(value, Local):
             self._shapes[position] = value._shape
             return ArrayType(value._dtype, len(value._shape), "local")
@@ -144,8 +145,9 @@ class Binding:
         names: dict[int, list[int]] = {}
         for position, operand in self._operands.items():
             at, shape, strides, _ = operand.layout
-            steps = tuple(step * (n > 1) for n, step in zip(shape, strides, strict=True))
-            same = (at, shape, steps, self._types[position]) if operand.region else position
+            if 1 in shape:
+                strides = tuple(step * (n > 1) for n, step in zip(shape, strides, strict=True))
+            same = (at, shape, strides, self._types[position]) if operand.region else position
             names.setdefault(firsts.setdefault(same, position), []).append(position)
         aliases = {other: first for first, others in names.items() for other in others[1:]}
         if aliases:
@@ -186,9 +188,8 @@ class Binding:
             operand.check_writable(f"`{name}`")
         if operand.foreign is not None and isinstance(self._kernel, NativeKernel):
             _, shape, strides, dtype = operand.layout
-            steps = zip(shape, strides, dense_strides(shape, dtype.itemsize), strict=True)
             misplaced = operand.foreign.start.offset % self._engine.info.alignment
-            if misplaced or any(count > 1 and step != dense for count, step, dense in steps):
+            if misplaced or not is_c_contiguous(shape, strides, dtype.itemsize):
                 raise UnsupportedError(
                     f"native code needs `{name}` C-contiguous and aligned. Pass a copy of it."
                 )
@@ -196,18 +197,19 @@ class Binding:
     def _argument(self, recipe: Recipe, positions: list[int]) -> Argument:
         """One array, which the kernel knows under one name or several."""
         first = positions[0]
-        usage, modes = recipe.usages[first], {self._modes.get(p) for p in positions}
+        usage, modes = recipe.usages[first], set(map(self._modes.get, positions))
         if modes == {"discard_write"}:
             usage = replace(usage, writes=True, overwrites=True)
         elif "read_write" in modes or {"read", "discard_write"} <= modes:
             usage = replace(usage, reads=True, writes=True, overwrites=False)
         elif modes & {"write", "discard_write"}:
             usage = replace(usage, writes=True)
-        # A plain array must hold its results on return, so it stands for a buffer over it.
-        operands = (self._operands[p] for p in positions)
-        operand = min(operands, key=lambda o: (not o.writable, o.storage is not None))
-        placements = (self._placements[p] for p in positions)
-        placement = next((p for p in placements if p != "auto"), self._placements[first])
+        operand, placement = self._operands[first], self._placements[first]
+        for position in positions[1:]:
+            # A plain array must hold its results on return, so it stands for a buffer over it.
+            both = (operand, self._operands[position])
+            operand = min(both, key=lambda o: (not o.writable, o.storage is not None))
+            placement = self._placements[position] if placement == "auto" else placement
         note = ""
         if getattr(self._types[first], "space", None) == "constant":
             note = "constant memory"

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from hetmem._kernel.contract import Call, Usage
 from hetmem._kernel.recipe import Recipe
 from hetmem._memory import regions, validity
-from hetmem._memory.layout import dense_strides, footprint, locate
+from hetmem._memory.layout import Layout, Shape, footprint, is_c_contiguous, locate
 from hetmem._memory.pool import recognise
 from hetmem._memory.validity import HOST
 from hetmem._options import Placement
@@ -23,8 +24,9 @@ from hetmem._runtime.storage import History, Replica
 from hetmem._transfer.schedule import row_bytes, stored_bytes
 
 _WORTH_CALIBRATING = 1 << 20
-_SETUP = 1e-3
-"""About what the host spends on moving a loop's first buffer, and planning its launches anew."""
+_MOVING, _PLANNING = 1e-4, 4e-4
+"""About what the host itself spends on moving a buffer, and on planning a launch anew."""
+_MOST_REPLANNED = 3
 _RESTLESS_AFTER = 2
 """A buffer that the host has used before this many launches in a row is expected to be again."""
 
@@ -55,8 +57,7 @@ class Facts:
         """Why the kernel cannot use an array that lies so."""
         _, shape, _, dtype = argument.operand.layout
         if self.recipe.needs_c_order:
-            steps = zip(shape, strides, dense_strides(shape, dtype.itemsize), strict=True)
-            if any(count > 1 and step != dense for count, step, dense in steps):
+            if not is_c_contiguous(shape, strides, dtype.itemsize):
                 return "native code needs it C-contiguous"
         elif not argument.usage.atomic:
             return None
@@ -84,7 +85,9 @@ class Facts:
         engine, call = self.engine, self.call
         arrays = tuple(self._array(p, forbids, lazily) for p in self.movable)
         if any(a.has_paid or (a.stays and not a.off_device) for a in arrays):
-            arrays = tuple(self._priced(a, 0.0) if a.setup else a for a in arrays)
+            # Likely a loop on the device, whose next launch would move this one's outputs there.
+            saved = _PLANNING / 2
+            arrays = tuple(self._priced(a, -saved * a.writes) if a.setup else a for a in arrays)
         return Problem(
             kernel=self.recipe.name,
             where=engine.id,
@@ -96,6 +99,7 @@ class Facts:
             max_allocation=engine.info.limits.max_allocation,
             unified=engine.unified,
             stages_in_place=engine.staging == "host",
+            keeps_bindings=engine.info.dialect is not None,
         )
 
     def _array(self, position: int, forbids: bool, lazily: bool) -> Array:
@@ -107,8 +111,8 @@ class Facts:
         refusal = self.refusals.get(position) or self._misfit(
             argument, layout.address, layout.strides
         )
-        to_share = 0
-        if not engine.uses_in_place(recognise(start, stop)):
+        to_share, known = 0, recognise(start, stop)
+        if not engine.uses_in_place(known):
             if not engine.info.shares_host_memory:
                 way_out = "; hm.empty() gives some that it can" if engine.reaches_host else ""
                 refusal = f"the device cannot use this host memory without a copy{way_out}"
@@ -144,11 +148,11 @@ class Facts:
             atomic=usage.atomic,
             overwrites=usage.overwrites,
             touches=usage.touches,
-            sequential=usage.sequential and _runs_along_last_axis(operand),
+            sequential=usage.sequential and _runs_along_last_axis(layout.shape, layout.strides),
             placement=placement,
             row_bytes=row_bytes(layout, usage, self.call.extent[0]),
             halo_rows=usage.halo[1] - usage.halo[0] if usage.halo else 0,
-            direct=engine.mover.is_direct(start, stop) and not footprint(layout).axes,
+            direct=engine.mover.is_direct(known) and not footprint(layout).axes,
             not_in_place=refusal,
             to_share=to_share,
             stays=stays,
@@ -158,25 +162,26 @@ class Facts:
             rent=rent,
         )
         if settled and off_device and placement == "auto" and not (refusal or engine.unified):
-            return self._priced(array, _SETUP if not to_share else 0.0)
+            assert storage is not None
+            return self._priced(array, 0.0 if to_share else _setup(storage.history, engine))
         return array
 
     def _priced(self, array: Array, setup: float) -> Array:
-        profile, array = self.engine.profile, replace(array, setup=setup)
+        profile, array = self.engine.profile, array._replace(setup=setup)
         owed = array.rent + model.rent(array, False, profile)
-        return replace(array, has_paid=owed >= model.price(array, profile))
+        return array._replace(has_paid=owed >= model.price(array, profile))
 
     def plan_for(self, problem: Problem) -> Plan:
         movable, engine = self.movable, self.engine
-        layouts = {p: a.operand.layout._replace(address=0) for p, a in movable.items()}
+        layouts = {p: Layout(0, *a.operand.layout[1:]) for p, a in movable.items()}
         usages = {p: a.usage for p, a in movable.items()}
         replicated = frozenset(p for p, a in movable.items() if self.keeps(a))
         # Of rent, only whether it is paid matters, so that plans need not be made for each sum.
-        arrays = tuple(replace(a, rent=0.0) if a.rent else a for a in problem.arrays)
+        arrays = tuple(a._replace(rent=0.0) if a.rent else a for a in problem.arrays)
         need = sum(array.device_bytes for array in arrays)
         # So it is with room: any that is ample will do.
         room = problem.room if problem.room < 2 * need + LARGEST_RING else engine.pool.limit
-        problem = replace(problem, arrays=arrays, room=room)
+        problem = problem._replace(arrays=arrays, room=room)
         shelf = engine.plans(self.recipe, problem, engine.profile, replicated, *layouts.values())
         if not shelf:
             shelf.append(Plan(engine, self.recipe, problem, layouts, usages, replicated))
@@ -190,7 +195,8 @@ class Facts:
             if argument.operand.storage is not None:
                 pays = routes[position] == "zero_copy" and array.placement == "auto"
                 rent = model.rent(array, problem.unified, profile) if pays else 0.0
-                history, price = argument.operand.storage.history, model.price(array, profile)
+                history = argument.operand.storage.history
+                price = model.price(array._replace(setup=0.0), profile) if rent else 0.0
                 found.append(Tenant(history, array.writes, array.touches is None, rent, price))
         return found
 
@@ -208,7 +214,7 @@ class Tenant(NamedTuple):
         """Whether the next launch must think again about where it belongs."""
         past = self.history
         return not _streak(past, self.writes) and (
-            past.rent.get(engine, 0.0) + self.rent >= self.price
+            past.rent.get(engine, 0.0) + self.rent >= self.price + _setup(past, engine)
         )
 
     def charge(self, engine: Engine, measured: float | None = None) -> None:
@@ -219,11 +225,18 @@ class Tenant(NamedTuple):
             measured or self.rent if self.is_guess and self.rent else self.rent
         )
         past.launched, past.host_read, past.host_wrote = True, False, False
+        if not self.rent:
+            past.replays.pop(engine, None)
 
 
-def _runs_along_last_axis(operand: Operand) -> bool:
+def _setup(past: History, engine: Engine) -> float:
+    """The host's time for moving a buffer, which undoes the plans that use it in place."""
+    return _MOVING + _PLANNING * min(past.replays.get(engine, 0), _MOST_REPLANNED)
+
+
+@lru_cache(maxsize=4096)
+def _runs_along_last_axis(shape: Shape, strides: Shape) -> bool:
     """Whether neighbours on the last axis share cache lines, as they are or once packed."""
-    _, shape, strides, _ = operand.layout
     steps = [
         abs(stride) for count, stride in zip(shape, strides, strict=True) if count > 1 and stride
     ]

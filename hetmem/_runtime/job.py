@@ -170,8 +170,7 @@ class Job:
         with LOCK:
             replica.pins += 1
             self.pins.append(replica)
-            if replica.engine.replicas.pop(replica, True) is None:
-                replica.engine.replicas[replica] = None
+            replica.note_use()
 
     def draw_on(self, replica: Replica) -> None:
         """Pin a replica. Its uploads count as valid already, so the job shares their fate."""
@@ -316,6 +315,8 @@ class Job:
             if self.batch is None:
                 self.wait_for_all()  # the task stands for all that it replaced in the ordering
             holds = self.task.holder is not None
+            if self.batch is not None and not holds:
+                self.batch.keep = []  # its commands hold theirs; another thread may need the room
         finally:
             if not holds:
                 self.unpin()
@@ -373,6 +374,8 @@ class Job:
                 task.settle()
 
     def unpin(self) -> None:
+        if not self.pins:
+            return
         with LOCK:
             for replica in self.pins:
                 replica.unpin()
@@ -409,6 +412,8 @@ def _runs_on(task: Task, engine: Engine) -> bool:
 
 def is_claimed(spans: list[Region]) -> bool:
     """Whether another thread is changing the validity of these ranges. Call under `LOCK`."""
+    if not _claims:
+        return False
     me = get_ident()
     theirs = (span for thread, held in _claims.values() if thread != me for span in held)
     return any(regions.touches(span, *mine[0][:2]) for span in theirs for mine in spans)

@@ -13,12 +13,13 @@ from hetmem._errors import HetmemError, typed
 from hetmem._kernel.contract import FAULT_BYTES, ArrayLayout, Call
 from hetmem._kernel.recipe import Launcher, Masks, Recipe
 from hetmem._memory.lanes import Batch, Lane, reach
+from hetmem._memory.pool import Needs
 from hetmem._runtime import checking
 from hetmem._runtime.engine import Engine
 from hetmem._transfer import host
 from hetmem._transfer.mover import End
-from hetmem._transfer.schedule import RING, Move, Passing, Schedule
-from hetmem.backend import Fence, Memory, MemoryKind, Span
+from hetmem._transfer.schedule import RING, Passing, Schedule, Transfers
+from hetmem.backend import Fence, Memory, Span
 
 Placed = Mapping[int, End]
 
@@ -48,10 +49,16 @@ def _most_rows(call: Call) -> int:
 
 class Pipeline:
     def __init__(
-        self, engine: Engine, recipe: Recipe, passing: Mapping[int, Passing], chunk_rows: int
+        self,
+        engine: Engine,
+        recipe: Recipe,
+        passing: Mapping[int, Passing],
+        chunk_rows: int,
+        pace: int,
     ) -> None:
         self._engine = engine
         self._recipe = recipe
+        self._pace = pace
         if not recipe.needs_c_order:  # native code cannot start at a later row
             chunk_rows = min(chunk_rows, _most_rows(recipe.call))
         self.schedule = schedule = Schedule(
@@ -61,11 +68,12 @@ class Pipeline:
             has_ring=engine.staging is not None,
             c_order=recipe.needs_c_order,
         )
+        self._steps = schedule.steps()
         self.passes = bool(passing)
         self.prepared: Prepared | None = None
-        self._needs: list[tuple[int, MemoryKind]] = [(n, "device") for n in schedule.block_sizes]
+        self._needs: Needs = tuple((nbytes, "device") for nbytes in schedule.block_sizes)
         if schedule.ring_bytes and engine.staging is not None:
-            self._needs.append((schedule.ring_bytes, engine.staging))
+            self._needs += ((schedule.ring_bytes, engine.staging),)
         # Chunks run side by side, unless they share an output or an upload.
         cut = {position for position, array in passing.items() if array.cut}
         self._in_turn = len(schedule.chunks) > 1 and any(
@@ -100,13 +108,10 @@ class Pipeline:
         written: Masks,
     ) -> None:
         """Run to the end on lanes that nothing else uses, and so with no tickets or locks."""
-        engine, chunks, depth = self._engine, self.schedule.chunks, self.schedule.depth
-        memories = []
-        for nbytes, kind in self._needs:
-            block = engine.pool.allocate(nbytes, kind)
-            batch.keep.append(block)
-            memories.append(block.memory)
-        prepared = self.prepared
+        engine, prepared = self._engine, self.prepared
+        loan = engine.pool.lend(self._needs)
+        batch.keep.append(loan)
+        memories = loan.memories
         if (
             prepared is None
             or prepared.call is not call  # equal scalars can differ in the sign of a zero
@@ -116,51 +121,45 @@ class Pipeline:
             prepared = self._prepare(batch, call, memories, placed, written)
         ring = addresses[RING] = memories[-1].address or 0 if memories else 0
         copy, threads, spin = host.copy, engine.copier.threads, engine.copier.spin
-        bound, last = prepared.bound, len(chunks) - 1
         flying: list[Fence] = []
         launched: Fence | None = None
-        landed = 0
         try:
-            for number, chunk in enumerate(chunks):
-                batch.lane = lanes[number % depth]
-                stream, inward, outward = batch.lane.stream, chunk.inward, chunk.outward
+            for number, slot, inward, outward, landing in self._steps:
+                batch.lane = lane = lanes[slot]
+                stream = lane.stream
                 for position, at, to, run, axes in inward.copies:
                     at += addresses[position]
                     copy(ring + to, at, run, axes, threads, self._bypass_in, spin)
-                for position, at, index, to, nbytes in inward.relays:
-                    stream.copy(addresses[position] + at, Span(memories[index], to), nbytes)
-                if inward.moves:
-                    self._move(batch, inward.moves, addresses, memories, inward=True)
+                if inward.relays or inward.moves:
+                    self._relay(batch, inward, addresses, memories, inward=True)
                 if launched is not None:
                     stream.wait_for(launched)
-                stream.launch(bound[number])
+                stream.launch(prepared.bound[number])
                 batch.wrote = True
                 if self._in_turn or self._careful:
                     launched = stream.fence()
                     flying.append(launched)
                     if self._careful:
-                        self._await(launched, batch.lane)
+                        self._await(launched, lane)
                         self._raise_fault(batch, prepared)
-                for position, to, index, at, nbytes in outward.relays:
-                    stream.copy(Span(memories[index], at), addresses[position] + to, nbytes)
-                if outward.moves:
-                    self._move(batch, outward.moves, addresses, memories, inward=False)
+                if outward.relays or outward.moves:
+                    self._relay(batch, outward, addresses, memories, inward=False)
                 flying.append(stream.fence())
-                # The next chunk needs the oldest slot; after the last, all must come home.
-                while landed <= (number if number == last else number - depth + 1):
-                    for _ in range(2 if launched is not None else 1):
-                        self._await(flying.pop(0), batch.lane)
+                for copies in landing:
+                    if launched is not None:
+                        self._await(flying.pop(0), lane)
+                    self._await(flying.pop(0), lane)
                     if batch.tickets:
                         self._check(batch, lanes)
-                    for position, to, at, run, axes in chunks[landed].outward.copies:
+                    for position, to, at, run, axes in copies:
                         to += addresses[position]
                         copy(to, ring + at, run, axes, threads, self._bypass_out, spin)
-                    landed += 1
         except BaseException as error:
-            self._cover(batch, lanes[:depth], wait=isinstance(error, Exception))
+            self._cover(batch, lanes[: self.schedule.depth], wait=isinstance(error, Exception))
             if isinstance(error, Exception):
                 raise typed(error) from error.__cause__
             raise
+        engine.pool.parked.append(loan)
 
     def _await(self, fence: Fence, lane: Lane) -> None:
         if not self._brief:
@@ -180,16 +179,26 @@ class Pipeline:
         for ticket in batch.tickets if wait else ():
             ticket.settle()
 
-    def _move(
+    def _relay(
         self,
         batch: Batch,
-        moves: list[Move],
+        transfers: Transfers,
         addresses: dict[int, int],
         memories: list[Memory],
         *,
         inward: bool,
     ) -> None:
-        for move in moves:
+        """Queue a chunk's copies to or from device memory."""
+        for position, at, index, offset, nbytes in transfers.relays:
+            if inward:
+                batch.lane.stream.copy(
+                    addresses[position] + at, Span(memories[index], offset), nbytes
+                )
+            else:
+                batch.lane.stream.copy(
+                    Span(memories[index], offset), addresses[position] + at, nbytes
+                )
+        for move in transfers.moves:
             here = End(None, addresses[move.position] + move.host_offset, move.host_strides)
             there = End(memories[move.block], move.offset, move.strides)
             ends = (here, there) if inward else (there, here)
@@ -209,7 +218,7 @@ class Pipeline:
         for chunk in self.schedule.chunks:
             layouts = dict(sorted({**fixed, **chunk.layouts}.items()))
             if launcher is None:
-                launcher = self._recipe.launcher(layouts, checking.ENABLED, written)
+                launcher = self._recipe.launcher(layouts, checking.ENABLED, written, self._pace)
                 faults = self._fault_block(batch) if launcher.reports_faults else None
             blocks: list[Any] = [
                 placed[p].memory if p in placed else memories[chunk.blocks[p]] for p in layouts

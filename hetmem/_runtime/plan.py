@@ -55,7 +55,8 @@ class Plan:
                 )
                 if route != "zero_copy" and not (route == "copy" and p in self._replicated)
             }
-            found = Pipeline(self.engine, self.recipe, passing, self.choices[number].chunk_rows)
+            choice = self.choices[number]
+            found = Pipeline(self.engine, self.recipe, passing, choice.chunk_rows, choice.pace)
             self._pipelines[number] = found
         return found
 

@@ -61,7 +61,6 @@ class Queue:
         self._backlog = Backlog()
         self._turn = Turn(self._backlog, bool(in_order))
         self._repeats: dict[object, tuple[Repeat, ...]] = {}
-        self._sweep_at = 16
         self._storages: dict[object, list[Storage]] = {}
         self._sweep_at = 16
 

@@ -25,6 +25,7 @@ from hetmem._runtime.operands import Operand, alignment_of
 from hetmem._runtime.storage import Replica, Storage
 from hetmem._transfer.host import layout_of
 from hetmem._transfer.mover import End
+from hetmem.backend import Memory
 
 Pieces = list[tuple[Layout, int, Shape]]
 """Host bytes, with their offset and strides in a replica."""
@@ -171,6 +172,8 @@ def _is_cheaper_whole(pieces: Pieces, nbytes: int) -> bool:
 
 
 def existing_replica(storage: Storage, engine: Engine, layout: Layout) -> Replica | None:
+    if layout is storage.layout and not storage.box.axes:
+        return storage.replicas.get((engine, storage.box))
     for box in (storage.box, footprint(layout)):
         replica = storage.replicas.get((engine, box))
         if replica is not None and locate(layout, box) is not None:
@@ -224,9 +227,12 @@ def in_place(operand: Operand, engine: Engine) -> tuple[End, Block | None]:
             block = engine.pool.share(box.start, box.stop, storage.writable, storage.owner)
             block = storage.shares.setdefault(engine, block)
         memory = block.memory
+    return on_host_memory(memory, operand.layout.address, operand.layout.strides), block
+
+
+def on_host_memory(memory: Memory, address: int, strides: Shape) -> End:
     assert memory.address is not None
-    offset = operand.layout.address - memory.address
-    return End(memory, offset, operand.layout.strides, alignment_of(memory.address)), block
+    return End(memory, address - memory.address, strides, alignment_of(memory.address))
 
 
 def commit(operand: Operand, place: Replica | None, *, marks: bool = True) -> None:

@@ -41,21 +41,23 @@ live: dict[Storage, None] = {}
 class Replica:
     """A packed copy of a box of host addresses on one device. It is a place for `validity`."""
 
-    __slots__ = ("block", "box", "engine", "fills", "pins", "storage")
+    __slots__ = ("block", "box", "engine", "fills", "pins", "region", "storage")
 
     def __init__(self, storage: Storage, engine: Engine, box: Box) -> None:
         self.block: Block | None = engine.pool.allocate(box.nbytes, "device")
         self.storage = storage
         self.engine = engine
         self.box = box
+        self.region = region_of(box.as_bytes()) if box.axes else regions.span(box.start, box.stop)
         self.pins = 0
         """While above 0, it is not evicted."""
         self.fills: list[Task] = []
         """The uploads that may still be on their way."""
 
-    @property
-    def region(self) -> regions.Region:
-        return region_of(self.box.as_bytes())
+    def note_use(self) -> None:
+        """Put it last in line for eviction, if it is in line. Call under `LOCK`."""
+        if self.engine.replicas.pop(self, True) is None:
+            self.engine.replicas[self] = None
 
     def remove(self) -> None:
         """Call under `LOCK`. Commands and exported views keep the block while they need it."""
@@ -74,13 +76,15 @@ class Replica:
 class History:
     """What placement remembers of a buffer."""
 
-    __slots__ = ("host_read", "host_wrote", "launched", "rent", "streak")
+    __slots__ = ("host_read", "host_wrote", "launched", "rent", "replays", "streak")
 
     def __init__(self) -> None:
         self.launched = self.host_read = self.host_wrote = False
         """The last two are since the last launch, and of a good part of the buffer."""
         self.streak = 0
         self.rent: dict[Engine, float] = {}
+        self.replays: dict[Engine, int] = {}
+        """How many launches have been planned to repeat with it in place."""
 
 
 class Storage:

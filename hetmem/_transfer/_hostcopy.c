@@ -7,6 +7,7 @@
 #include <signal.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 #include <time.h>
@@ -27,7 +28,7 @@ typedef struct {
     const char *source;
     int64_t run, total, part;
     int axes, bypass_cache;
-    int64_t count[MAX_AXES], target_step[MAX_AXES], source_step[MAX_AXES];
+    struct { long long count, target_step, source_step; } axis[MAX_AXES];
 } Job;
 
 /* Copying */
@@ -81,7 +82,8 @@ static void copy_small_runs(char *to, int64_t to_step, const char *from, int64_t
 }
 
 static void copy_runs(const Job *job, char *to, const char *from, int64_t n) {
-    int64_t to_step = job->target_step[job->axes - 1], from_step = job->source_step[job->axes - 1];
+    int64_t to_step = job->axis[job->axes - 1].target_step;
+    int64_t from_step = job->axis[job->axes - 1].source_step;
     int64_t run = job->run;
     if (run > 64) {
         for (; n--; to += to_step, from += from_step) copy_run(job, to, from, run);
@@ -112,11 +114,11 @@ static void copy_range(const Job *job, int64_t at, int64_t end) {
         char *to = job->target + within;
         const char *from = job->source + within;
         for (int axis = job->axes - 1; axis >= 0; axis--) {
-            int64_t digit = index % job->count[axis];
-            if (axis == job->axes - 1) in_row = job->count[axis] - digit;
-            to += digit * job->target_step[axis];
-            from += digit * job->source_step[axis];
-            index /= job->count[axis];
+            int64_t count = job->axis[axis].count, digit = index % count;
+            if (axis == job->axes - 1) in_row = count - digit;
+            to += digit * job->axis[axis].target_step;
+            from += digit * job->axis[axis].source_step;
+            index /= count;
         }
         int64_t runs = within ? 0 : Py_MIN(in_row, (end - at) / job->run);
         int64_t bytes = runs ? runs * job->run : Py_MIN(job->run - within, end - at);
@@ -132,19 +134,21 @@ static void copy_range(const Job *job, int64_t at, int64_t end) {
 }
 
 /* The team. Each thread has parts of its own, so that it meets the same cache lines next time;
- * the caller takes whatever is still open, so a sleeping or descheduled thread delays nobody. */
+ * the caller takes whatever is still open, so a sleeping or descheduled thread delays nobody.
+ * A cache line takes 0.1 us or more to pass between cores, so none is written by all in turn. */
+
+enum { DONE, OPEN, TAKEN };
 
 static struct {
     pthread_mutex_t busy; /* held for a whole job; guards `job` and `started` */
     pthread_mutex_t bed;  /* guards going to sleep */
-    Job job;
     int started;
+    _Alignas(64) Job job;
     _Alignas(64) atomic_uint round;
     atomic_int threads, parts, spin;
     _Alignas(64) atomic_int asleep[MAX_THREADS];
     pthread_cond_t wake[MAX_THREADS];
-    _Alignas(64) atomic_int unfinished;
-    struct { _Alignas(64) atomic_int open; } part[MAX_THREADS * PARTS_EACH];
+    struct { _Alignas(128) atomic_int state; } part[MAX_THREADS * PARTS_EACH];
 } team;
 
 static void reset_team(void) {
@@ -156,10 +160,20 @@ static void reset_team(void) {
 
 /* `team.job` is read only after winning a part, which keeps the job from being replaced. */
 static void try_part(int part) {
-    if (!atomic_load(&team.part[part].open) || !atomic_exchange(&team.part[part].open, 0)) return;
+    int open = OPEN;
+    if (!atomic_compare_exchange_strong(&team.part[part].state, &open, TAKEN)) return;
     const Job *job = &team.job;
     copy_range(job, part * job->part, Py_MIN((part + 1) * job->part, job->total));
-    atomic_fetch_sub(&team.unfinished, 1);
+    atomic_store_explicit(&team.part[part].state, DONE, memory_order_release);
+}
+
+static void try_anothers_part(int part) {
+    if (atomic_load(&team.part[part].state) == OPEN) try_part(part);
+}
+
+/* The team is reading this line, so a store that changes nothing would still cost. */
+static void announce(atomic_int *setting, int value) {
+    if (atomic_load(setting) != value) atomic_store_explicit(setting, value, memory_order_relaxed);
 }
 
 static int64_t microseconds(void) {
@@ -185,9 +199,11 @@ static void *serve(void *argument) {
         seen = atomic_load(&team.round);
         int threads = atomic_load(&team.threads), parts = atomic_load(&team.parts);
         if (me >= threads) continue;
+        __builtin_prefetch(&team.job);
         for (int part = me; part < parts; part += threads) try_part(part);
         if (parts > threads)
-            for (int step = 1; step < threads; step++) try_part(parts - 1 - (me + step) % threads);
+            for (int step = 1; step < threads; step++)
+                try_anothers_part(parts - 1 - (me + step) % threads);
         bedtime = microseconds() + atomic_load(&team.spin);
     }
     return NULL;
@@ -215,13 +231,12 @@ static void run_job(Job *job, int threads, int spin) {
     if (team.started + 1 < threads) start_threads(threads);
     parts = parts >= 8 * PARTS_EACH * threads ? PARTS_EACH * threads : threads;
     job->part = ((job->total + parts - 1) / parts + 63) & ~63LL;
-    team.job = *job;
-    atomic_store(&team.unfinished, (int)parts);
-    atomic_store(&team.threads, threads);
-    atomic_store(&team.parts, (int)parts);
-    atomic_store(&team.spin, spin);
+    memcpy(&team.job, job, offsetof(Job, axis) + job->axes * sizeof *job->axis);
     for (int part = 0; part < parts; part++)
-        atomic_store_explicit(&team.part[part].open, 1, memory_order_release);
+        atomic_store_explicit(&team.part[part].state, OPEN, memory_order_release);
+    announce(&team.threads, threads);
+    announce(&team.parts, (int)parts);
+    announce(&team.spin, spin);
     atomic_fetch_add(&team.round, 1);
     for (int thread = 1; thread < threads; thread++) {
         if (!atomic_load(&team.asleep[thread])) continue;
@@ -230,8 +245,11 @@ static void run_job(Job *job, int threads, int spin) {
         pthread_cond_signal(&team.wake[thread]);
     }
     for (int part = 0; part < parts; part += threads) try_part(part);
-    for (int part = (int)parts - 1; part > 0; part--) try_part(part);
-    for (int turn = 1; atomic_load(&team.unfinished); turn++) {
+    for (int part = (int)parts - 1; part > 0; part--) try_anothers_part(part);
+    for (int turn = 1;; turn++) {
+        int unfinished = 0; /* with no branch between them, the loads overlap */
+        for (int part = 0; part < parts; part++) unfinished |= atomic_load(&team.part[part].state);
+        if (!unfinished) break;
         RELAX();
         if (turn % 512 == 0) sched_yield();
     }
@@ -240,33 +258,34 @@ static void run_job(Job *job, int threads, int spin) {
 
 /* Python */
 
-static PyObject *copy(PyObject *module, PyObject *arguments) {
-    Job job;
-    unsigned long long target, source;
-    long long run;
-    PyObject *axes;
-    int threads, spin;
-    if (!PyArg_ParseTuple(arguments, "KKLO!ipi", &target, &source, &run, &PyTuple_Type, &axes,
-                          &threads, &job.bypass_cache, &spin))
-        return NULL;
+static PyObject *copy(PyObject *module, PyObject *const *arguments, Py_ssize_t given) {
+    if (given != 7 || !PyTuple_Check(arguments[3]))
+        return PyErr_Format(PyExc_TypeError, "copy takes 7 arguments, with the axes as a tuple");
+    PyObject *axes = arguments[3];
     if (PyTuple_GET_SIZE(axes) > MAX_AXES) return PyErr_Format(PyExc_ValueError, "too many axes");
-    job.target = (char *)(uintptr_t)target;
-    job.source = (const char *)(uintptr_t)source;
-    job.total = job.run = run;
+    long long number[7];
+    for (int k = 0; k < 7; k++)
+        if (k != 3 && (number[k] = PyLong_AsLongLong(arguments[k])) == -1 && PyErr_Occurred())
+            return NULL;
+    Job job;
+    job.target = (char *)(uintptr_t)number[0];
+    job.source = (const char *)(uintptr_t)number[1];
+    job.total = job.run = number[2];
+    job.bypass_cache = number[5] != 0;
     job.axes = (int)PyTuple_GET_SIZE(axes);
     for (int axis = 0; axis < job.axes; axis++) {
         long long count, target_step, source_step;
         if (!PyArg_ParseTuple(PyTuple_GET_ITEM(axes, axis), "LLL", &count, &target_step, &source_step))
             return NULL;
-        job.total *= job.count[axis] = count;
-        job.target_step[axis] = target_step;
-        job.source_step[axis] = source_step;
+        job.total *= job.axis[axis].count = count;
+        job.axis[axis].target_step = target_step;
+        job.axis[axis].source_step = source_step;
     }
 #ifdef X86
     job.bypass_cache = job.bypass_cache && __builtin_cpu_supports("avx2");
 #endif
     Py_BEGIN_ALLOW_THREADS
-    run_job(&job, Py_MIN(threads, MAX_THREADS), spin);
+    run_job(&job, (int)Py_MIN(number[4], MAX_THREADS), (int)number[6]);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
@@ -280,7 +299,8 @@ static PyObject *address(PyObject *module, PyObject *array) {
 }
 
 static PyMethodDef methods[] = {
-    {"copy", copy, METH_VARARGS, "Copy runs of bytes along (count, target step, source step) axes."},
+    {"copy", (PyCFunction)(void (*)(void))copy, METH_FASTCALL,
+     "Copy runs of bytes along (count, target step, source step) axes."},
     {"address", address, METH_O, "The address of an array's first element."},
     {NULL, NULL, 0, NULL},
 };

@@ -16,7 +16,7 @@ from hetmem._kernel.language import kernel
 from hetmem._kernel.recipe import Cookbook
 from hetmem._memory.lanes import Batch, Ticket
 from hetmem._memory.layout import Shape
-from hetmem._memory.pool import Pool, recognise
+from hetmem._memory.pool import Known, Pool, recognise
 from hetmem._ring import DEPTH, LARGEST_SLOT
 from hetmem._transfer import host
 from hetmem._transfer.host import Copier, Pattern, Steps, simplify
@@ -57,12 +57,9 @@ class Mover:
         self._copier = copier
         self._staging = staging_kind(info) if info.type == "discrete_gpu" else None
 
-    def is_direct(self, start: int, stop: int) -> bool:
-        """Whether the driver copies this host range as fast as staging would."""
-        if self._staging is None:
-            return True
-        known = recognise(start, stop)
-        return known is not None and known.pool is self._pool
+    def is_direct(self, known: Known | None) -> bool:
+        """Whether the driver copies this host memory as fast as staging would."""
+        return self._staging is None or (known is not None and known.pool is self._pool)
 
     def move(self, batch: Batch, shape: Shape, itemsize: int, source: End, target: End) -> None:
         """Queue a copy. The host's part in it, if it has one, is done on return."""
@@ -79,7 +76,7 @@ class Mover:
             simple = not pattern.axes or (
                 pattern.run >= _WIDE_RUN and self._fits_rectangles(pattern)
             )
-            if simple and self.is_direct(start, start + _reach(pattern, to_host)):
+            if simple and self.is_direct(recognise(start, start + _reach(pattern, to_host))):
                 self._by_runs(batch, source, target, pattern)
             else:
                 self._by_staging(batch, source, target, pattern)

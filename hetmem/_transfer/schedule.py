@@ -88,16 +88,18 @@ def row_bytes(layout: Layout, usage: Usage, rows: int) -> int | None:
     low, high = usage.halo
     if usage.writes and (low != high or (usage.wraps and rows > layout.shape[0])):
         return None  # two chunks would write back the same row
-    return prod(_stored_shape(layout)[1:]) * layout.dtype.itemsize
+    return prod(_stored_shape(layout.shape, layout.strides)[1:]) * layout.dtype.itemsize
 
 
 def stored_bytes(layout: Layout) -> int:
-    return prod(_stored_shape(layout)) * layout.dtype.itemsize
+    return prod(_stored_shape(layout.shape, layout.strides)) * layout.dtype.itemsize
 
 
-def _stored_shape(layout: Layout) -> Shape:
+def _stored_shape(shape: Shape, strides: Shape) -> Shape:
     """An axis that is broadcast is stored once."""
-    return tuple(n if stride else 1 for n, stride in zip(layout.shape, layout.strides, strict=True))
+    if 0 not in strides:
+        return shape
+    return tuple(n if stride else 1 for n, stride in zip(shape, strides, strict=True))
 
 
 def _window(usage: Usage, length: int, chunk: Chunk) -> tuple[int, int]:
@@ -142,6 +144,19 @@ class Schedule:
                 self.block_sizes += [nbytes] if array.to_device else []
             for number, chunk in enumerate(self.chunks):
                 self._add(position, array, chunk, shape, strides, *slots[number % len(slots)])
+
+    def steps(self) -> list[tuple[int, int, Transfers, Transfers, list[list[Copy]]]]:
+        """Each chunk's number, slot and transfers, and the outputs that must then come home.
+
+        The next chunk needs the oldest slot; after the last, all that are left come home.
+        """
+        steps = []
+        for number, chunk in enumerate(self.chunks):
+            oldest = number + 1 - self.depth
+            stop = number + 1 if chunk is self.chunks[-1] else oldest + 1
+            landing = [done.outward.copies for done in self.chunks[max(oldest, 0) : max(stop, 0)]]
+            steps.append((number, number % self.depth, chunk.inward, chunk.outward, landing))
+        return steps
 
     def _add(
         self,
@@ -201,7 +216,7 @@ def _slot(array: Passing, chunk_rows: int, c_order: bool) -> tuple[Shape, Shape]
     layout, halo = array.layout, array.usage.halo
     if c_order:
         return layout.shape, dense_strides(layout.shape, layout.dtype.itemsize)
-    shape = _stored_shape(layout)
+    shape = _stored_shape(layout.shape, layout.strides)
     if array.cut and halo is not None:
         shape = (min(shape[0], chunk_rows + halo[1] - halo[0]), *shape[1:])
     dense = dense_strides(shape, layout.dtype.itemsize, layout.strides)

@@ -57,6 +57,7 @@ def launches(doubles):
     arithmetic = Launch(numbers, (64,), *arrays, 0.5, 1j, doubles=doubles)
     yield "numbers", arithmetic, {}
     yield "checked", arithmetic, {"checked": True}
+    yield "paced", arithmetic, {"pace": 16}
     for name, rows in (("memories", 64), ("folded", 1 << 32)):
         arrays = (
             Shaped((rows,), PARTICLE),

@@ -1,4 +1,4 @@
-"""Atomics, each memory space and folded grids, on every accelerator."""
+"""Atomics, each memory space, and folded and paced grids, on every accelerator."""
 
 from dataclasses import replace
 
@@ -69,8 +69,8 @@ def test_misaligned_and_swapped_fields_pass_through_every_space(acc):
 
 
 def test_a_folded_grid_keeps_its_groups_together(acc, monkeypatch):
-    def choose(info, call, real=Grid.choose):
-        return real(replace(info, type="discrete_gpu", max_groups=(4, 2, 100)), call)
+    def choose(info, call, pace, real=Grid.choose):
+        return real(replace(info, type="discrete_gpu", max_groups=(4, 2, 100)), call, pace)
 
     monkeypatch.setattr(Grid, "choose", choose)
 
@@ -85,6 +85,32 @@ def test_a_folded_grid_keeps_its_groups_together(acc, monkeypatch):
     y = np.zeros_like(x)
     acc.queue.parallel_for(x.shape, transpose_tiles, x, y, group=(4, 4))
     np.testing.assert_array_equal(y, x.reshape(5, 4, 7, 4).swapaxes(1, 3).reshape(x.shape))
+
+
+@pytest.mark.parametrize("shape", [(1000,), (300,), (7,), (41, 70), (5, 900), (23, 5, 9)])
+@pytest.mark.parametrize("placement", ["copy", "stream"])
+def test_a_paced_item_starts_afresh_on_each_of_its_rows(acc, monkeypatch, shape, placement):
+    def choose(info, call, pace, real=Grid.choose):
+        return real(replace(info, type="discrete_gpu"), call, 300)
+
+    monkeypatch.setattr(Grid, "choose", choose)
+
+    @hm.kernel
+    def add_digits(i, x, y):
+        if x[i] % 3 == 0:
+            return
+        digits = hm.private(2, np.int32)
+        for k in range(2):
+            digits[k] = x[i] // 10**k % 10
+            if digits[k] == 7:
+                return
+        y[i] += digits[0] + digits[1]
+
+    x = np.arange(np.prod(shape), dtype="i4").reshape(shape)
+    y, ones, tens = np.ones_like(x), x % 10, x // 10 % 10
+    acc.queue.parallel_for(shape, add_digits, x, y, placement=placement)
+    skipped = (x % 3 == 0) | (ones == 7) | (tens == 7)
+    np.testing.assert_array_equal(y, np.where(skipped, 1, 1 + ones + tens))
 
 
 @hm.kernel

@@ -77,6 +77,31 @@ def test_a_buffer_read_in_place_moves_once_that_has_cost_as_much_as_the_move(gpu
     assert "has cost" in [d.reason for d in t.decisions if d.argument == "x"][moved_at]
 
 
+@pytest.mark.parametrize(("rows", "placement"), [(4, "zero_copy"), (1024, "copy"), (4096, "copy")])
+def test_a_short_loop_on_pinned_buffers_is_placed_once(gpu, rows, placement):
+    start = np.ones((rows, 256), "f4")
+    with hm.Buffer(pinned(gpu, start)) as x, hm.Buffer(pinned(gpu, start)) as y, hm.trace() as t:
+        for _ in range(3):
+            gpu.queue.parallel_for(x.shape, blur, x, y)
+            gpu.queue.parallel_for(x.shape, blur, y, x)
+        assert x[1, 1] == 3**6
+    assert {decision.placement for decision in t.decisions} == {placement}
+
+
+def test_a_long_loop_of_replays_in_place_moves_in_the_end():
+    gpu, device = doubles.wrap(doubles.named("discrete-compiled"))
+    start = np.zeros((64, 256), "f4")
+    with hm.Buffer(pinned(gpu, start)) as x, hm.Buffer(pinned(gpu, start)) as y:
+        device_bytes = []
+        for _ in range(100):
+            gpu.queue.parallel_for(x.shape, blur, x, y)
+            gpu.queue.parallel_for(x.shape, blur, y, x)
+            device_bytes.append(gpu.memory_stats().in_use)
+    assert set(device_bytes[:20]) == {0}
+    assert device_bytes[-1] == 2 * start.nbytes
+    assert not device.misuses
+
+
 def test_a_buffer_that_the_host_rewrites_stays_on_the_host(gpu):
     where = np.arange(0, N, 64)
     with hm.Buffer(hm.empty(N, "f4", on=gpu)) as x, hm.Buffer(where) as w, hm.trace() as t:

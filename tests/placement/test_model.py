@@ -95,6 +95,35 @@ def test_shared_memory_is_used_in_place_with_no_trials():
     assert [choice.routes for choice in model.choose(facts, SHARED_MEMORY)] == [("zero_copy",)]
 
 
+def test_a_few_small_arrays_are_also_tried_with_none_shared():
+    small = {"nbytes": 1 << 16, "to_share": 1 << 16}
+    facts = problem(array(row_bytes=None, **small), output(**small), unified=True, rows=1 << 14)
+    best, *rivals = model.choose(facts, SHARED_MEMORY)
+    assert best.routes == ("zero_copy", "zero_copy")
+    assert ("copy", "staged") in [choice.routes for choice in rivals]
+    assert not any("zero_copy" in choice.routes for choice in rivals)
+
+
+@pytest.mark.parametrize(
+    ("nbytes", "source", "operations", "paced"),
+    [
+        (1 << 20, {}, 1.0, True),
+        (1 << 20, PAGEABLE, 1.0, True),
+        (1 << 12, {}, 1.0, False),
+        (SIZE, {}, 1.0, False),
+        (1 << 20, {}, 1e8, False),
+        (1 << 20, {"passes": 0.5, "sequential": False, "placement": "zero_copy"}, 1.0, False),
+        (1 << 20, {"placement": "copy"}, 1.0, False),
+    ],
+)
+def test_only_a_short_launch_that_waits_on_the_bus_both_ways_is_paced(
+    nbytes, source, operations, paced
+):
+    arrays = array(nbytes=nbytes, **source), output(nbytes=nbytes)
+    best = model.choose(problem(*arrays, rows=nbytes // 4, operations=operations), GPU)[0]
+    assert 0 < best.pace < nbytes // 4 if paced else not best.pace
+
+
 def test_what_cannot_run_says_the_figures():
     whole = array(row_bytes=None, not_in_place="it is far away")
     with pytest.raises(hm.OutOfMemoryError, match=r"needs 256 MiB on gpu:0.*room for 64 MiB"):
@@ -142,6 +171,14 @@ def test_timings_overrule_the_model_and_a_clear_loser_is_tried_once():
     tuner = Tuner(3)
     picks = settle(tuner, [1.2, 1.0, 5.0])
     assert (picks[0], picks.count(2), tuner.pick) == (0, 1, 1)
+
+
+def test_a_choice_that_was_timed_while_the_program_warmed_up_gets_a_second_look():
+    tuner, launches = Tuner(2), 0
+    while tuner.learning:
+        tuner.record(tuner.pick, (60e-6, 70e-6)[tuner.pick] + 20e-6 * (launches < 3), cold=False)
+        launches += 1
+    assert (tuner.pick, launches) == (0, 12)
 
 
 def test_a_launch_that_compiled_is_not_held_against_its_choice():

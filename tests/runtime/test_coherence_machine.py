@@ -9,7 +9,7 @@ from hypothesis.stateful import run_state_machine_as_test
 
 import hetmem as hm
 from hetmem._memory import ordering, validity
-from hetmem._runtime import repeats, residency
+from hetmem._runtime import replay, rerun, residency
 from tests.runtime import doubles
 from tests.runtime.machine import machine_for
 
@@ -40,7 +40,7 @@ def hits(monkeypatch):
 
         return __call__
 
-    for kind in (repeats.Replay, repeats.Rerun):
+    for kind in (replay.Replay, rerun.Rerun):
         monkeypatch.setattr(kind, "__call__", counted(kind, kind.__call__))
     return counts
 

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hetmem as hm
+from hetmem._runtime.job import Job
 from tests.runtime import doubles
 from tests.runtime.work import GIB, KIB, MIB, f, increment, ints, may_refuse, resident_bytes, room
 
@@ -141,6 +142,25 @@ def test_threads_take_turns_when_only_one_launch_fits(anywhere):
 
     with room(anywhere, 40 * KIB), ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(4))) == [1024 * n + 1023 for n in range(4)]
+
+
+def test_a_thread_that_has_issued_its_launch_holds_no_memory_back(monkeypatch):
+    acc = doubles.wrap(hm.accelerator("cpu:1"))[0]
+    acc.memory_limit = 40 * KIB
+    x, y, u, v = (hm.Buffer(ints(4 * KIB)) for _ in range(4))
+
+    def release(job, real=Job.release):
+        monkeypatch.undo()
+        try:
+            with ThreadPoolExecutor(1) as pool:
+                launch = hm.Queue(acc).parallel_for
+                pool.submit(lambda: launch(4 * KIB, f, u, v, placement="copy").wait()).result()
+        finally:
+            real(job)
+
+    monkeypatch.setattr(Job, "release", release)
+    acc.queue.parallel_for(4 * KIB, f, x, y, placement="copy")
+    assert (y[2], v[3]) == (5, 7)
 
 
 def test_ranges_that_repeat_or_share_a_page_are_used_in_place(anywhere):

@@ -38,6 +38,19 @@ def test_with_a_zero_of_the_other_sign(anywhere):
             assert np.signbit(y[0]) == np.signbit(value)
 
 
+def test_a_repeat_keeps_its_blocks_only_until_they_are_wanted():
+    acc, device = doubles.wrap(doubles.named("discrete-pinned"))
+    x, y = ints(1024), ints(1024)
+    for _ in range(5):
+        acc.queue.parallel_for(1024, f, x, y, placement="copy")
+    assert device.calls["allocate"] == 3
+    with acc.allocate(1024, "i4"):
+        assert device.calls["allocate"] == 3
+    acc.queue.parallel_for(1024, f, x, y, placement="copy")
+    acc.trim()
+    assert not device.live
+
+
 def test_repeats_between_other_work_are_still_retired():
     queue = hm.Queue(doubles.named("discrete-compiled"))
     counter, other = hm.Buffer(ints() * 0), hm.Buffer(ints())

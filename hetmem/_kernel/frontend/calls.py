@@ -11,11 +11,11 @@ from typing import Any, Literal
 import numpy as np
 
 from hetmem._kernel import ir
-from hetmem._kernel.contract import MAX_RANK
 from hetmem._kernel.frontend import access, formulas, limits, promotion
 from hetmem._kernel.frontend.access import number
 from hetmem._kernel.frontend.builder import Builder
 from hetmem._kernel.frontend.values import NONE, Number, Reference, Static, Value, describe
+from hetmem._options import MAX_RANK
 
 _FIRST_AXIS = Number(ir.Constant(0, ir.INT64), "weak")
 

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from hetmem._errors import KernelError
 from hetmem._kernel import ir
-from hetmem._kernel.contract import MAX_RANK, Alias, ArgumentType, ScalarType
+from hetmem._kernel.contract import Alias, ArgumentType, ScalarType
 from hetmem._kernel.frontend import calls, flow, limits, syntax
 from hetmem._kernel.frontend.builder import Builder, identifier
 from hetmem._kernel.frontend.capture import Definition
 from hetmem._kernel.frontend.scope import Types
 from hetmem._kernel.frontend.statements import Frame
 from hetmem._kernel.frontend.values import Number, Reference, Value
+from hetmem._options import MAX_RANK
 
 
 def build(
