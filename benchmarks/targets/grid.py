@@ -22,7 +22,7 @@ SIZES = (4 * KiB, 64 * KiB, MiB, 16 * MiB, 256 * MiB, GiB)
 LEFT_OUT = ("passes_1", "passes_4", "passes_16")  # Unless named. touch_once is the one pass.
 ALWAYS_RUN = 256 * KiB  # Smaller cells are mostly latency, which a forecast would scale up.
 TIE_SECONDS = 20e-6
-CELL_SECONDS, SLOWEST_LOSER, SLOWEST_WINNER = 0.06, 0.15, 0.6
+CELL_SECONDS, SLOWEST_LOSER, SLOWEST_WINNER = 0.25, 0.15, 0.6
 
 
 def run(acc: hm.Accelerator, options: Namespace, sheet: Sheet) -> None:

@@ -18,7 +18,9 @@ SETTLING_RUNS = 32
 """`auto` and `stream` try their close choices within this many repeats of a launch."""
 
 _SETTLING_SECONDS = 0.6
-_LEAST_ROUNDS, _MOST_ROUNDS = 3, 7
+_LEAST_ROUNDS = 3
+_MOST_ROUNDS = {False: 21, True: 11}
+"""By whether turns start alone, which makes each cost a pause."""
 _LONGEST_TURN = 15
 _SLOW_RUN = {False: 0.001, True: 0.05}
 
@@ -67,7 +69,7 @@ def race(rivals: Mapping[str, Rival], budget: float = 0.5) -> dict[str, Timing]:
     """Time the rivals in about `budget` seconds, or as long as three rounds take.
 
     They take turns, so that a slow spell of the machine falls on all alike. The first timed run
-    of each is checked, and so is the last if the budget allows all seven rounds. A budget of 0 is a
+    of each is checked, and so is the last if the budget allows every round. A budget of 0 is a
     probe: one round.
     """
     timings = {name: Timing() for name in rivals}
@@ -97,7 +99,7 @@ def _warm_up(rival: Rival, budget: float) -> None:
 
 def _take_turns(entries: list[tuple[Rival, Timing]], budget: float) -> None:
     for rival, timing in entries:
-        _turn(rival, timing, 0.0, checked=True)
+        _turn(rival, timing, 1, checked=True)
     entries = [(rival, timing) for rival, timing in entries if timing.status == "ok"]
     if not entries or not budget:
         return
@@ -105,12 +107,15 @@ def _take_turns(entries: list[tuple[Rival, Timing]], budget: float) -> None:
     hopeless = max(3 * min(timing.samples[0] for _, timing in entries), budget / 20, 1e-3)
     entries = [(r, t) for r, t in entries if not (r.may_drop and t.samples[0] > hopeless)]
     one_round = sum(timing.samples[0] for _, timing in entries)
-    rounds = min(max(int(budget / one_round), _LEAST_ROUNDS), _MOST_ROUNDS)
+    most = _MOST_ROUNDS[any(rival.starts_alone for rival, _ in entries)]
+    rounds = min(max(int(budget / one_round), _LEAST_ROUNDS), most)
     share = budget / rounds / len(entries)
+    # A rival's turns have equal counts, or a fast spell of the machine would outweigh a slow one.
+    turns = [(r, t, min(int(share / t.samples[0]) or 1, _LONGEST_TURN)) for r, t in entries]
     for done in range(1, rounds):
-        first = done % len(entries)
-        for rival, timing in entries[first:] + entries[:first]:
-            _turn(rival, timing, share, checked=done == rounds - 1 and rounds == _MOST_ROUNDS)
+        first = done % len(turns)
+        for rival, timing, count in turns[first:] + turns[:first]:
+            _turn(rival, timing, count, checked=done == most - 1)
 
 
 def _await_idle() -> None:
@@ -123,7 +128,7 @@ def _await_idle() -> None:
             return
 
 
-def _turn(rival: Rival, timing: Timing, seconds: float, checked: bool) -> None:
+def _turn(rival: Rival, timing: Timing, count: int, checked: bool) -> None:
     if timing.status != "ok":
         return
     with recording_failure(timing):
@@ -132,13 +137,12 @@ def _turn(rival: Rival, timing: Timing, seconds: float, checked: bool) -> None:
         # The rival before has left the data elsewhere and the caches cold, and cores that have
         # slept are slow for a millisecond or two. To a slow run that is nothing.
         warm, slow = perf_counter() + 0.002 * rival.starts_alone, _SLOW_RUN[rival.starts_alone]
-        while (seconds or rival.starts_alone) and min(timing.samples, default=0) < slow:
+        while (timing.samples or rival.starts_alone) and min(timing.samples, default=0) < slow:
             rival.reset()
             rival.run()
             if perf_counter() > warm:
                 break
-        deadline = perf_counter() + seconds
-        for repeat in range(_LONGEST_TURN):
+        for repeat in range(count):
             checking = checked and not repeat
             (rival.poison if checking else rival.reset)()
             start = perf_counter()
@@ -148,6 +152,4 @@ def _turn(rival: Rival, timing: Timing, seconds: float, checked: bool) -> None:
             if checking and (wrong := rival.check()):
                 timing.status, timing.reason = "wrong", wrong
                 timing.samples.clear()
-                return
-            if 2 * end - start > deadline:
                 return

@@ -33,6 +33,7 @@ _BINDING = 40e-6
 _IN_FLIGHT = 6e-6
 """Reads that would take the bus this long keep it busy, even from lines in a CPU's cache."""
 _MOST_WAVES = 16
+_LINE, _NEAR_CACHE, _NEAR_CACHES = 128, 16 << 10, 128
 
 
 class Array(NamedTuple):
@@ -209,11 +210,23 @@ def _traffic(array: Array) -> float:
     return array.nbytes if array.touches is None else array.touches * array.itemsize
 
 
+def _bus_traffic(array: Array) -> float:
+    """Less what a GPU's nearest caches serve: a small table, and an element's close neighbours."""
+    traffic = _traffic(array)
+    if array.writes:
+        return traffic
+    if array.nbytes <= _NEAR_CACHE:
+        traffic = min(traffic, array.nbytes * _NEAR_CACHES)
+    if array.row_bytes and array.row_bytes * (array.halo_rows + 1) <= _LINE:
+        traffic = min(traffic, array.nbytes * (1 + array.row_bytes * array.halo_rows / _LINE))
+    return traffic
+
+
 def _bus(array: Array, unified: bool, profile: Profile) -> tuple[float, float]:
     """The seconds of reading and of writing, for a kernel that uses host memory."""
     if unified:
         return 0.0, 0.0
-    traffic = _traffic(array)
+    traffic = _bus_traffic(array)
     reading, writing = traffic / profile.in_place_read_rate, traffic / profile.in_place_write_rate
     if array.atomic or not array.sequential:
         scattered = traffic / array.itemsize * profile.scatter_latency
@@ -229,8 +242,8 @@ def rent(array: Array, unified: bool, profile: Profile) -> float:
 
 
 def price(array: Array, profile: Profile) -> float:
-    """The rent at which a buffer should move to the device. Estimates this close count as equal."""
-    return 0.9 * moving_cost(array, profile) + array.setup
+    """The rent that pays for a buffer's transfers. Estimates this close count as equal."""
+    return 0.9 * moving_cost(array, profile)
 
 
 def estimate(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> Choice:
@@ -307,7 +320,7 @@ def _pace(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> int:
         return 0
     inputs = [array for array in across if array.reads]
     wave = 1 << max(16, round(log2(profile.in_place_read_rate * _IN_FLIGHT)))
-    if not wave < sum(map(_traffic, inputs)) <= _MOST_WAVES * wave:
+    if not wave < sum(map(_bus_traffic, inputs)) <= _MOST_WAVES * wave:
         return 0
     return wave // min(8, *(array.itemsize for array in inputs))
 

@@ -167,9 +167,9 @@ class Facts:
         return array
 
     def _priced(self, array: Array, setup: float) -> Array:
-        profile, array = self.engine.profile, array._replace(setup=setup)
+        profile = self.engine.profile
         owed = array.rent + model.rent(array, False, profile)
-        return array._replace(has_paid=owed >= model.price(array, profile))
+        return array._replace(setup=setup, has_paid=owed >= model.price(array, profile) + setup)
 
     def plan_for(self, problem: Problem) -> Plan:
         movable, engine = self.movable, self.engine
@@ -196,7 +196,7 @@ class Facts:
                 pays = routes[position] == "zero_copy" and array.placement == "auto"
                 rent = model.rent(array, problem.unified, profile) if pays else 0.0
                 history = argument.operand.storage.history
-                price = model.price(array._replace(setup=0.0), profile) if rent else 0.0
+                price = model.price(array, profile) if rent else 0.0
                 found.append(Tenant(history, array.writes, array.touches is None, rent, price))
         return found
 
