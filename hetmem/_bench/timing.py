@@ -18,7 +18,7 @@ SETTLING_RUNS = 32
 """`auto` and `stream` try their close choices within this many repeats of a launch."""
 
 _SETTLING_SECONDS = 0.6
-_LEAST_ROUNDS = 3
+_LEAST_ROUNDS, _RECHECKED = 3, 7
 _MOST_ROUNDS = {False: 21, True: 11}
 """By whether turns start alone, which makes each cost a pause."""
 _LONGEST_TURN = 15
@@ -69,7 +69,7 @@ def race(rivals: Mapping[str, Rival], budget: float = 0.5) -> dict[str, Timing]:
     """Time the rivals in about `budget` seconds, or as long as three rounds take.
 
     They take turns, so that a slow spell of the machine falls on all alike. The first timed run
-    of each is checked, and so is the last if the budget allows every round. A budget of 0 is a
+    of each is checked, and so is the last if the budget allows seven rounds. A budget of 0 is a
     probe: one round.
     """
     timings = {name: Timing() for name in rivals}
@@ -115,7 +115,7 @@ def _take_turns(entries: list[tuple[Rival, Timing]], budget: float) -> None:
     for done in range(1, rounds):
         first = done % len(turns)
         for rival, timing, count in turns[first:] + turns[:first]:
-            _turn(rival, timing, count, checked=done == most - 1)
+            _turn(rival, timing, count, checked=done == rounds - 1 and rounds >= _RECHECKED)
 
 
 def _await_idle() -> None:

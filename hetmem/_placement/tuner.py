@@ -26,9 +26,9 @@ class Tuner:
         self.learning = choices > 1
 
     def time(self, choice: int) -> float | None:
-        """The lower median of its recent timings."""
+        """A low one of its recent timings, since noise only adds; but of several, not the least."""
         timings = sorted(self._timings[choice])
-        return timings[(len(timings) - 1) // 2] if timings else None
+        return timings[len(timings) // 3] if timings else None
 
     def record(self, choice: int, seconds: float, cold: bool) -> None:
         """`cold` says that the launch also compiled or grew a pool, which later ones will not."""
