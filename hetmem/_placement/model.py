@@ -67,10 +67,12 @@ class Array(NamedTuple):
     """What a copy takes of the device's memory."""
     rent: float = 0.0
     """The seconds that it has cost so far to leave it on the host."""
+    expected: int = 0
+    """For a new buffer, how many launches those before it saw, or 0."""
     setup: float = 0.0
     """The host's own time for moving it now, less what that is likely to save it later."""
     has_paid: bool = False
-    """Whether its rent, with this launch's, has reached the price of moving it."""
+    """Whether its rent, with that of the launches expected, has reached the price of moving it."""
 
 
 class Problem(NamedTuple):
@@ -399,6 +401,9 @@ def _facts(array: Array, route: Route) -> list[str]:
         facts.append("it stays on the device" if array.off_device else "nothing has to move")
     if array.rent:
         facts.append(f"leaving it on the host has cost {time_text(array.rent)}")
+    if array.expected:
+        launches = f"{array.expected} launch{'es' * (array.expected > 1)}"
+        facts.append(f"the last buffers in its place saw {launches}")
     if array.has_paid:
         facts.append("using it in place costs as much as moving it")
     if array.row_bytes is None and array.placement == "stream":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from hetmem._kernel.recipe import Cookbook
 from hetmem._memory.lanes import Lanes
 from hetmem._memory.pool import Block, Known, Pool
 from hetmem._placement.profile import SHARED_MEMORY, Profile
+from hetmem._runtime.history import HABIT, History
 from hetmem._transfer.host import Copier
 from hetmem._transfer.mover import Mover, staging_kind
 from hetmem.backend import Device, MemoryKind
@@ -49,6 +51,10 @@ class Engine:
         self.calibrating = threading.Lock()
         self.plans: Callable[..., list[Any]] = lru_cache(512)(lambda *key: [])
         """A place to keep a launch's plan, by all that it depends on."""
+        self.forebears: Callable[..., deque[History]] = lru_cache(1024)(
+            lambda *key: deque(maxlen=HABIT)
+        )
+        """By recipe and position, the last buffers whose first launch that was. Under `LOCK`."""
         engines.add(self)
 
     @property

@@ -1,10 +1,9 @@
-"""What placement needs to know of a launch, and what it remembers for the next."""
+"""What placement needs to know of a launch."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 from hetmem._kernel.contract import Call, Usage
 from hetmem._kernel.recipe import Recipe
@@ -18,17 +17,13 @@ from hetmem._placement.model import Array, Problem, Route
 from hetmem._ring import LARGEST_RING
 from hetmem._runtime import residency
 from hetmem._runtime.engine import Engine
+from hetmem._runtime.history import HABIT, PLANNING, Tenant, expected_uses
 from hetmem._runtime.operands import Operand
 from hetmem._runtime.plan import Plan
-from hetmem._runtime.storage import History, Replica
+from hetmem._runtime.storage import Replica
 from hetmem._transfer.schedule import row_bytes, stored_bytes
 
 _WORTH_CALIBRATING = 1 << 20
-_MOVING, _PLANNING = 1e-4, 4e-4
-"""About what the host itself spends on moving a buffer, and on planning a launch anew."""
-_MOST_REPLANNED = 3
-_RESTLESS_AFTER = 2
-"""A buffer that the host has used before this many launches in a row is expected to be again."""
 
 
 @dataclass(slots=True)
@@ -86,7 +81,7 @@ class Facts:
         arrays = tuple(self._array(p, forbids, lazily) for p in self.movable)
         if any(a.has_paid or (a.stays and not a.off_device) for a in arrays):
             # Likely a loop on the device, whose next launch would move this one's outputs there.
-            saved = _PLANNING / 2
+            saved = PLANNING / 2
             arrays = tuple(self._priced(a, -saved * a.writes) if a.setup else a for a in arrays)
         return Problem(
             kernel=self.recipe.name,
@@ -124,6 +119,7 @@ class Facts:
         keeps = self.keeps(argument)
         replica = self.replica(argument) if keeps else None
         off_device, off_host, rent, stays, settled = nbytes, 0, 0.0, keeps, False
+        expected = 0
         if operand.tracked and not lazily:
             off_host = regions.size(validity.missing(region, HOST))
             off_device = regions.size(validity.missing(region, replica)) if keeps else nbytes
@@ -131,9 +127,12 @@ class Facts:
             placement = "zero_copy" if storage.residence == "in_place" and not refusal else "copy"
         elif storage is not None and not lazily:
             past = storage.history
-            streak = _streak(past, usage.writes)
-            stays &= streak < _RESTLESS_AFTER
-            settled = keeps and not streak
+            streak = past.next_streak(usage.writes)
+            if keeps and not (past.uses or engine.unified or replica):
+                expected = expected_uses(engine.forebears(self.recipe, position))
+                expected *= expected > 1 or storage.wraps  # others' results need not come home
+            stays &= streak < HABIT and expected != 1
+            settled = stays and not streak
             rent = past.rent.get(engine, 0.0) if off_device and settled else 0.0
         if forbids and placement == "auto":
             resident = keeps and (usage.overwrites or not off_device)
@@ -160,15 +159,16 @@ class Facts:
             off_host=off_host,
             device_bytes=0 if fixed else nbytes,
             rent=rent,
+            expected=expected,
         )
         if settled and off_device and placement == "auto" and not (refusal or engine.unified):
             assert storage is not None
-            return self._priced(array, 0.0 if to_share else _setup(storage.history, engine))
+            return self._priced(array, 0.0 if to_share else storage.history.setup(engine))
         return array
 
     def _priced(self, array: Array, setup: float) -> Array:
         profile = self.engine.profile
-        owed = array.rent + model.rent(array, False, profile)
+        owed = array.rent + model.rent(array, False, profile) * max(array.expected, 1)
         return array._replace(setup=setup, has_paid=owed >= model.price(array, profile) + setup)
 
     def plan_for(self, problem: Problem) -> Plan:
@@ -177,7 +177,9 @@ class Facts:
         usages = {p: a.usage for p, a in movable.items()}
         replicated = frozenset(p for p, a in movable.items() if self.keeps(a))
         # Of rent, only whether it is paid matters, so that plans need not be made for each sum.
-        arrays = tuple(a._replace(rent=0.0) if a.rent else a for a in problem.arrays)
+        arrays = tuple(
+            a._replace(rent=0.0, expected=0) if a.rent or a.expected else a for a in problem.arrays
+        )
         need = sum(array.device_bytes for array in arrays)
         # So it is with room: any that is ample will do.
         room = problem.room if problem.room < 2 * need + LARGEST_RING else engine.pool.limit
@@ -188,8 +190,10 @@ class Facts:
         plan: Plan = shelf[0]
         return plan
 
-    def tenants(self, problem: Problem, routes: dict[int, Route]) -> list[Tenant]:
-        """The launch's buffers and allocations, with the rent of those that could move."""
+    def charge(
+        self, problem: Problem, routes: dict[int, Route], measured: float | None
+    ) -> list[Tenant]:
+        """Enter a launch in the history of its buffers and allocations."""
         found, profile = [], self.engine.profile
         for (position, argument), array in zip(self.movable.items(), problem.arrays, strict=True):
             if argument.operand.storage is not None:
@@ -197,41 +201,11 @@ class Facts:
                 rent = model.rent(array, problem.unified, profile) if pays else 0.0
                 history = argument.operand.storage.history
                 price = model.price(array, profile) if rent else 0.0
+                if not history.uses:
+                    self.engine.forebears(self.recipe, position).append(history)
                 found.append(Tenant(history, array.writes, array.touches is None, rent, price))
+                found[-1].charge(self.engine, measured)
         return found
-
-
-class Tenant(NamedTuple):
-    """A storage in a launch. Leaving it on the host costs `rent`, and moving it `price`."""
-
-    history: History
-    writes: bool
-    is_guess: bool
-    rent: float
-    price: float
-
-    def is_due(self, engine: Engine) -> bool:
-        """Whether the next launch must think again about where it belongs."""
-        past = self.history
-        return not _streak(past, self.writes) and (
-            past.rent.get(engine, 0.0) + self.rent >= self.price + _setup(past, engine)
-        )
-
-    def charge(self, engine: Engine, measured: float | None = None) -> None:
-        past = self.history
-        past.streak = _streak(past, self.writes)
-        paid = past.rent.get(engine, 0.0) if self.rent and not past.streak else 0.0
-        past.rent[engine] = paid + (
-            measured or self.rent if self.is_guess and self.rent else self.rent
-        )
-        past.launched, past.host_read, past.host_wrote = True, False, False
-        if not self.rent:
-            past.replays.pop(engine, None)
-
-
-def _setup(past: History, engine: Engine) -> float:
-    """The host's time for moving a buffer, which undoes the plans that use it in place."""
-    return _MOVING + _PLANNING * min(past.replays.get(engine, 0), _MOST_REPLANNED)
 
 
 @lru_cache(maxsize=4096)
@@ -252,9 +226,3 @@ def is_weighty(problem: Problem) -> bool:
         sum(a.off_device for a in open_choices if a.row_bytes or not a.not_in_place)
         >= _WORTH_CALIBRATING
     )
-
-
-def _streak(past: History, writes: bool) -> int:
-    """Before how many launches in a row, this one included, the host has taken the data back."""
-    taken = past.launched and (past.host_wrote or (past.host_read and writes))
-    return past.streak + 1 if taken else 0

@@ -15,7 +15,8 @@ from hetmem._placement import model
 from hetmem._placement.model import Problem, Route
 from hetmem._runtime import calibration, checking, residency
 from hetmem._runtime.engine import Engine
-from hetmem._runtime.facts import Argument, Facts, Tenant, is_weighty
+from hetmem._runtime.facts import Argument, Facts, is_weighty
+from hetmem._runtime.history import Tenant
 from hetmem._runtime.job import Job
 from hetmem._runtime.pipeline import Pipeline
 from hetmem._runtime.plan import Plan
@@ -131,9 +132,8 @@ class Launch:
             batch.wait()
             seconds = perf_counter() - began
             plan.tuner.record(number, seconds, plan.warmth() != warmth)
-        self.tenants = self._facts.tenants(problem, routes)
-        for tenant in self.tenants:
-            tenant.charge(engine, seconds)
+        with LOCK:
+            self.tenants = self._facts.charge(problem, routes, seconds)
 
     def _carry(self, pipeline: Pipeline, batch: Batch, written: Masks) -> None:
         if len(self.movable) < len(self.arguments) or self.replicas:

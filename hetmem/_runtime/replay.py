@@ -45,8 +45,8 @@ class Replay(Armable):
         self.variant: object = launch.recipe
         self._tenants = [tenant for tenant in launch.tenants if tenant.rent]
         for tenant in self._tenants:
-            replays = tenant.history.replays
-            replays[launch.engine] = replays.get(launch.engine, 0) + 1
+            tenant.note_replay(launch.engine)
+        self._rent_free = [tenant.history for tenant in launch.tenants if not tenant.rent]
         ends = sorted(launch.placed.items())
         self._layouts = {p: ArrayLayout(e.offset, e.strides, None, e.alignment) for p, e in ends}
         self._memories = [end.memory for _, end in ends if end.memory is not None]
@@ -73,6 +73,8 @@ class Replay(Armable):
                     return None
                 for tenant in self._tenants:
                     tenant.charge(self._engine)
+            for history in self._rent_free:
+                history.uses += 1
             lane = chain.lane
             with lane.lock:
                 if lane.open is not chain.ticket or chain.ticket is None:

@@ -21,6 +21,7 @@ from hetmem._memory.pool import Block
 from hetmem._memory.process import LOCK
 from hetmem._memory.tasks import Task
 from hetmem._runtime.engine import Engine
+from hetmem._runtime.history import History
 from hetmem._transfer.host import address
 from hetmem._units import size_text
 
@@ -71,20 +72,6 @@ class Replica:
         self.pins -= count
         if not self.pins and self.storage.replicas.get((self.engine, self.box)) is not self:
             self.block = None
-
-
-class History:
-    """What placement remembers of a buffer."""
-
-    __slots__ = ("host_read", "host_wrote", "launched", "rent", "replays", "streak")
-
-    def __init__(self) -> None:
-        self.launched = self.host_read = self.host_wrote = False
-        """The last two are since the last launch, and of a good part of the buffer."""
-        self.streak = 0
-        self.rent: dict[Engine, float] = {}
-        self.replays: dict[Engine, int] = {}
-        """How many launches have been planned to repeat with it in place."""
 
 
 class Storage:
@@ -146,6 +133,7 @@ class Storage:
         with LOCK:
             if live.pop(self, True):
                 return
+            self.history.ended = True
             for replica in list(self.replicas.values()):
                 replica.remove()
             span = regions.hull(self.region)

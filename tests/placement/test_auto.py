@@ -102,6 +102,44 @@ def test_a_long_loop_of_replays_in_place_moves_in_the_end():
     assert not device.misuses
 
 
+def loop(acc, array, launches):
+    """The placement of each launch on a new buffer, and the reason for the first."""
+    array[...] = 0
+    with hm.Buffer(array) as x, hm.trace() as t:
+        for _ in range(launches):
+            acc.queue.parallel_for(x.shape, affine, x, x)
+    assert (array == 2**launches - 1).all()
+    return placed(t, "x"), t.decisions[0].reason
+
+
+def test_a_new_buffer_moves_at_once_if_the_last_in_its_place_saw_enough_launches(gpu):
+    array = hm.empty(1 << 16, "f4", on=gpu)
+    for _ in range(2):
+        choices, _ = loop(gpu, array, 12)
+        assert (choices[0], choices[-1]) == ("zero_copy", "copy")
+    choices, reason = loop(gpu, array, 12)
+    assert choices == ["copy"] * 12
+    assert "saw 12 launches" in reason
+    assert loop(gpu, array, 2)[0] == ["copy"] * 2
+    assert loop(gpu, array, 2)[0] == ["zero_copy"] * 2
+
+
+def test_buffers_that_see_one_launch_each_come_to_be_placed_like_plain_arrays(gpu):
+    array = np.zeros(4 * N, "f4")
+    assert [loop(gpu, array, 1)[0] for _ in range(3)] == [["copy"], ["copy"], ["stream"]]
+    assert loop(gpu, array, 3)[0] == ["stream", "copy", "copy"]
+    assert loop(gpu, array, 1)[0] == ["copy"]
+
+
+def test_buffers_that_are_still_open_are_not_taken_to_have_seen_their_last_launch(gpu):
+    buffers = [hm.Buffer(np.zeros(4 * N, "f4")) for _ in range(3)]
+    with hm.trace() as t:
+        for x in buffers:
+            gpu.queue.parallel_for(x.shape, affine, x, x)
+        gpu.queue.wait()
+    assert placed(t, "x") == ["copy"] * 3
+
+
 def test_a_buffer_that_the_host_rewrites_stays_on_the_host(gpu):
     where = np.arange(0, N, 64)
     with hm.Buffer(hm.empty(N, "f4", on=gpu)) as x, hm.Buffer(where) as w, hm.trace() as t:
