@@ -31,6 +31,8 @@ class Backlog:
         self.tasks: dict[Task, None] = {}
         self.failures: dict[Failure, None] = {}
         self.last: Task | None = None
+        self.handed_on = 0
+        """How many tasks in a row have been left to helper threads."""
 
     def add(self, task: Task) -> None:
         self.tasks[task] = None

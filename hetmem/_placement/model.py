@@ -129,7 +129,7 @@ def choose(problem: Problem, profile: Profile) -> list[Choice]:
             f"one block. Raise memory_limit, free allocations, or {way_out}."
         )
     best = found[0]
-    unshared = _unshared(problem, profile, options) if problem.unified else []
+    unshared = _unshared(problem, profile, options, best) if problem.unified else []
     if unshared or (problem.unified and all(route == "zero_copy" for route in best.routes)):
         return [best, *[choice for choice in unshared if choice != best][:_MOST_RIVALS]]
     known = all(array.touches is not None for array in problem.arrays)
@@ -137,16 +137,18 @@ def choose(problem: Problem, profile: Profile) -> list[Choice]:
     return [best, *[choice for choice in found[1:] if choice.seconds < limit][:_MOST_RIVALS]]
 
 
-def _unshared(problem: Problem, profile: Profile, options: list[list[Route]]) -> list[Choice]:
-    """Ways to do without sharing a few small arrays, which has each repeat bound anew."""
-    shared = [array for array in problem.arrays if array.to_share]
-    if not problem.keeps_bindings or any(array.stays for array in shared):
+def _unshared(
+    problem: Problem, profile: Profile, options: list[list[Route]], best: Choice
+) -> list[Choice]:
+    """Ways to do without sharing a few small plain arrays, which has each repeat bound anew."""
+    if not problem.keeps_bindings or any(array.stays for array in problem.arrays):
         return []
-    if not 0 < sum(array.nbytes for array in shared) / profile.host_copy_rate < _BINDING:
+    shared = sum(array.nbytes for array in problem.arrays if array.to_share)
+    if not 0 < shared / profile.host_copy_rate < _BINDING:
         return []
     options = [
-        [route for route in routes if route != "zero_copy" or not array.to_share]
-        for array, routes in zip(problem.arrays, options, strict=True)
+        [route for route in routes if route != "zero_copy"] if array.to_share else [chosen]
+        for array, routes, chosen in zip(problem.arrays, options, best.routes, strict=True)
     ]
     found = _search(problem, profile, options) if all(options) else []
     return [choice for choice in found if choice.seconds < inf]
@@ -399,7 +401,7 @@ def _facts(array: Array, route: Route) -> list[str]:
         facts.append("it is wholly overwritten")
     if array.stays and route == "copy":
         facts.append("it stays on the device" if array.off_device else "nothing has to move")
-    if array.rent:
+    if array.rent > 0:
         facts.append(f"leaving it on the host has cost {time_text(array.rent)}")
     if array.expected:
         launches = f"{array.expected} launch{'es' * (array.expected > 1)}"

@@ -46,7 +46,7 @@ class Tuner:
             rounds += [(n, due[n] + _SECOND_LOOK) for n in close]
         for number, count in rounds:
             if self._trials[number] < count:
-                self.pick = number
+                self.pick, self.learning = number, True
                 return
         self.pick = next(n for n, time in enumerate(times) if time * _CLEAR_WIN <= best)
         self.learning = False

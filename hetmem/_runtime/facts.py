@@ -79,7 +79,8 @@ class Facts:
     def problem(self, room: int, forbids: bool, lazily: bool = False) -> Problem:
         engine, call = self.engine, self.call
         arrays = tuple(self._array(p, forbids, lazily) for p in self.movable)
-        if any(a.has_paid or (a.stays and not a.off_device) for a in arrays):
+        all_fit = sum(array.device_bytes for array in arrays) <= room
+        if all_fit and any(a.has_paid or (a.stays and not a.off_device) for a in arrays):
             # Likely a loop on the device, whose next launch would move this one's outputs there.
             saved = PLANNING / 2
             arrays = tuple(self._priced(a, -saved * a.writes) if a.setup else a for a in arrays)

@@ -13,6 +13,8 @@ MOVING, PLANNING = 1e-4, 4e-4
 HABIT = 2
 """What has happened this many times in a row is expected to happen again."""
 _MOST_REPLANNED = 3
+_RESPITE = 20 * PLANNING
+"""The rent after which a buffer that could not move is tried again."""
 
 
 class History:
@@ -78,4 +80,8 @@ class Tenant(NamedTuple):
             past.replays.pop(engine, None)
 
     def note_replay(self, engine: Engine) -> None:
-        self.history.replays[engine] = self.history.replays.get(engine, 0) + 1
+        """Its launch, which has been charged, is planned to repeat with it in place."""
+        past = self.history
+        if past.rent[engine] >= self.price + past.setup(engine):
+            past.rent[engine] = -_RESPITE
+        past.replays[engine] = past.replays.get(engine, 0) + 1

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
 from threading import get_ident
 from typing import TypeVar
 
@@ -25,11 +27,13 @@ from hetmem._runtime.operands import Operand
 from hetmem._runtime.storage import Replica, hand_back
 
 issuers = process.Helpers("hetmem-issue", 32)
-_claims: dict[Job, tuple[int, list[Region]]] = {}
+_claims: dict[object, tuple[int, list[Region]]] = {}
 """The address ranges whose validity each job is changing, and the thread that is issuing it."""
 _alone: list[int] = []
 """The threads in line to be the only one that issues work."""
 _MOST_UNISSUED = 2048
+_PATIENCE = 0.005
+"""A helper that takes longer than this to issue a job is waiting for something."""
 
 T = TypeVar("T")
 
@@ -86,8 +90,8 @@ class Job:
         try:
             if self._enter(lambda: self._defer(body)):
                 self._issue(body)
-            elif self.turn.backlog is not None and len(self.turn.backlog.tasks) > _MOST_UNISSUED:
-                self._let_helpers_catch_up()
+            if self.turn.backlog is not None:
+                self._let_helpers_catch_up(self.turn.backlog)
             if self.blocking:
                 self.task.wait()
         except KeyboardInterrupt as interrupt:
@@ -106,10 +110,18 @@ class Job:
         elif self.entered:
             self._abandon(interrupt, told=True)
 
-    def _let_helpers_catch_up(self) -> None:
-        """Keep a program that never waits from piling up work, unless an accessor holds it back."""
-        if not accessors:
+    def _let_helpers_catch_up(self, backlog: Backlog) -> None:
+        """A loop that never waits would stay ahead of them, piling up work off the hot paths."""
+        count = backlog.handed_on = backlog.handed_on + 1 if self._handed_on else 0
+        if count < 4 or accessors:
+            return
+        if len(backlog.tasks) > _MOST_UNISSUED:
             wait_issued([self.task])
+        elif count.bit_count() == 1:  # more and more rarely, in case they are waiting themselves
+            with LOCK:
+                for task in list(backlog.tasks):
+                    if not CHANGED.wait_for(partial(attrgetter("issued"), task), _PATIENCE):
+                        return
 
     def hold(self, body: Callable[[Job], None]) -> None:
         """Run a blocking job, and keep later work waiting until `release`."""
@@ -192,9 +204,7 @@ class Job:
         return True
 
     def unclaim(self) -> None:
-        with LOCK:
-            _claims.pop(self, None)
-            CHANGED.notify_all()
+        unclaim(self)
 
     def _enter(self, on_ready: Callable[[], None] | None) -> bool:
         """Take a place in the ordering. Returns whether this thread is to issue the job."""
@@ -395,6 +405,20 @@ def alone(attempt: Callable[[], T]) -> T:
         with LOCK:
             _alone.remove(me)
             CHANGED.notify_all()
+
+
+def claim_room(holder: object) -> bool:
+    """Have `alone` wait for work that is no job but takes device memory. False if one waits."""
+    with LOCK:
+        if not _alone:
+            _claims[holder] = (get_ident(), [])
+        return not _alone
+
+
+def unclaim(holder: object) -> None:
+    with LOCK:
+        _claims.pop(holder, None)
+        CHANGED.notify_all()
 
 
 def _hand_back(plain: list[Region]) -> None:

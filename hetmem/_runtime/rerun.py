@@ -14,7 +14,7 @@ from hetmem._memory import process
 from hetmem._memory.lanes import Batch, abandoned
 from hetmem._memory.pool import recognise
 from hetmem._runtime.event import FINISHED, Event
-from hetmem._runtime.job import Turn
+from hetmem._runtime.job import Turn, claim_room, unclaim
 from hetmem._runtime.launch import Launch
 from hetmem._runtime.residency import on_host_memory
 from hetmem._runtime.storage import is_owned
@@ -122,8 +122,10 @@ class Rerun:
         pipeline = plan.pipeline(number)
         lanes = engine.lanes.borrow(pipeline.schedule.depth)
         batch = Batch(lanes[0], args)
-        shared = False
+        shared, takes_room = False, pipeline.schedule.block_sizes
         try:
+            if takes_room and not claim_room(batch):
+                return None
             placed = {}
             for plain in self._in_place[number]:
                 end = pooled.get(plain.position)
@@ -137,6 +139,9 @@ class Rerun:
                 raise
             return None
         finally:
+            if takes_room:
+                batch.keep = []  # any commands still in flight hold their own
+                unclaim(batch)
             engine.lanes.spare.append(lanes)
         if shared:
             del batch

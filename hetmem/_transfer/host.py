@@ -163,7 +163,7 @@ class Copier:
         # Between chunks, waking a thread costs more than its copy. But a spinning thread would
         # take a core from a device that runs on the CPU.
         self.spin = 1000 if spins else 0
-        self.bypass_from = self.threads << 18
+        self.bypass_from = max(self.threads, 4) << 18
         """The size from which a copy into the user's memory would crowd the team's caches."""
 
     def run(self, target: int, source: int, pattern: Pattern, bypass_cache: bool = False) -> None:

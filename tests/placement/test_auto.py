@@ -102,6 +102,19 @@ def test_a_long_loop_of_replays_in_place_moves_in_the_end():
     assert not device.misuses
 
 
+@pytest.mark.parametrize("fit", [1, 2])
+def test_a_loop_that_never_waits_is_replayed_again_once_its_buffers_are_due(monkeypatch, fit):
+    gpu = doubles.wrap(doubles.named("discrete-compiled"))[0]
+    start, planned, real = np.zeros((64, 256), "f4"), [], hm.Queue._launch
+    gpu.memory_limit = start.nbytes * (2 * fit + 1) // 2
+    monkeypatch.setattr(hm.Queue, "_launch", lambda *a: planned.append(1) or real(*a))
+    with hm.Buffer(pinned(gpu, start)) as x, hm.Buffer(pinned(gpu, start)) as y:
+        for _ in range(600):
+            gpu.queue.parallel_for(x.shape, blur, x, y)
+            gpu.queue.parallel_for(x.shape, blur, y, x)
+    assert len(planned) < 200
+
+
 def loop(acc, array, launches):
     """The placement of each launch on a new buffer, and the reason for the first."""
     array[...] = 0

@@ -104,6 +104,13 @@ def test_a_few_small_arrays_are_also_tried_with_none_shared():
     assert not any("zero_copy" in choice.routes for choice in rivals)
 
 
+def test_trying_a_small_array_unshared_leaves_the_large_ones_in_place():
+    table = array("t", nbytes=16, to_share=16, row_bytes=None)
+    choices = model.choose(problem(array(), output(), table, unified=True), SHARED_MEMORY)
+    assert [choice.routes[2] for choice in choices] == ["zero_copy", "copy"]
+    assert {choice.routes[:2] for choice in choices} == {("zero_copy", "zero_copy")}
+
+
 @pytest.mark.parametrize(
     ("nbytes", "source", "operations", "paced"),
     [
@@ -179,6 +186,15 @@ def test_a_choice_that_was_timed_while_the_program_warmed_up_gets_a_second_look(
         tuner.record(tuner.pick, (60e-6, 70e-6)[tuner.pick] + 20e-6 * (launches < 3), cold=False)
         launches += 1
     assert (tuner.pick, launches) == (0, 12)
+
+
+def test_a_trial_that_later_timings_call_for_is_timed_too():
+    tuner = Tuner(2)
+    settle(tuner, [1.0, 2.0])
+    while tuner.pick == 0:
+        tuner.record(0, 1.3, cold=False)
+    assert settle(tuner, [1.3, 2.0]) == [1]
+    assert tuner.pick == 0
 
 
 def test_a_launch_that_compiled_is_not_held_against_its_choice():

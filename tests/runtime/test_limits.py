@@ -144,6 +144,20 @@ def test_threads_take_turns_when_only_one_launch_fits(anywhere):
         assert list(pool.map(work, range(4))) == [1024 * n + 1023 for n in range(4)]
 
 
+def test_threads_take_turns_when_only_one_repeat_on_plain_arrays_fits(anywhere):
+    start = threading.Barrier(4)
+
+    def work(n):
+        x, y = ints(4 * KIB) + n, ints(4 * KIB)
+        start.wait()
+        for _ in range(10):
+            anywhere.queue.parallel_for(4 * KIB, f, x, y, placement="copy")
+        return y[0]
+
+    with room(anywhere, 40 * KIB), ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(4))) == [1, 3, 5, 7]
+
+
 def test_a_thread_that_has_issued_its_launch_holds_no_memory_back(monkeypatch):
     acc = doubles.wrap(hm.accelerator("cpu:1"))[0]
     acc.memory_limit = 40 * KIB
