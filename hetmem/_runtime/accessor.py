@@ -131,7 +131,6 @@ class Accessor:
             exported = export_in_place() if self._is_in_place(operand, engine) else None
             if exported is None:
                 replica = residency.replica_for(job, operand, engine)
-                storage.history.uses += 1
                 if self._mode != "discard_write":
                     residency.supply(job, operand, replica, reason)
                 job.wait_for_sources()

@@ -131,9 +131,8 @@ class Facts:
             streak = past.next_streak(usage.writes)
             if keeps and not (past.uses or engine.unified or replica):
                 expected = expected_uses(engine.forebears(self.recipe, position))
-                expected *= expected > 1 or storage.wraps  # others' results need not come home
-            stays &= streak < HABIT and expected != 1
-            settled = stays and not streak
+            stays &= streak < HABIT
+            settled = keeps and not streak and expected != 1
             rent = past.rent.get(engine, 0.0) if off_device and settled else 0.0
         if forbids and placement == "auto":
             resident = keeps and (usage.overwrites or not off_device)

@@ -22,7 +22,7 @@ class History:
 
     def __init__(self) -> None:
         self.uses = 0
-        """How often a device has used it since the host last took it back."""
+        """How many launches have used it since the host last took it back."""
         self.host_read = self.host_wrote = False
         """Since the last launch, and of a good part of the buffer."""
         self.streak = 0

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 class Dialect:
     """How one C-family language spells what a kernel needs. The defaults are those of GCC's C.
 
-    The source defines one function, `Source.name`, which runs one work-item. It takes a pointer
+    The source defines one function, `Source.name`, which each work-item runs. It takes a pointer
     for each "global", "constant" and "local" entry of `Source.parameters`, and last a struct by
     value, whose type is named `hm_values`. All of a group's local memory is that one "local"
     block, which must be aligned to 8 bytes. Every name that hetmem makes up starts with `hm_` or

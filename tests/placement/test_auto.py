@@ -137,15 +137,15 @@ def test_a_new_buffer_moves_at_once_if_the_last_in_its_place_saw_enough_launches
     assert loop(gpu, array, 2)[0] == ["zero_copy"] * 2
 
 
-def test_buffers_that_see_one_launch_each_come_to_be_placed_like_plain_arrays(gpu):
-    array = np.zeros(4 * N, "f4")
-    assert [loop(gpu, array, 1)[0] for _ in range(3)] == [["copy"], ["copy"], ["stream"]]
-    assert loop(gpu, array, 3)[0] == ["stream", "copy", "copy"]
+def test_buffers_that_see_one_launch_each_come_to_be_used_in_place(gpu):
+    array = hm.empty(8 * N, "f4", on=gpu)
+    assert [loop(gpu, array, 1)[0] for _ in range(3)] == [["copy"], ["copy"], ["zero_copy"]]
+    assert loop(gpu, array, 3)[0] == ["zero_copy", "copy", "copy"]
     assert loop(gpu, array, 1)[0] == ["copy"]
 
 
 def test_buffers_that_are_still_open_are_not_taken_to_have_seen_their_last_launch(gpu):
-    buffers = [hm.Buffer(np.zeros(4 * N, "f4")) for _ in range(3)]
+    buffers = [hm.Buffer(pinned(gpu, np.zeros(8 * N, "f4"))) for _ in range(3)]
     with hm.trace() as t:
         for x in buffers:
             gpu.queue.parallel_for(x.shape, affine, x, x)
