@@ -102,3 +102,28 @@ def run_length(i: Any, x: Any, y: Any, level: Any, most: Any) -> None:
     while length < most and x[i - length] > level:
         length += 1
     y[i] = length
+
+
+@hm.kernel
+def weigh_rows(i: Any, matrix: Any, weights: Any, y: Any) -> None:
+    total = np.float32(0)
+    for k in range(len(weights)):
+        total += matrix[i, k] * weights[k]
+    y[i] = total
+
+
+@hm.kernel
+def deal(i: Any, x: Any, y: Any, step: Any) -> None:
+    y[i * step % len(y)] = x[i]
+
+
+@hm.kernel
+def release(i: Any, x: Any, position: Any, velocity: Any) -> None:
+    position[i] = x[i]
+    velocity[i] = 0
+
+
+@hm.kernel
+def swing(i: Any, position: Any, velocity: Any) -> None:
+    velocity[i] -= 0.125 * position[i]
+    position[i] += 0.125 * velocity[i]

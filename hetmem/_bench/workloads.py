@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import accumulate
+from math import gcd
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ _ROUNDING = 2.0**-23
 _SWEEPS = 6
 _BINS = 4096
 _REACH = 8
+_STEPS = 12
+_PRIME = 1_000_003
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -239,6 +242,46 @@ def _runs(values: Array) -> Problem:
     )
 
 
+def _matvec(values: Array) -> Problem:
+    matrix = _as_matrix(values, 64)
+    width = matrix.shape[1]
+    weights = np.linspace(0.5, 1, width, dtype=np.float32) / width
+    return Problem(
+        inputs=[matrix, weights],
+        expected=_blockwise(matrix[:, 0], lambda part: matrix[part] @ weights),
+        launches=lambda a, w, y: [(y.shape, kernels.weigh_rows, a, w, y)],
+        tolerance=width * _ROUNDING * _magnitude(values),
+    )
+
+
+def _scatter(values: Array) -> Problem:
+    step = next(step for step in range(_PRIME, 2 * _PRIME) if gcd(step, values.size) == 1)
+    back = pow(step, -1, values.size)
+    return Problem(
+        inputs=[values],
+        expected=_blockwise(
+            values, lambda part: values[np.arange(part.start, part.stop) * back % values.size]
+        ),
+        launches=lambda x, y: [(x.shape, kernels.deal, x, y, step)],
+    )
+
+
+def _springs(values: Array) -> Problem:
+    def swung(part: slice) -> Array:
+        position, velocity = values[part].copy(), np.zeros_like(values[part])
+        for _ in range(_STEPS):
+            velocity -= 0.125 * position
+            position += 0.125 * velocity
+        return position
+
+    def launches(x: Any, *state: Any) -> list[Launch]:
+        return [(x.shape, kernels.release, x, *state), *[(x.shape, kernels.swing, *state)] * _STEPS]
+
+    return Problem(
+        inputs=[values], expected=_blockwise(values, swung), launches=launches, iterates=True
+    )
+
+
 WORKLOADS = {
     workload.name: workload
     for workload in (
@@ -257,5 +300,8 @@ WORKLOADS = {
         Workload("transpose", "transpose a matrix, reading down its columns", 1, _transpose),
         Workload("filter", f"a circular filter of {_REACH} taps", _REACH, _filter),
         Workload("runs", "run lengths, in a loop that the data ends", 2, _runs),
+        Workload("matvec", "a matrix, up to 64 wide, times a vector", 1, _matvec),
+        Workload("scatter", "write each element far from its neighbours", 1, _scatter),
+        Workload("springs", f"{_STEPS} time steps in place, on buffers", 3 * _STEPS, _springs),
     )
 }
