@@ -13,6 +13,7 @@ from hetmem._bench.arrays import seeded
 from hetmem._bench.case import Arena
 from hetmem._bench.cells import Forecast, measure
 from hetmem._bench.results import Result, ranking
+from hetmem._bench.timing import await_idle
 from hetmem._bench.workloads import WORKLOADS
 from hetmem._units import size_text
 
@@ -40,6 +41,7 @@ def run(acc: hm.Accelerator, options: Namespace, sheet: Sheet) -> None:
         probes = [size for size in (64 * KiB, MiB) if size < sizes[0]]
         for size in probes + sizes:
             problem = workload.pose(values[: size // 4])
+            await_idle(20)  # BLAS's threads go on spinning after working out the answer.
             for data, forecast in forecasts.items():
                 skip = forecast.hopeless(size, SLOWEST_LOSER * effort, SLOWEST_WINNER * effort)
                 cell = measure(

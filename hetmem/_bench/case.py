@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -80,6 +82,13 @@ class Case:
             buffers = [stack.enter_context(hm.Buffer(array)) for array in self._arrays]
             self._launch(self._problem.launches(*buffers), placement)
             buffers[-1].discard()
+
+    def runner(self, placement: Placement) -> Callable[[], object]:
+        """`run`, with nothing round a single launch on plain arrays, which needs no wait."""
+        if self._buffers or self._problem.iterates:
+            return partial(self.run, placement)
+        (launch,) = self._launches
+        return partial(self._queue.parallel_for, *launch, placement=placement)
 
     def reset(self) -> None:
         """Put the data back where it starts."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 import hetmem as hm
 from hetmem._bench.case import PLACEMENTS, Arena, Case, Data, Placement
@@ -16,7 +15,7 @@ from hetmem._units import time_text
 
 def rival(case: Case, placement: Placement) -> Rival:
     return Rival(
-        run=partial(case.run, placement),
+        run=case.runner(placement),
         reset=case.reset,
         poison=case.poison,
         check=case.check,

@@ -118,10 +118,10 @@ def _take_turns(entries: list[tuple[Rival, Timing]], budget: float) -> None:
             _turn(rival, timing, count, checked=done == rounds - 1 and rounds >= _RECHECKED)
 
 
-def _await_idle() -> None:
-    """Wait, for 50 ms at most, until no thread of this process is using a CPU."""
+def await_idle(looks: int = 4) -> None:
+    """Wait, for 12 ms a look at most, until no thread of this process is using a CPU."""
     # Some systems count CPU time in ticks of 10 ms, so a shorter look could miss a busy thread.
-    for _ in range(4):
+    for _ in range(looks):
         used = process_time()
         sleep(0.012)
         if process_time() - used < 0.002:
@@ -133,7 +133,7 @@ def _turn(rival: Rival, timing: Timing, count: int, checked: bool) -> None:
         return
     with recording_failure(timing):
         if rival.starts_alone:
-            _await_idle()
+            await_idle()
         # The rival before has left the data elsewhere and the caches cold, and cores that have
         # slept are slow for a millisecond or two. To a slow run that is nothing.
         warm, slow = perf_counter() + 0.002 * rival.starts_alone, _SLOW_RUN[rival.starts_alone]

@@ -153,11 +153,13 @@ class Pool:
     def set_limit(self, limit: int) -> None:
         """Come under a new limit. The peak starts again from there."""
         before, self.limit = self.limit, limit
+        process.new_epoch()
         while self._held > limit:
             more = self._relieve(self.stats().in_use > limit)
             self.trim()
             if self._held > limit and not more:
                 self.limit = before
+                process.new_epoch()
                 raise OutOfMemoryError(
                     f"{self._name} holds {size_text(self._held)} that cannot be moved out, which "
                     f"is above a memory_limit of {size_text(limit)}. Free allocations first."
@@ -280,4 +282,4 @@ def _remember(memory: Memory, known: Known | None) -> None:
         with LOCK:
             region = regions.span(memory.address, memory.address + memory.nbytes)
             regions.paint(_known, region, lambda _: known)
-            process.epoch += 1
+            process.new_epoch()

@@ -16,7 +16,7 @@ CHANGED = threading.Condition(LOCK)
 """Notified when a task is issued or a claim is released."""
 
 epoch = 0
-"""Rises, under `LOCK`, when a host address may have come to mean something else."""
+"""Rises after a host address has come to mean something else, or plans may have lapsed."""
 started = False
 forked = False
 exiting = False
@@ -30,10 +30,17 @@ def check_not_forked() -> None:
         )
 
 
+def new_epoch() -> None:
+    global epoch
+    with LOCK:
+        epoch += 1
+
+
 def _after_fork() -> None:
     global forked
     forked = started
     LOCK._at_fork_reinit()  # type: ignore[attr-defined]
+    new_epoch()
 
 
 if hasattr(os, "register_at_fork"):

@@ -15,6 +15,7 @@ import numpy as np
 from hetmem._errors import HetmemError, OutOfMemoryError, UnsupportedError
 from hetmem._folders import cache_folder, store
 from hetmem._kernel.contract import ArrayLayout, ArrayType, Call
+from hetmem._memory import process
 from hetmem._memory.lanes import Batch
 from hetmem._placement import profile as profiles
 from hetmem._placement.profile import SHARED_MEMORY, Profile
@@ -72,6 +73,7 @@ def ensure_profile(engine: Engine) -> Profile:
 def _adopt(engine: Engine, profile: Profile) -> None:
     engine.profile, engine.calibrated = profile, True
     engine.copier.threads = min(profile.threads, host.most_threads())
+    process.new_epoch()
 
 
 def calibrate(

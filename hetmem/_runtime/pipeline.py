@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,8 @@ _BRIEF_OPERATIONS = 1e8
 _BYPASS_RING_FROM = 32 << 20
 
 
-class Prepared(NamedTuple):
+@dataclass(slots=True)
+class Prepared:
     """The driver's launch of each chunk, and what it was bound to."""
 
     memories: list[Memory]
@@ -40,6 +42,7 @@ class Prepared(NamedTuple):
     launcher: Launcher
     bound: list[Any]
     faults: Memory | None
+    ring: int
 
 
 def _most_rows(call: Call) -> int:
@@ -119,7 +122,7 @@ class Pipeline:
             or prepared.placed != placed
         ):
             prepared = self._prepare(batch, call, memories, placed, written)
-        ring = addresses[RING] = memories[-1].address or 0 if memories else 0
+        ring = addresses[RING] = prepared.ring
         copy, threads, spin = host.copy, engine.copier.threads, engine.copier.spin
         flying: list[Fence] = []
         launched: Fence | None = None
@@ -190,14 +193,11 @@ class Pipeline:
     ) -> None:
         """Queue a chunk's copies to or from device memory."""
         for position, at, index, offset, nbytes in transfers.relays:
+            on_host, on_device = addresses[position] + at, Span(memories[index], offset)
             if inward:
-                batch.lane.stream.copy(
-                    addresses[position] + at, Span(memories[index], offset), nbytes
-                )
+                batch.lane.stream.copy(on_host, on_device, nbytes)
             else:
-                batch.lane.stream.copy(
-                    Span(memories[index], offset), addresses[position] + at, nbytes
-                )
+                batch.lane.stream.copy(on_device, on_host, nbytes)
         for move in transfers.moves:
             here = End(None, addresses[move.position] + move.host_offset, move.host_strides)
             there = End(memories[move.block], move.offset, move.strides)
@@ -226,7 +226,8 @@ class Pipeline:
             blocks += [faults] if faults else []
             bound.append(launcher.bind(call, chunk.first, chunk.rows, layouts, blocks))
         assert launcher is not None
-        prepared = Prepared(memories, placed, fixed, call, launcher, bound, faults)
+        ring = memories[-1].address or 0 if memories else 0
+        prepared = Prepared(memories, placed, fixed, call, launcher, bound, faults, ring)
         # An interpreter's blocks are ndarrays, which a kept launch would keep from being freed.
         self.prepared = None if self._careful else prepared
         return prepared

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
@@ -34,20 +35,16 @@ After = Event | Iterable[Event]
 _MOST_REPEATS = 1024
 _MOST_VARIANTS = 4
 """Launches with one key may differ in a loop bound, say, or in whether their arrays are pinned."""
-_SCALARS = frozenset(
-    {bool, int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")}
-)
-
-
-def _special_key(value: object) -> object:
-    """What a repeated launch must match of a rarer argument. Unhashable if it cannot repeat."""
-    if type(value) is Local:
-        return value._shape, value._dtype
-    if type(value) is Constant:
-        return (value._buffer._key,)
-    if type(value) is Accessor:
-        return value._view._key, value._mode, value._engine, value._placement
-    return []
+_KEYS: dict[type, Callable[[Any], object]] = {
+    **dict.fromkeys((bool, int, float, complex), type),
+    **{np.dtype(code).type: type for code in "?bhilqBHILQefdFD"},
+    **dict.fromkeys((Buffer, Allocation), attrgetter("_key")),
+    np.ndarray: attrgetter("dtype", "shape", "strides"),
+    Local: attrgetter("_shape", "_dtype"),
+    Constant: lambda constant: (constant._buffer._key,),
+    Accessor: attrgetter("_view._key", "_mode", "_engine", "_placement"),
+}
+"""What a repeated launch must match of each argument. One with any other type cannot repeat."""
 
 
 class Queue:
@@ -75,18 +72,12 @@ class Queue:
     ) -> Event:
         """Run `kernel` once for each index of `extent`, the last part varying fastest."""
         parts: list[object] = [kernel, extent, type(extent), group, placement]
-        for value in args:
-            kind = type(value)
-            if kind is Buffer or kind is Allocation:
-                parts.append(value._key)
-            elif kind is np.ndarray:
-                parts.append((value.dtype, value.shape, value.strides))
-            else:
-                parts.append(kind if kind in _SCALARS else _special_key(value))
-        key: object = tuple(parts)
         try:
+            for value in args:
+                parts.append(_KEYS[type(value)](value))
+            key: object = tuple(parts)
             repeats = self._repeats.get(key)
-        except TypeError:
+        except (KeyError, TypeError):
             key = repeats = None
         if repeats is not None and not after and not tracing.active:
             for repeat in repeats:

@@ -16,9 +16,10 @@ from hetmem._memory.pool import recognise
 from hetmem._runtime.event import FINISHED, Event
 from hetmem._runtime.job import Turn, claim_room, unclaim
 from hetmem._runtime.launch import Launch
+from hetmem._runtime.pipeline import Pipeline
 from hetmem._runtime.residency import on_host_memory
 from hetmem._runtime.storage import is_owned
-from hetmem._transfer.host import address
+from hetmem._transfer.host import address, addresses_of
 from hetmem._transfer.mover import End
 from hetmem.backend import MemoryKind
 
@@ -38,6 +39,10 @@ class _Plain(NamedTuple):
     """Its address modulo the alignment, if the placement depends on that."""
 
 
+_Way = tuple[Pipeline, int, bool, list[_Plain]]
+"""A choice's pipeline, its lanes, whether it takes device memory, and its arrays in place."""
+
+
 class Rerun:
     """A launch on plain arrays that no buffer covers, so that there is nothing to order."""
 
@@ -45,16 +50,14 @@ class Rerun:
         assert launch.plan is not None
         self._plan = plan = launch.plan
         self._engine = engine = launch.engine
-        self._backlog = turn.backlog if turn.in_order else None
+        self._tuner = plan.tuner
+        self._ahead = turn.backlog.tasks if turn.in_order and turn.backlog else {}
         self._call = launch.call
         self._limits = (engine.pool.limit, engine.reserved)
         types = enumerate(launch.recipe.types)
         self._aliases = [(p, kind.position) for p, kind in types if isinstance(kind, Alias)]
         writes = {p: argument.usage.writes for p, argument in launch.arguments.items()}
-        self._writes = [
-            *writes.items(),
-            *((alias, writes[first]) for alias, first in self._aliases),
-        ]
+        self._writes = writes | {alias: writes[first] for alias, first in self._aliases}
         self._vetted: tuple[int, dict[int, int], dict[int, End]] = (-1, {}, {})
         self._arrays = []
         self._alignment = alignment = max(
@@ -81,53 +84,34 @@ class Rerun:
             for a, b in combinations(self._arrays, 2)
             if writes[a.position] or writes[b.position]
         ]
-        self._in_place = [
-            [array for array in self._arrays if plan.routes(n)[array.position] == "zero_copy"]
-            for n in range(len(plan.choices))
-        ]
-        self._watches = any(array.touches is None for array in plan.problem.arrays)
+        self._ways: list[_Way | None] = [None] * len(plan.choices)
 
     def __call__(self, args: Sequence[Any]) -> Event | None:
-        engine, plan, call = self._engine, self._plan, self._call
-        pool, tuner = engine.pool, plan.tuner
-        if (
-            abandoned
-            or process.forked
-            or engine.profile is not plan.profile
-            or (pool.limit, engine.reserved) != self._limits
-            or (self._backlog is not None and self._backlog.tasks)
-        ):
+        call, addresses = self._call, addresses_of(args, self._writes)
+        if addresses is None or abandoned or self._ahead:
             return None
-        if call.scalars:
-            changed = call.with_scalars(args, plan.recipe.depends_on)
-            if changed is None:
-                return None
-            call = self._call = changed
-        addresses = {}
-        for position, writes in self._writes:
-            array = args[position]
-            if writes and not array.flags.writeable:
-                return None
-            addresses[position] = address(array)
         epoch, vetted, pooled = self._vetted
         if epoch != process.epoch or addresses != vetted:
             epoch, found = process.epoch, self._vet(addresses)
             if found is None:
                 return None
             self._vetted = epoch, vetted, pooled = epoch, addresses.copy(), found
+        if call.scalars:
+            changed = call.with_scalars(args, self._plan.recipe.depends_on)
+            if changed is None:
+                return None
+            call = self._call = changed
 
-        number, timed = tuner.pick, tuner.learning or self._watches
-        if timed:
-            began, warmth = perf_counter(), plan.warmth()
-        pipeline = plan.pipeline(number)
-        lanes = engine.lanes.borrow(pipeline.schedule.depth)
-        batch = Batch(lanes[0], args)
-        shared, takes_room = False, pipeline.schedule.block_sizes
+        tuner, all_lanes = self._tuner, self._engine.lanes
+        number, warmth = tuner.pick, tuner.learning and self._plan.warmth()
+        began = perf_counter()
+        pipeline, depth, takes_room, in_place = self._ways[number] or self._way(number)
+        lanes = all_lanes.borrow(depth)
+        batch, placed, shared = Batch(lanes[0], args), {}, False
         try:
             if takes_room and not claim_room(batch):
                 return None
-            placed = {}
-            for plain in self._in_place[number]:
+            for plain in in_place:
                 end = pooled.get(plain.position)
                 if end is None:
                     end, shared = self._share(batch, plain, args[plain.position]), True
@@ -142,17 +126,30 @@ class Rerun:
             if takes_room:
                 batch.keep = []  # any commands still in flight hold their own
                 unclaim(batch)
-            engine.lanes.spare.append(lanes)
+            all_lanes.spare.append(lanes)
         if shared:
             del batch
-            pool.collect()
-        if timed:
-            tuner.record(number, perf_counter() - began, plan.warmth() != warmth)
+            self._engine.pool.collect()
+        cold = tuner.learning and self._plan.warmth() != warmth
+        tuner.record(number, perf_counter() - began, cold)
         return FINISHED
+
+    def _way(self, number: int) -> _Way:
+        pipeline, routes = self._plan.pipeline(number), self._plan.routes(number)
+        in_place = [array for array in self._arrays if routes[array.position] == "zero_copy"]
+        way = (pipeline, pipeline.schedule.depth, bool(pipeline.schedule.block_sizes), in_place)
+        self._ways[number] = way
+        return way
 
     def _vet(self, addresses: dict[int, int]) -> dict[int, End] | None:
         """The arrays that kernels can use where they lie; None if the plan does not hold."""
         pooled, engine = {}, self._engine
+        if (
+            process.forked
+            or engine.profile is not self._plan.profile
+            or (engine.pool.limit, engine.reserved) != self._limits
+        ):
+            return None
         for position, low, high, strides, kind, residue in self._arrays:
             at = addresses[position]
             known = recognise(at + low, at + high)

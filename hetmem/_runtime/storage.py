@@ -111,10 +111,10 @@ class Storage:
             self.replicas[home, self.box] = Replica(self, home, self.box)
         with LOCK:
             live[self] = None
-            process.epoch += 1
             regions.paint(_owners, regions.hull(self.region), lambda n: (n or 0) + 1)
             if home is not None:
                 home.reserved += reserved
+            process.new_epoch()
             if not wraps:
                 validity.write(self.region, validity.HOST if residence == "in_place" else None)
 
@@ -145,6 +145,7 @@ class Storage:
                 hand_back(self.region)
             if self.home is not None:
                 self.home.reserved -= self._reserved
+                process.new_epoch()
             shared_with = list(self.shares)
             self.shares.clear()
             owner, self.owner, self.shadow = self.owner, None, None

@@ -298,7 +298,27 @@ static PyObject *address(PyObject *module, PyObject *array) {
     return result;
 }
 
+static PyObject *addresses_of(PyObject *module, PyObject *const *arguments, Py_ssize_t given) {
+    if (given != 2 || !PyDict_Check(arguments[1]))
+        return PyErr_Format(PyExc_TypeError, "addresses_of takes the arrays and a dict");
+    PyObject *found = PyDict_New(), *position, *written;
+    for (Py_ssize_t next = 0; found && PyDict_Next(arguments[1], &next, &position, &written);) {
+        Py_buffer view;
+        PyObject *array = PyObject_GetItem(arguments[0], position), *at = NULL;
+        if (array && !PyObject_GetBuffer(array, &view, PyBUF_STRIDES)) {
+            if (written == Py_False || !view.readonly) at = PyLong_FromVoidPtr(view.buf);
+            PyBuffer_Release(&view);
+        }
+        if (!at || PyDict_SetItem(found, position, at)) Py_CLEAR(found);
+        Py_XDECREF(array);
+        Py_XDECREF(at);
+    }
+    return found || PyErr_Occurred() ? found : Py_NewRef(Py_None);
+}
+
 static PyMethodDef methods[] = {
+    {"addresses_of", (PyCFunction)(void (*)(void))addresses_of, METH_FASTCALL,
+     "The address of the array at each position, or None if one that is written is read-only."},
     {"copy", (PyCFunction)(void (*)(void))copy, METH_FASTCALL,
      "Copy runs of bytes along (count, target step, source step) axes."},
     {"address", address, METH_O, "The address of an array's first element."},

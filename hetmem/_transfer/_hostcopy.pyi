@@ -1,3 +1,6 @@
+from collections.abc import Sequence
+from typing import Any
+
 def address(array: object, /) -> int: ...
 def copy(
     target: int,
@@ -9,3 +12,4 @@ def copy(
     spin_microseconds: int,
     /,
 ) -> None: ...
+def addresses_of(arrays: Sequence[Any], writes: dict[int, bool], /) -> dict[int, int] | None: ...

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from math import prod
 from pathlib import Path
@@ -143,12 +143,23 @@ def _address_with_numpy(array: Any, /) -> int:
     return int(array.__array_interface__["data"][0])
 
 
+def _addresses_with_numpy(
+    arrays: Sequence[Any], writes: dict[int, bool], /
+) -> dict[int, int] | None:
+    """The address of the array at each position, or None if one that is written is read-only."""
+    if any(written and not arrays[at].flags.writeable for at, written in writes.items()):
+        return None
+    return {at: _address_with_numpy(arrays[at]) for at in writes}
+
+
 try:
     from hetmem._transfer import _hostcopy
 
-    address, copy, COMPILED = _hostcopy.address, _hostcopy.copy, True
+    address, addresses_of = _hostcopy.address, _hostcopy.addresses_of
+    copy, COMPILED = _hostcopy.copy, True
 except ImportError:
-    address, copy, COMPILED = _address_with_numpy, _copy_with_numpy, False
+    address, addresses_of = _address_with_numpy, _addresses_with_numpy
+    copy, COMPILED = _copy_with_numpy, False
 
 
 def layout_of(array: np.ndarray[Any, Any]) -> Layout:

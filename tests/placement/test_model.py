@@ -188,13 +188,24 @@ def test_a_choice_that_was_timed_while_the_program_warmed_up_gets_a_second_look(
     assert (tuner.pick, launches) == (0, 12)
 
 
-def test_a_trial_that_later_timings_call_for_is_timed_too():
+def test_a_verdict_reached_on_a_busy_machine_does_not_outlast_the_load():
     tuner = Tuner(2)
-    settle(tuner, [1.0, 2.0])
-    while tuner.pick == 0:
-        tuner.record(0, 1.3, cold=False)
-    assert settle(tuner, [1.3, 2.0]) == [1]
+    settle(tuner, [3.2, 3.0])
+    for seconds in [3.0, 9.0, 9.0, 3.3] * 20:
+        tuner.record(1, seconds, cold=False)
+        assert (tuner.pick, tuner.learning) == (1, False)
+    for _ in range(7):
+        tuner.record(1, 1.5, cold=False)
+    settle(tuner, [1.1, 1.5])
     assert tuner.pick == 0
+
+
+def test_a_load_that_keeps_changing_brings_ever_fewer_trials():
+    tuner, losses = Tuner(2), 0
+    for launch in range(10_000):
+        losses += tuner.pick
+        tuner.record(tuner.pick, (1 + tuner.pick) * 3 ** (launch // 50 % 2), cold=False)
+    assert losses < 100
 
 
 def test_a_launch_that_compiled_is_not_held_against_its_choice():

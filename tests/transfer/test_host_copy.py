@@ -25,6 +25,15 @@ def test_the_c_helper_is_there_just_when_it_is_expected():
     assert host.COMPILED == (os.environ.get("HETMEM_EXPECT_NO_COMPILER") != "1")  # noqa: SIM300
 
 
+@pytest.mark.parametrize("find", dict.fromkeys([host.addresses_of, host._addresses_with_numpy]))
+def test_addresses_are_given_unless_an_output_is_read_only(find):
+    frozen, dates = np.arange(8)[::-2], np.zeros((2, 3), "M8[s]").T
+    frozen.flags.writeable = False
+    arguments = (frozen, 1.5, dates)
+    assert find(arguments, {0: False, 2: True}) == {0: frozen.ctypes.data, 2: dates.ctypes.data}
+    assert find(arguments, {2: False, 0: True}) is None
+
+
 @pytest.mark.parametrize("function", COPIES)
 @given(
     shape=st.sampled_from([(), (1,), (700_001,), (611, 523), (3, 90_001), (41, 37, 53)]),
