@@ -23,14 +23,13 @@ class Tuner:
     """
 
     def __init__(self, choices: int) -> None:
-        self._cold = [0] * choices
         self._least, self._most = -inf, inf
         self._patience = 2.0
         self._start(choices)
 
     def _start(self, choices: int) -> None:
         self._timings: list[deque[float]] = [deque(maxlen=5) for _ in range(choices)]
-        self._trials = [0] * choices
+        self._cold, self._trials = [0] * choices, [0] * choices
         self.pick = self._strays = 0
         self.learning = choices > 1
 
@@ -64,7 +63,7 @@ class Tuner:
         if best < _BRIEF and len(close) > 1:
             rounds += [(n, due[n] + _SECOND_LOOK) for n in close]
         for number, count in rounds:
-            if self._trials[number] < count:
+            if self._trials[number] < count or times[number] == inf:
                 self.pick = number
                 return
         self.pick = next(n for n, time in enumerate(times) if time * _CLEAR_WIN <= best)

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from operator import attrgetter
 from threading import get_ident
 from typing import TypeVar
 
@@ -32,8 +30,7 @@ _claims: dict[object, tuple[int, list[Region]]] = {}
 _alone: list[int] = []
 """The threads in line to be the only one that issues work."""
 _MOST_UNISSUED = 2048
-_PATIENCE = 0.005
-"""A helper that takes longer than this to issue a job is waiting for something."""
+_PATIENCE = 0.01
 
 T = TypeVar("T")
 
@@ -113,15 +110,13 @@ class Job:
     def _let_helpers_catch_up(self, backlog: Backlog) -> None:
         """A loop that never waits would stay ahead of them, piling up work off the hot paths."""
         count = backlog.handed_on = backlog.handed_on + 1 if self._handed_on else 0
-        if count < 4 or accessors:
+        if not count or accessors:
             return
         if len(backlog.tasks) > _MOST_UNISSUED:
             wait_issued([self.task])
-        elif count.bit_count() == 1:  # more and more rarely, in case they are waiting themselves
+        elif count >= 4 and count.bit_count() == 1:  # ever more rarely, as they may be held up
             with LOCK:
-                for task in list(backlog.tasks):
-                    if not CHANGED.wait_for(partial(attrgetter("issued"), task), _PATIENCE):
-                        return
+                CHANGED.wait_for(lambda: self.task.issued, _PATIENCE)
 
     def hold(self, body: Callable[[Job], None]) -> None:
         """Run a blocking job, and keep later work waiting until `release`."""

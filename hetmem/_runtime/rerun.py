@@ -117,15 +117,15 @@ class Rerun:
                     end, shared = self._share(batch, plain, args[plain.position]), True
                 placed[plain.position] = end
             pipeline.carry(batch, lanes, call, addresses, placed, _NO_MASKS)
+            if takes_room:  # not under `finally`, where Ctrl-C could leave the claim for good
+                _give_room_back(batch)
         except BaseException as error:
             abandoned.extend(ticket for ticket in batch.tickets if not ticket.retired)
+            _give_room_back(batch)
             if batch.wrote or not isinstance(error, OutOfMemoryError | UnsupportedError):
                 raise
             return None
         finally:
-            if takes_room:
-                batch.keep = []  # any commands still in flight hold their own
-                unclaim(batch)
             all_lanes.spare.append(lanes)
         if shared:
             del batch
@@ -175,3 +175,8 @@ class Rerun:
         )
         batch.keep.append(block)
         return on_host_memory(block.memory, at, plain.strides)
+
+
+def _give_room_back(batch: Batch) -> None:
+    batch.keep = []  # any commands still in flight hold their own
+    unclaim(batch)
