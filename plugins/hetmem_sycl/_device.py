@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 from functools import cached_property
+from itertools import cycle
 from typing import Any
 
 import dpctl
@@ -35,6 +36,10 @@ _USM: dict[MemoryKind, Any] = {
     "shared": dpctl.memory.MemoryUSMShared,
 }
 _PROMISED_CONSTANT_BYTES = 64 << 10
+_STAGGERED_FROM, _STAGGER_PERIOD = 2 << 20, 16 * mmap.PAGESIZE
+_STAGGERS = cycle(range(0, _STAGGER_PERIOD, mmap.PAGESIZE))
+"""Intel's CPU runtime lays large blocks a round distance apart. On some CPUs, a kernel that uses
+two such blocks runs at half speed, so each starts a page later than the last."""
 
 
 def _type(device: Any) -> DeviceType:
@@ -89,13 +94,16 @@ class SyclDevice(Device):
                 f"{nbytes} bytes were asked for, and the driver allows {limit} in one allocation"
             )
         # Drivers refuse an alignment as large as a page, so the block is aligned inside.
-        slack = 0 if kind == "device" or nbytes + mmap.PAGESIZE > limit else mmap.PAGESIZE
+        slack, phase = 0 if kind == "device" else mmap.PAGESIZE, 0
+        if kind == "device" and self.info.type == "cpu" and nbytes >= _STAGGERED_FROM:
+            slack, phase = _STAGGER_PERIOD, next(_STAGGERS)
+        slack = 0 if nbytes + slack > limit else slack
         try:
             usm = _USM[kind](nbytes + slack, alignment=64, queue=self._queue)
         except (dpctl.memory.USMAllocationError, MemoryError):
             raise OutOfMemoryError(f"cannot allocate {nbytes} bytes of {kind} memory") from None
         pointer = usm.__sycl_usm_array_interface__["data"][0]
-        pointer += -pointer % (slack or 1)
+        pointer += (phase - pointer) % (slack or 1)
         memory = Memory(pointer, nbytes, None if kind == "device" else pointer)
         self._allocations[memory] = usm
         return memory

@@ -1,6 +1,7 @@
 """What is particular to SYCL: the choice of driver, and the route through SPIR-V."""
 
 import shutil
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -105,3 +106,13 @@ def test_each_piece_of_hardware_gets_one_route(listed, compiler, routes, note):
     notes = []
     assert choose_routes(listed, compiler, notes) == routes
     assert [note in said and "ocloc" in said for said in notes] == ([True] if note else [])
+
+
+def test_large_blocks_on_a_cpu_do_not_lie_a_round_distance_apart():
+    device = next(device for device in devices("sycl") if device.info.type == "cpu")
+    blocks = [device.allocate(32 << 20, "device", False) for _ in range(20)]
+    for block in blocks:
+        device.free(block)
+    starts = [block.handle for block in blocks]
+    assert all(start % 64 == 0 for start in starts)
+    assert all((a - b) % (2 << 20) for a, b in pairwise(starts))
