@@ -168,7 +168,7 @@ class _Generated(Recipe):
 
 class _GeneratedLauncher(Launcher):
     def __init__(self, recipe: _Generated, options: Options) -> None:
-        from hetmem._kernel.codegen import generate
+        from hetmem._kernel.emit import generate
 
         self._code = generate(recipe.spec, recipe.programs.info, recipe.call, options)
         self.program = recipe.programs.get(self._code.source)

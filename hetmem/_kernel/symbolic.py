@@ -102,8 +102,14 @@ class Trace:
                 least, most = max(least, first), min(most, last)
             if factor < 0:
                 least, most = most, least
-            low = -math.inf if -math.inf in (low, least) or least == math.inf else low + factor * least
-            high = math.inf if math.inf in (high, most) or most == -math.inf else high + factor * most
+            low = (
+                -math.inf
+                if -math.inf in (low, least) or least == math.inf
+                else low + factor * least
+            )
+            high = (
+                math.inf if math.inf in (high, most) or most == -math.inf else high + factor * most
+            )
         return low, high
 
     def limit(self, number: Int, low: float, high: float) -> None:

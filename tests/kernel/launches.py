@@ -7,8 +7,8 @@ import numpy as np
 
 import hetmem as hm
 from hetmem._kernel.analysis import analyse
-from hetmem._kernel.codegen import generate
 from hetmem._kernel.contract import ArrayLayout, ArrayType, Call, Options, ScalarType
+from hetmem._kernel.emit import generate
 from hetmem.backend import DeviceInfo, Limits
 
 

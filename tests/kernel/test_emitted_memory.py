@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hetmem as hm
-from hetmem._kernel.grid import Grid
+from hetmem._kernel.emit.grid import Grid
 from tests.kernel.features import PARTICLE
 
 GROUP = 32

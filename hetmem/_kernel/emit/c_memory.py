@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from hetmem._errors import UnsupportedError
 from hetmem._kernel import ir
-from hetmem._kernel.c_numbers import INT32, UINT8, Numbers, Text, part_of, unsigned
-from hetmem._kernel.c_values import Values
 from hetmem._kernel.contract import ArrayLayout, Shape
+from hetmem._kernel.emit.c_numbers import INT32, UINT8, Numbers, Text, part_of, unsigned
+from hetmem._kernel.emit.c_values import Values
 from hetmem.backend._records import Parameter
 
 _LOCAL_ALIGNMENT = 16

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hetmem._kernel import ir
-from hetmem._kernel.affine import Interval
-from hetmem._kernel.integers import LIMITS, within
+from hetmem._kernel.analysis.affine import Interval
+from hetmem._kernel.analysis.integers import LIMITS, within
 from hetmem.backend import Dialect
 
 INT32: ir.DType = np.dtype("int32")

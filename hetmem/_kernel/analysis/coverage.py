@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from math import lcm
 
-from hetmem._kernel.affine import ENDLESS, Facts, Form, Interval, Symbol, Terms, meet, restate
+from hetmem._kernel.analysis.affine import (
+    ENDLESS,
+    Facts,
+    Form,
+    Interval,
+    Symbol,
+    Terms,
+    meet,
+    restate,
+)
 from hetmem._kernel.contract import Shape
 
 Region = dict[Terms, Interval]

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from hetmem._kernel import ir
-from hetmem._kernel.c_numbers import UINT8, Numbers, Text, part_of
 from hetmem._kernel.contract import ArrayLayout, Call
+from hetmem._kernel.emit.c_numbers import UINT8, Numbers, Text, part_of
 
 Getter = Callable[[Call, int, int, Mapping[int, ArrayLayout]], Any]
 """Takes the arguments of `Code.pack`, and gives one number."""

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from math import isfinite
 
 from hetmem._kernel import ir
-from hetmem._kernel.affine import Form, Interval, Reach
+from hetmem._kernel.analysis.affine import Form, Interval, Reach
+from hetmem._kernel.analysis.coverage import Region, covers
+from hetmem._kernel.analysis.dependence import dependence
+from hetmem._kernel.analysis.survey import Access, Given, Survey
 from hetmem._kernel.contract import Analysis, Call, Shape, Specialisation, Usage
-from hetmem._kernel.coverage import Region, covers
-from hetmem._kernel.dependence import dependence
-from hetmem._kernel.survey import Access, Given, Survey
 
 # A halo that spans its array says nothing. But a stencil stays one when its array is tiny.
 _WIDEST_STENCIL = 64

@@ -9,11 +9,11 @@ from math import log2, nan, prod
 from typing import Literal, NamedTuple
 
 from hetmem._kernel import ir
-from hetmem._kernel.affine import Facts, Form, Interval, Symbol, hull
+from hetmem._kernel.analysis.affine import Facts, Form, Interval, Symbol, hull
+from hetmem._kernel.analysis.dependence import COMPARISONS, dependence
+from hetmem._kernel.analysis.integers import LIMITS, SCATTERED, Integers, within
+from hetmem._kernel.analysis.paths import Choice, Condition, Path, Test, choice, join, split
 from hetmem._kernel.contract import Shape
-from hetmem._kernel.dependence import COMPARISONS, dependence
-from hetmem._kernel.integers import LIMITS, SCATTERED, Integers, within
-from hetmem._kernel.paths import Choice, Condition, Path, Test, choice, join, split
 
 Use = Literal["load", "store", "atomic"]
 Value = Form | Condition | None

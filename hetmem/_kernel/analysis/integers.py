@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hetmem._kernel import ir
-from hetmem._kernel.affine import ZERO, Facts, Form, Interval, Reach, Symbol, hull
+from hetmem._kernel.analysis.affine import ZERO, Facts, Form, Interval, Reach, Symbol, hull
 
 LIMITS: dict[ir.DType, Interval] = {
     dtype: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))

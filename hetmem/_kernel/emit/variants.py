@@ -14,14 +14,14 @@ import numpy as np
 
 from hetmem._errors import KernelError, UnsupportedError
 from hetmem._kernel import interpreter, ir
-from hetmem._kernel.affine import Interval, meet
-from hetmem._kernel.c_kernel import FAULT_FORMAT, Emitted, Writer
-from hetmem._kernel.c_memory import Storage
+from hetmem._kernel.analysis.affine import Interval, meet
+from hetmem._kernel.analysis.dependence import dependence
+from hetmem._kernel.analysis.integers import LIMITS
+from hetmem._kernel.analysis.survey import Given
 from hetmem._kernel.contract import ArrayLayout, Call, Code, Options, Shape, Specialisation
-from hetmem._kernel.dependence import dependence
-from hetmem._kernel.grid import Grid
-from hetmem._kernel.integers import LIMITS
-from hetmem._kernel.survey import Given
+from hetmem._kernel.emit.c_kernel import FAULT_FORMAT, Emitted, Writer
+from hetmem._kernel.emit.c_memory import Storage
+from hetmem._kernel.emit.grid import Grid
 from hetmem.backend import DeviceInfo, Dialect, Source, Triple
 
 # By bit length, the greatest value of each class of sizes. Two of the first class multiply within

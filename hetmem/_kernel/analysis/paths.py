@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hetmem._kernel import ir
-from hetmem._kernel.affine import ENDLESS, Facts, Form
-from hetmem._kernel.coverage import Region, restrict, unite
-from hetmem._kernel.integers import Integers
+from hetmem._kernel.analysis.affine import ENDLESS, Facts, Form
+from hetmem._kernel.analysis.coverage import Region, restrict, unite
+from hetmem._kernel.analysis.integers import Integers
 
 
 class Test(NamedTuple):

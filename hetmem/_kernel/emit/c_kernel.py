@@ -8,15 +8,15 @@ from math import prod
 from typing import NamedTuple
 
 from hetmem._kernel import ir
-from hetmem._kernel.affine import Interval
-from hetmem._kernel.c_memory import Memory, Storage, spaced
-from hetmem._kernel.c_numbers import INT32, UINT32, Numbers, Text, fits_int32
-from hetmem._kernel.c_values import Packer, Values
+from hetmem._kernel.analysis.affine import Interval
+from hetmem._kernel.analysis.dependence import foreseeable_guard
+from hetmem._kernel.analysis.integers import LIMITS
+from hetmem._kernel.analysis.survey import Given, Survey
 from hetmem._kernel.contract import Shape
-from hetmem._kernel.dependence import foreseeable_guard
-from hetmem._kernel.grid import Grid
-from hetmem._kernel.integers import LIMITS
-from hetmem._kernel.survey import Given, Survey
+from hetmem._kernel.emit.c_memory import Memory, Storage, spaced
+from hetmem._kernel.emit.c_numbers import INT32, UINT32, Numbers, Text, fits_int32
+from hetmem._kernel.emit.c_values import Packer, Values
+from hetmem._kernel.emit.grid import Grid
 from hetmem.backend import Dialect, Source
 
 FAULT_FORMAT = "<I4xqq3q"
