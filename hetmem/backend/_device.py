@@ -145,6 +145,16 @@ class Device(ABC):
         """
         raise UnsupportedError("its driver cannot use host memory that it did not allocate")
 
+    def find_pinned(self, address: int, nbytes: int) -> Memory | None:
+        """Optional: describe this host memory, if all of it is pinned and mapped already.
+
+        Kernels use the block in place, and the driver copies it at full speed, with no `share`.
+        It starts at `address`, is never passed to `free`, and is used only while the caller holds
+        the memory. The result is None for ordinary memory, even while `share` has it registered.
+        hetmem asks at every launch on a large array, so None must be quick.
+        """
+        return None
+
     def import_array(self, foreign: object) -> DeviceArray | None:
         """Optional: describe another library's array on this device, with no copy.
 
