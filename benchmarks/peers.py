@@ -6,7 +6,7 @@ from .harness.grid import grid
 from .harness.table import Scenario, Table, tracks
 
 _GRID = grid()
-_SLOW_TO_IMPORT = ("dpnp", "torch", "torch_pinned")
+_SLOW_TO_IMPORT = ("numba", "dpnp", "torch", "torch_pinned", "torch_streams")
 
 
 class RoundTrip(Scenario):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import hetmem as hm
 from hetmem import _units  # Not its names: asv takes any `time_*` here for a benchmark.
-from hetmem._bench.timing import Timing
+from hetmem._bench.timing import Rival, Timing, race
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
@@ -58,6 +59,10 @@ class Sheet:
             verdict = "met" if _RELATIONS[relation](figure, target) else "MISSED"
         self.lines.append(Line(label, figure, unit, f"{relation} {target:g}{unit}", verdict))
 
+    def state(self, label: str, figure: float | None, unit: str = "x") -> None:
+        """Add a line that has no target."""
+        self.lines.append(Line(label, figure, unit, "", "no target"))
+
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
@@ -72,6 +77,28 @@ class Sheet:
             elif timing.status != "ok":
                 self.fault(f"{name}, {case}", timing.reason)
         return {name: timing.seconds for name, timing in timings.items()}
+
+    def contest(
+        self, case: str, makers: Mapping[str, Callable[[], Rival]], budget: float
+    ) -> dict[str, float | None]:
+        """Set rivals up, race them and record it. One that fails does not cost the others."""
+        rivals, timings = {}, {}
+        for name, make in makers.items():
+            try:
+                rival = make()
+                rival.poison()
+                rival.run()
+                rival.check()
+                rivals[name] = rival
+            except hm.UnsupportedError as error:
+                timings[name] = Timing("skipped", str(error))
+            except Exception as error:
+                timings[name] = Timing("failed", repr(error))
+        try:
+            timings |= race(rivals, budget)
+        except Exception as error:
+            timings |= dict.fromkeys(rivals, Timing("failed", repr(error)))
+        return self.record(case, timings)
 
     def fault(self, label: str, reason: str) -> None:
         self.lines.append(Line(label, None, "", "a right result", "MISSED"))
@@ -95,6 +122,10 @@ def ratio(top: float | None, bottom: float | None) -> float | None:
 
 def shown(seconds: float | None) -> str:
     return "-" if seconds is None else _units.time_text(seconds)
+
+
+def times_text(figure: float | None) -> str:
+    return "-" if figure is None else f"{figure:.2f}x"
 
 
 def print_row(label: str, *cells: str, width: int = 9) -> None:

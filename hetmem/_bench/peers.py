@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import importlib
 import warnings
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -52,10 +52,12 @@ def peer(name: str, acc: hm.Accelerator, x: Array, y: Array, expected: Array) ->
         run=run,
         poison=lambda: arrays.fill(output, arrays.POISON),
         check=lambda: arrays.difference(output, expected),
+        spins_long=name == "numba",
     )
 
 
-def _library(name: str) -> Any:
+def import_peer(name: str) -> Any:
+    """An optional library. One that is missing raises `UnsupportedError`, and so is skipped."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -71,7 +73,7 @@ def _position(acc: hm.Accelerator, library: str, names: list[str]) -> int:
 
 def cupy_on(acc: hm.Accelerator) -> Any:
     """CuPy, with the accelerator's GPU as its current device."""
-    cp = _library("cupy")
+    cp = import_peer("cupy")
     runtime = cp.cuda.runtime
     try:
         count = runtime.getDeviceCount()
@@ -82,8 +84,9 @@ def cupy_on(acc: hm.Accelerator) -> Any:
     return cp
 
 
-def _torch_on(acc: hm.Accelerator) -> tuple[Any, Any]:
-    torch = _library("torch")
+def torch_on(acc: hm.Accelerator) -> tuple[Any, Any]:
+    """PyTorch, and its name for the accelerator's GPU."""
+    torch = import_peer("torch")
     names = [torch.cuda.get_device_name(k) for k in range(torch.cuda.device_count())]
     return torch, torch.device("cuda", _position(acc, "PyTorch", names))
 
@@ -91,7 +94,7 @@ def _torch_on(acc: hm.Accelerator) -> tuple[Any, Any]:
 @cache
 def _opencl_on(acc: hm.Accelerator) -> tuple[Any, Any, Any, Any]:
     """PyOpenCL, a context, a queue and the kernel. Intel's queues do not keep a context alive."""
-    cl = _library("pyopencl")
+    cl = import_peer("pyopencl")
     try:
         devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
     except cl.Error:
@@ -107,6 +110,22 @@ def _numpy(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
     return lambda: np.add(np.multiply(x, 2, out=y), 1, out=y), y
 
 
+@cache
+def _numba_affine() -> Any:
+    numba = import_peer("numba")
+
+    def affine(x: Array, y: Array) -> None:
+        for i in numba.prange(len(x)):
+            y[i] = np.float32(2) * x[i] + np.float32(1)
+
+    return numba.njit(parallel=True)(affine)
+
+
+def _numba(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
+    """All the host's cores, whatever the accelerator: the data never crosses a bus."""
+    return partial(_numba_affine(), x, y), y
+
+
 def _cupy(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
     cp = cupy_on(acc)
     affine = cp.ElementwiseKernel("float32 x", "float32 y", "y = 2 * x + 1", "affine")
@@ -120,7 +139,7 @@ def _cupy(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
 
 
 def _torch(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
-    torch, device = _torch_on(acc)
+    torch, device = torch_on(acc)
     source, target = torch.from_numpy(x), torch.from_numpy(y)
     there, one = torch.empty_like(source, device=device), torch.ones((), device=device)
 
@@ -133,7 +152,7 @@ def _torch(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
 
 
 def _torch_pinned(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
-    torch, device = _torch_on(acc)
+    torch, device = torch_on(acc)
     source, target = torch.from_numpy(x), torch.from_numpy(y)
     there, one = torch.empty_like(source, device=device), torch.ones((), device=device)
     staging = torch.empty(x.shape, dtype=torch.float32, pin_memory=True)
@@ -150,9 +169,73 @@ def _torch_pinned(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
     return run, y
 
 
+def _torch_streams(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
+    """Chunks pass through three streams, so that staging overlaps both directions of the bus."""
+    torch, device = torch_on(acc)
+    source, target = torch.from_numpy(x), torch.from_numpy(y)
+    one, original = torch.ones((), device=device), torch.cuda.current_stream(device)
+    # In elements: an eighth of the array but at least 1 MiB, and then 0.5, 4 and 16 MiB.
+    choices = (max(x.size // 8, 1 << 18), 1 << 17, 1 << 20, 1 << 22)
+    lengths = sorted({min(length, x.size) for length in choices if 256 * length >= x.size})
+    slots = [
+        (
+            torch.cuda.Stream(device),
+            torch.empty(lengths[-1], dtype=torch.float32, pin_memory=True),
+            torch.empty(lengths[-1], dtype=torch.float32, device=device),
+            torch.empty(lengths[-1], dtype=torch.float32, pin_memory=True),
+        )
+        for _ in range(3)
+    ]
+    torch.cuda.synchronize(device)  # The new streams do not wait for the one that filled `one`.
+
+    def send(stream: Any, part: Any, inbound: Any, there: Any, outbound: Any) -> None:
+        inbound.copy_(part)
+        torch.cuda.set_stream(stream)
+        there.copy_(inbound, non_blocking=True)
+        torch.add(one, there, alpha=2, out=there)
+        outbound.copy_(there, non_blocking=True)
+
+    def receive(stream: Any, part: Any, outbound: Any) -> None:
+        stream.synchronize()
+        part.copy_(outbound)
+
+    def pipeline(length: int) -> Callable[[], None]:
+        steps: list[Callable[[], None]] = []
+        in_flight: list[Callable[[], None]] = []
+        parts = zip(source.split(length), target.split(length), strict=True)
+        for k, (part, result) in enumerate(parts):
+            stream, *tensors = slots[k % len(slots)]
+            inbound, there, outbound = (tensor[: len(part)] for tensor in tensors)
+            steps.append(partial(send, stream, part, inbound, there, outbound))
+            in_flight.append(partial(receive, stream, result, outbound))
+            if len(in_flight) == len(slots):  # The next chunk needs the oldest one's slot.
+                steps.append(in_flight.pop(0))
+        steps += in_flight
+
+        def run() -> None:
+            try:
+                for step in steps:
+                    step()
+            finally:
+                torch.cuda.set_stream(original)
+
+        return run
+
+    return _fastest(map(pipeline, lengths)), y
+
+
+def _fastest(variants: Iterable[Callable[[], object]]) -> Callable[[], object]:
+    def seconds(run: Callable[[], object]) -> float:
+        start = perf_counter()
+        run()
+        return perf_counter() - start
+
+    return min(variants, key=lambda run: min(seconds(run) for _ in range(4)))
+
+
 def _pyopencl(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
     _, _, queue, affine = _opencl_on(acc)
-    cl_array, tools = _library("pyopencl.array"), _library("pyopencl.tools")
+    cl_array, tools = import_peer("pyopencl.array"), import_peer("pyopencl.tools")
     pool = tools.MemoryPool(tools.ImmediateAllocator(queue))
 
     def run() -> None:
@@ -165,10 +248,10 @@ def _pyopencl(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
 
 
 def _dpnp(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
-    dpctl = _library("dpctl")
+    dpctl = import_peer("dpctl")
     devices = [d for d in dpctl.get_devices() if d.has_aspect_usm_device_allocations]
     device = devices[_position(acc, "dpctl", [d.name for d in devices])]
-    dpnp, queue = _library("dpnp"), dpctl.get_device_cached_queue(device)
+    dpnp, queue = import_peer("dpnp"), dpctl.get_device_cached_queue(device)
     there = dpnp.empty(x.shape, dtype=x.dtype, sycl_queue=queue)
     memory = there.get_array().usm_data
 
@@ -187,24 +270,22 @@ def _limit(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
 
 
 def _limit_of_bus(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
-    cp, cupyx = cupy_on(acc), _library("cupyx")
+    cp, cupyx = cupy_on(acc), import_peer("cupyx")
     source, target = cupyx.empty_pinned(x.shape, x.dtype), cupyx.empty_pinned(y.shape, y.dtype)
     arrays.copy(x, source)
     pointers = np.uint64(source.ctypes.data), np.uint64(target.ctypes.data)
     wait = cp.cuda.get_current_stream().synchronize
 
-    def variant(width: int) -> Callable[[], float]:
+    def variant(width: int) -> Callable[[], None]:
         kernel, grid = cp.RawKernel(_CUDA, f"by_{width}"), (x.size // (256 * width),)
 
-        def run() -> float:
-            start = perf_counter()
+        def run() -> None:
             kernel(grid, (256,), pointers)
             wait()
-            return perf_counter() - start
 
         return run
 
-    fastest = min(map(variant, (1, 4)), key=lambda run: min(run() for _ in range(4)))
+    fastest = _fastest(map(variant, (1, 4)))
     # The kernel has only its address, so the closure must keep `source` out of CuPy's pool.
     return lambda: (fastest(), source), target
 
@@ -225,10 +306,12 @@ def _limit_of_memory(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
 
 PEERS: dict[str, Callable[[hm.Accelerator, Array, Array], _Trip]] = {
     "numpy": _numpy,
+    "numba": _numba,
     "dpnp": _dpnp,
     "pyopencl": _pyopencl,
     "cupy": _cupy,
     "torch": _torch,
     "torch_pinned": _torch_pinned,
+    "torch_streams": _torch_streams,
     "limit": _limit,
 }

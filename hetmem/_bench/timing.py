@@ -22,6 +22,7 @@ _LEAST_ROUNDS, _RECHECKED = 3, 7
 _MOST_ROUNDS = {False: 21, True: 11}
 """By whether turns start alone, which makes each cost a pause."""
 _LONGEST_TURN = 15
+_LONG_SPIN_LOOKS = 25  # Intel's OpenMP spins for 0.2 s, and OpenBLAS for about 0.1 s.
 _SLOW_RUN = {False: 0.001, True: 0.05}
 
 
@@ -37,6 +38,8 @@ class Rival:
     warm_ups: int = 1
     starts_alone: bool = False
     """Whether each turn waits for other rivals' spinning threads to stop, then wakes its own."""
+    spins_long: bool = False
+    """Whether its threads may spin for a good part of a second. Its turn then ends with a wait."""
     may_drop: bool = False
     """Whether one timing is enough if it is slow, and far behind the fastest rival."""
 
@@ -152,4 +155,6 @@ def _turn(rival: Rival, timing: Timing, count: int, checked: bool) -> None:
             if checking and (wrong := rival.check()):
                 timing.status, timing.reason = "wrong", wrong
                 timing.samples.clear()
-                return
+                break
+    if rival.spins_long:
+        await_idle(_LONG_SPIN_LOOKS)
