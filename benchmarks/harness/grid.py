@@ -20,6 +20,22 @@ DATA = ("pageable", "pinned", "resident")
 KINDS = ("device", "host", "shared")
 LAUNCHES = 50
 """How many tiny launches make one sample."""
+LOOPS = {
+    "step_subscript": 200,
+    "temporary": 200,
+    "element_read": 200,
+    "new_length_16KiB": 50,
+    "new_length_1MiB": 50,
+    "fill": 200,
+    "cupy_arrays": 200,
+    "row_view": 200,
+    "new_float": 200,
+    "resident_table": 20,
+    "step_condition": 200,
+    "new_extent": 200,
+    "exact_repeat": 200,
+}
+"""The everyday loops, and how many steps of each make one sample."""
 
 
 @dataclass(frozen=True, kw_only=True)

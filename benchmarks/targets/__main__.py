@@ -11,6 +11,7 @@ from time import perf_counter
 
 NAMES = (
     *("roundtrip", "launch", "layouts", "limit", "kernels"),
+    *("everyday", "cg", "learning", "interrupt"),
     *("cpu_runtime", "footprint", "flat", "first_use", "grid"),
 )
 
