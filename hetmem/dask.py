@@ -62,7 +62,7 @@ def map_blocks(kernel: Kernel | NativeKernel, *args: Any, dtype: DTypeLike | Non
         axes,
         *pairs,
         leader=next(k for k, value in enumerate(args) if value is first),
-        token=kernel.__name__ if isinstance(kernel, Kernel) else kernel._name,
+        token=kernel.__name__ if isinstance(kernel, Kernel) else kernel.__hetmem__.name,
         align_arrays=False,
         dtype=element,
         meta=np.empty((0,) * first.ndim, element),

@@ -1,12 +1,15 @@
 """The records through which the runtime talks to the kernel compiler.
 
-A launch goes `Kernel._specialise` -> `analysis.analyse` -> `codegen.generate` -> `Code.bind`.
+A launch goes `Kernel.__hetmem__` -> `analysis.analyse` -> `emit.generate` -> `Code.encode`.
 Positions count a kernel's arguments from 0, leaving out the index.
+
+Extents, shapes, offsets, strides, origins and integer or bool scalars may be `symbolic.Int`s, and
+other scalars `symbolic.Opaque`. Of the results, only a halo, a grid and the fields are then traced.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -153,11 +156,15 @@ class Code(Protocol):
 
     Its arguments are: a `Span` at offset 0 for each position in `Options.layouts`, ascending;
     `LocalBytes` if `local_bytes` is not 0; if `reports_faults`, a `Span` of FAULT_BYTES zero
-    bytes; and last the `bytes` from `pack`.
+    bytes; and last the `bytes` from `encode`.
     """
 
     source: Source
     reports_faults: bool
+
+    @property
+    def encode(self) -> Callable[..., bytes]:
+        """Takes the `fields`, with plain numbers in them, as its arguments."""
 
     def local_bytes(self, call: Call) -> int:
         """The size of the one block that holds all `hm.Local` arguments."""
@@ -165,12 +172,14 @@ class Code(Protocol):
     def grid(self, call: Call, rows: int, max_group_size: int) -> tuple[Triple, Triple]:
         """The groups and the group, within the device's limits, that cover `rows` first indices."""
 
-    def pack(self, call: Call, first: int, rows: int, layouts: Mapping[int, ArrayLayout]) -> bytes:
+    def fields(
+        self, call: Call, first: int, rows: int, layouts: Mapping[int, ArrayLayout]
+    ) -> tuple[Any, ...]:
         """The values for running the items whose index starts in `range(first, first + rows)`.
 
         With a `group`, both are multiples of its first part. Indices, `hm.group_id` and
         `hm.num_groups` are those of the whole extent. Scalars outside `depends_on` may differ
-        from those that the code was generated for; one that its type cannot hold raises.
+        from those that the code was generated for. All must pass `ir.check_scalars`.
         """
 
     def fault(self, report: bytes) -> KernelError | None:

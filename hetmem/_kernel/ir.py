@@ -14,13 +14,14 @@ The front end has done all that depends on Python or NumPy rules. So:
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, assert_never, cast
 
 import numpy as np
 
 from hetmem._kernel.contract import ArgumentType, Scalar
+from hetmem._kernel.symbolic import Int, value_of
 
 DType = np.dtype[Any]
 
@@ -36,6 +37,13 @@ _NARROW_INTEGERS = ("int8", "int16", "int32", "uint8", "uint16", "uint32")
 DTYPES: frozenset[DType] = frozenset(
     (BOOL, INT64, UINT64, FLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128)
 ) | frozenset(map(np.dtype, _NARROW_INTEGERS))
+LIMITS: dict[DType, tuple[int, int]] = {
+    dtype: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    for dtype in DTYPES
+    if dtype.kind in "iu"
+} | {BOOL: (0, 1)}
+_FINITE = (1 << 1024) - (1 << 970) - 1
+"""The greatest int that Python converts to a float."""
 
 # Below, "integer" is any of the eight, and "float" is float32 or float64. Unless a comment says
 # otherwise, all operands and the result have one dtype, and an operation means what the NumPy
@@ -373,18 +381,31 @@ class Program:
     """The `def`."""
 
 
-def convert(program: Program, argument: Argument, value: Scalar) -> np.generic:
-    """A scalar argument's value for one launch. As in NumPy, an int must fit; a float rounds."""
-    try:
-        with np.errstate(over="ignore"):
-            converted: np.generic = argument.dtype.type(value)
-    except OverflowError:
-        shown = value if abs(value) < 10**40 else "a huge int"  # type: ignore[arg-type]
+def convert(argument: Argument, value: Scalar) -> np.generic:
+    """A checked scalar argument's value for one launch. As in NumPy, a float rounds."""
+    with np.errstate(over="ignore"):
+        converted: np.generic = argument.dtype.type(value)
+    return converted
+
+
+def check_scalars(program: Program, scalars: Mapping[int, Any]) -> None:
+    """Raise `OverflowError` for a Python int that one of its uses cannot hold, as NumPy does."""
+    for argument in program.arguments:
+        if isinstance(value := scalars[argument.position], int | Int):
+            integer(program, argument, value)
+
+
+def integer(program: Program, argument: Argument, value: Any) -> int:
+    """An integer or bool argument as an int, which stays traced if it is. It must fit its use."""
+    number = cast(int, value) if isinstance(value, Int) else int(value)
+    least, most = LIMITS.get(argument.dtype) or (-_FINITE, _FINITE)
+    if not least <= number <= most:
+        shown = number if abs(value_of(number)) < 10**40 else "a huge int"
         raise OverflowError(
             f"kernel `{program.name}` uses `{program.parameters[argument.position]}` as "
             f"{argument.dtype}, which cannot hold {shown}. Pass a NumPy scalar of a wider type."
-        ) from None
-    return converted
+        )
+    return number
 
 
 Node = Expression | Element | Statement
@@ -413,7 +434,12 @@ def children(node: Node) -> tuple[Node, ...]:
             return (node.condition, *node.body)
         case Block():
             return node.body
-    return ()
+        case Variable() | Constant() | Argument() | Coordinate() | Length():
+            return ()
+        case Barrier() | Break() | Continue() | Return() | Leave():
+            return ()
+        case _:
+            assert_never(node)
 
 
 def walk(*nodes: Node) -> Iterator[Node]:

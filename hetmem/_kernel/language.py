@@ -41,7 +41,8 @@ class Kernel:
         self._programs: dict[object, Program] = {}
         self._lock = threading.RLock()  # guards additions to _programs, and the fixing of _capture
 
-    def _specialise(self, rank: int, types: tuple[ArgumentType, ...], doubles: bool) -> Program:
+    def __hetmem__(self, rank: int, types: tuple[ArgumentType, ...], doubles: bool) -> Program:
+        """The kernel typed for these arguments, on a device with doubles or not."""
         key = (rank, types, doubles)
         if (program := self._programs.get(key)) is not None:
             return program

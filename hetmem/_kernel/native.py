@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from hetmem._options import Mode, check_option
 
 Language = Literal["opencl-c", "cuda-c", "spirv"]
+
+
+class NativeCode(NamedTuple):
+    """What a `NativeKernel` was made from, checked."""
+
+    name: str
+    sources: Mapping[Language, str | bytes]
+    modes: tuple[Mode | None, ...]
 
 
 class NativeKernel:
@@ -34,12 +42,11 @@ class NativeKernel:
         for mode in modes:
             if mode is not None:
                 check_option("a mode", mode, Mode)
-        self._name = name
-        self._sources = dict(sources)
-        self._modes = tuple(modes)
+        self.__hetmem__ = NativeCode(name, dict(sources), tuple(modes))
 
     def __repr__(self) -> str:
-        return f"<hetmem.NativeKernel {self._name} in {', '.join(self._sources)}>"
+        name, sources, _ = self.__hetmem__
+        return f"<hetmem.NativeKernel {name} in {', '.join(sources)}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return NativeKernel, (self._name, self._sources, self._modes)
+        return NativeKernel, tuple(self.__hetmem__)

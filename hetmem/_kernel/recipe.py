@@ -135,7 +135,7 @@ class _Generated(Recipe):
         from hetmem._kernel.analysis import analyse
 
         super().__init__(where, programs, types, call)
-        self.spec = kernel._specialise(len(call.extent), types, programs.info.doubles)
+        self.spec = kernel.__hetmem__(len(call.extent), types, programs.info.doubles)
         self.name, self.parameters = self.spec.name, self.spec.parameters
         if self.spec.uses_groups and call.group is None:
             raise ValueError(
@@ -149,11 +149,9 @@ class _Generated(Recipe):
         self.depends_on = analysis.depends_on
 
     def check_scalars(self, call: Call) -> None:
-        from hetmem._kernel.ir import convert
+        from hetmem._kernel.ir import check_scalars
 
-        for argument in self.spec.arguments:
-            if type(value := call.scalars[argument.position]) is int:
-                convert(self.spec, argument, value)
+        check_scalars(self.spec, call.scalars)
 
     def launcher(self, layouts: Layouts, checked: bool, written: Masks, pace: int = 0) -> Launcher:
         options = Options(
@@ -175,6 +173,7 @@ class _GeneratedLauncher(Launcher):
         recipe.check_group(self.program.max_group_size)
         self.reports_faults = self._code.reports_faults
         self._local_bytes = self._code.local_bytes(recipe.call)
+        self._check_scalars = recipe.check_scalars
         self._grids: dict[int, tuple[Triple, Triple]] = {}
 
     def bind(
@@ -186,7 +185,8 @@ class _GeneratedLauncher(Launcher):
         arguments: list[Argument] = [Span(memory, 0) for memory in memories]
         if self._local_bytes:
             arguments.insert(len(layouts), LocalBytes(self._local_bytes))
-        arguments.append(self._code.pack(call, first, rows, layouts))
+        self._check_scalars(call)
+        arguments.append(self._code.encode(*self._code.fields(call, first, rows, layouts)))
         return self._bind(grid, arguments)
 
     def fault(self, report: bytes) -> KernelError | None:
@@ -205,15 +205,17 @@ class _Native(Recipe):
         call: Call,
     ) -> None:
         super().__init__(where, programs, types, call)
-        self.name = kernel._name
+        self.name = kernel.__hetmem__.name
         self.parameters = tuple(f"argument {n}" for n in range(len(types)))
-        modes = kernel._modes
+        modes = kernel.__hetmem__.modes
         if len(modes) != len(types):
             raise TypeError(f"kernel `{self.name}` takes {len(modes)} arguments, not {len(types)}")
-        language = next((k for k in kernel._sources if k in programs.info.languages), None)
+        language = next(
+            (k for k in kernel.__hetmem__.sources if k in programs.info.languages), None
+        )
         if language is None:
             raise UnsupportedError(
-                f"kernel `{self.name}` has source in {', '.join(kernel._sources)}; {where} "
+                f"kernel `{self.name}` has source in {', '.join(kernel.__hetmem__[1])}; {where} "
                 f"takes {', '.join(sorted(programs.info.languages)) or 'only @hm.kernel'}."
             )
         merged: dict[int, set[str]] = {}
@@ -250,7 +252,7 @@ class _Native(Recipe):
             name=self.name,
             language=language,
             parameters=tuple(parameters),
-            text=kernel._sources[language],
+            text=kernel.__hetmem__.sources[language],
             native=True,
         )
 

@@ -14,14 +14,17 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from types import CodeType
 from typing import Any, NamedTuple, cast
 
-Terms = tuple[tuple[str, int], ...]
-"""Pairs of a variable and its coefficient, sorted, with no zeros."""
-Bounds = tuple[float, float]
+from hetmem._kernel.guards import ANY, Bounds, Guard, Guards, Sum, Terms, added
 
-_ANY: Bounds = (-math.inf, math.inf)
+_LENGTHS = (0, (1 << 63) - 1)
+_LONGEST_SHIFT = 64
+_OPERATORS = {"&": operator.and_, "|": operator.or_, "^": operator.xor}
 
 
 class Opaque(NamedTuple):
@@ -50,137 +53,163 @@ class Trace:
 
     def __init__(self, parameters: str) -> None:
         self._parameters = parameters
-        self._variables: dict[str, str] = {}
-        """By the source that computes it, each variable's name, in order of definition."""
-        self._given: dict[str, Bounds] = {}
-        """What is true of a variable whatever the inputs."""
-        self._bounds: dict[Terms, Bounds] = {}
-        self._excluded: dict[tuple[Terms, int], None] = {}
-        self._steps: list[tuple[str, str]] = []
-        self._conditions: list[str] = []
-        self._alike: dict[int, int] = {}
-        self._objects: dict[str, object] = {}
+        self._guards = Guards()
+        self._lengths: dict[int, int] = {}
+        """By its value, the first length that had it."""
+        self._conditions: list[tuple[int, str]] = []
+        """Each with the number of variables that came before it."""
+        self._objects: dict[str, object] = {"gcd": math.gcd}
 
-    def read(self, source: str, value: int, bounds: Bounds = _ANY) -> int:
-        """An input. `source` is Python over the parameters, and is never the user's text."""
-        name = self._variables.get(source)
-        if name is None:
-            name = self._variables[source] = f"v{len(self._variables)}"
-            self._given[name] = bounds
-        return cast(int, Int(self, value, ((name, 1),), 0))
+    def read(self, source: str, value: int, bounds: Bounds = ANY) -> int:
+        """An input. `source` is Python over the parameters, and is never the user's text.
+
+        `bounds` are promised, not checked.
+        """
+        number = self._guards.variable(source, (), value, bounds)
+        return cast(int, Int(self._guards, value, ((number, 1),), 0))
 
     def read_length(self, source: str, value: int) -> int:
-        """An input that is taken to stay equal to any earlier length that it equals now."""
-        number = self.read(source, value, (0, math.inf))
-        first = self._alike.setdefault(value, number)
-        assert first == number  # which leaves the guard
-        return first
+        """An input in `range(2**63)`, taken to stay equal to any earlier length that it equals."""
+        return self._tied(self.read(source, value, _LENGTHS), value)
 
     def read_scalar(self, source: str, value: int) -> int:
         """An input that is taken to stay equal to a length above 1, if it equals one now."""
-        known = value > 1 and value in self._alike
-        return self.read_length(source, value) if known else self.read(source, value)
+        number = self.read(source, value)
+        return self._tied(number, value) if value > 1 and value in self._lengths else number
+
+    def _tied(self, number: int, value: int) -> int:
+        first = self._lengths.setdefault(value, number)
+        if first is not number:
+            operator.index(first - number)
+        return first
 
     def require(self, condition: str, **objects: object) -> None:
-        """Add a guard in Python, which may name the parameters and `objects`."""
-        self._conditions.append(condition)
+        """Add a guard in Python, which may name the parameters and `objects`.
+
+        It is tested before any input that is read after it.
+        """
+        self._conditions.append((len(self._guards.variables), condition))
         self._objects |= objects
 
-    def bounds(self, terms: Terms) -> Bounds:
-        """What the guards so far say of a sum."""
-        low, high = self._box(terms)
-        least, most = self._bounds.get(terms, _ANY)
-        return max(low, least), min(high, most)
-
-    def _box(self, terms: Terms, guarded: bool = True) -> Bounds:
-        low: float = 0
-        high: float = 0
-        for name, factor in terms:
-            least, most = self._given[name]
-            if guarded:
-                first, last = self._bounds.get(((name, 1),), _ANY)
-                least, most = max(least, first), min(most, last)
-            if factor < 0:
-                least, most = most, least
-            low = (
-                -math.inf
-                if -math.inf in (low, least) or least == math.inf
-                else low + factor * least
-            )
-            high = (
-                math.inf if math.inf in (high, most) or most == -math.inf else high + factor * most
-            )
-        return low, high
-
-    def limit(self, number: Int, low: float, high: float) -> None:
-        """Guard that `low <= number <= high`, which is so now."""
-        terms, scale = _normal(number.terms)
-        if scale < 0:
-            low, high = high, low
-        low = -math.inf if abs(low) == math.inf else -((number.constant - low) // scale)
-        high = math.inf if abs(high) == math.inf else (high - number.constant) // scale
-        least, most = self._bounds.get(terms, _ANY)
-        self._bounds[terms] = max(low, least), min(high, most)
-
-    def exclude_zero(self, number: Int) -> None:
-        """Guard that a number is not 0, which it is not now."""
-        terms, scale = _normal(number.terms)
-        if number.constant % scale == 0:
-            self._excluded[terms, -number.constant // scale] = None
+    def source(self, result: object) -> str:
+        """The text of the function that `compile` gives."""
+        writer = _Writer(self._guards, self._objects)
+        steps = [(before - 0.5, condition) for before, condition in self._conditions]
+        steps += [(guard.terms[-1][0], writer.guard(guard)) for guard in self._guards.needed()]
+        # In this order, a divisor or a shift is tested before the variable that it goes into.
+        steps.sort(key=operator.itemgetter(0))
+        lines = [f"if not ({test}): return None" for _, test in steps]
+        body = writer.define([*lines, f"return {writer.item(result)}"])
+        return "\n    ".join([f"def formula({self._parameters}):", *body])
 
     def compile(self, result: object) -> Callable[..., Any]:
         """A function that gives `result` for other inputs, or None where a guard fails.
 
         `result` may nest tuples, lists and `Applied`. Any other object is a constant.
         """
-        guards = []
-        for terms, (low, high) in self._bounds.items():
-            least, most = self._box(terms, guarded=len(terms) > 1)
-            if low == high and least != most:
-                guards.append(f"{_spell(terms, 0)} == {low}")
-            elif low > least or high < most:
-                sides = f"{low} <= " * (low > least), f" <= {high}" * (high < most)
-                guards.append(_spell(terms, 0).join(sides))
-        for terms, value in self._excluded:
-            low, high = self.bounds(terms)
-            guards += [f"{_spell(terms, 0)} != {value}"] if low <= value <= high else []
-        test = " and ".join(guards + self._conditions) or "True"
-        value_source = self._source(result)
-        lines: list[str] = []
-        needed = set(_words(f"{test} {value_source}"))
-        for source, name in reversed(self._variables.items()):
-            if name in needed:
-                needed.update(_words(source))
-                lines.append(f"{name} = {source}")
-        # A divisor that the guards would refuse may be 0, and the guards come last.
-        body = "\n        ".join([*reversed(lines), f"if not ({test}): return None"])
-        text = (
-            f"def formula({self._parameters}):\n    try:\n        {body}\n"
-            f"    except ZeroDivisionError as error:\n"
-            f"        if error.__traceback__.tb_next: raise\n        return None\n"
-            f"    return {value_source}"
-        )
+        code = _compiled(self.source(result))
         names = dict(self._objects)
-        exec(compile(text, "<hetmem formula>", "exec"), names)
+        exec(code, names)
         return cast(Callable[..., Any], names.pop("formula"))
 
-    def _source(self, item: object) -> str:
+
+@lru_cache(maxsize=512)
+def _compiled(source: str) -> CodeType:
+    """Kernels with like arguments often have one formula, and compiling costs more than tracing."""
+    return compile(source, "<hetmem formula>", "exec")
+
+
+class _Writer:
+    """Spells a trace in Python. Until `define`, a variable is its number between backticks."""
+
+    _PLACE = re.compile(r"`(\d+)`")
+    _ATOM = re.compile(r"[\w.\[\]()`]+")
+
+    def __init__(self, guards: Guards, objects: dict[str, object]) -> None:
+        self._variables, self._objects = guards.variables, objects
+        self._definitions: dict[int, str] = {}
+        self._repeated: set[int] = set()
+
+    def guard(self, guard: Guard) -> str:
+        terms, low, high, excluded = guard
+        if len(terms) == 1:
+            subject = self._use(terms[0][0])
+        elif low == high or low == -math.inf or high == math.inf:
+            # With the negative terms on the other side, there is less to compute.
+            left = self._sum(tuple(term for term in terms if term[1] > 0), 0)
+            bound = int(high if low == -math.inf else low)
+            right = self._sum(tuple((v, -factor) for v, factor in terms if factor < 0), bound)
+            sign = "!=" if excluded else "==" if low == high else "<=" if bound == high else ">="
+            return f"{left} {sign} {right}"
+        else:
+            subject = self._sum(terms, 0)
+        if low == high:
+            return f"{subject} {'!=' if excluded else '=='} {low}"
+        return f"{low} <= " * (low > -math.inf) + subject + f" <= {high}" * (high < math.inf)
+
+    def item(self, item: object) -> str:
         if isinstance(item, Int):
-            low, high = item.bounds()
-            return str(low) if low == high else _spell(item.terms, item.constant)
+            return self._sum(item.terms, item.constant)
         if isinstance(item, Opaque):
             return item.source
         if isinstance(item, Applied):
-            return f"{self._source(item.function)}({', '.join(map(self._source, item.arguments))})"
+            return f"{self.item(item.function)}({', '.join(map(self.item, item.arguments))})"
         if type(item) is list:
-            return f"[{', '.join(map(self._source, item))}]"
+            return f"[{', '.join(map(self.item, item))}]"
         if isinstance(item, tuple) and (type(item) is tuple or _is_traced(item)):
-            parts = "".join(f"{self._source(part)}, " for part in item)
-            return f"({parts})" if type(item) is tuple else f"{self._source(type(item))}({parts})"
+            parts = ", ".join(map(self.item, item))
+            if type(item) is tuple:
+                return f"({parts}{',' * (len(item) == 1)})"
+            return f"{self.item(type(item))}({parts})"
         if item is None or type(item) in (int, bool):
             return repr(item)
-        self._objects[name := f"c{len(self._objects)}"] = item
+        self._objects[name := f"_c{len(self._objects)}"] = item
         return name
+
+    def _sum(self, terms: Terms, constant: int) -> str:
+        parts = []
+        for number, factor in terms:
+            variable = self._variables[number]
+            if variable.low == variable.high:
+                constant += factor * variable.value
+            else:
+                times = "" if factor == 1 else "-" if factor == -1 else f"{factor} * "
+                parts.append(times + self._use(number))
+        parts += [str(constant)] if constant or not parts else []
+        parts.sort(key=lambda part: part[0] == "-")
+        return " + ".join(parts).replace("+ -", "- ")
+
+    def _use(self, number: int) -> str:
+        if number in self._definitions:
+            self._repeated.add(number)
+        else:
+            variable = self._variables[number]
+            text = variable.source
+            if variable.operands:
+                a, b = (self._enclosed(self._sum(*operand)) for operand in variable.operands)
+                text = f"gcd({a}, {b})" if text == "gcd" else f"{a} {text} {b}"
+            self._definitions[number] = text
+        return f"`{number}`"
+
+    def _enclosed(self, text: str) -> str:
+        return text if self._ATOM.fullmatch(text) else f"({text})"
+
+    def define(self, lines: list[str]) -> list[str]:
+        """Put a variable that is used once in its place, and assign others at their first use."""
+        body: list[str] = []
+
+        def spell(place: re.Match[str]) -> str:
+            number = int(place[1])
+            if (definition := self._definitions.pop(number, None)) is not None:
+                definition = self._PLACE.sub(spell, definition)
+                if number not in self._repeated:
+                    return self._enclosed(definition)
+                body.append(f"_v{number} = {definition}")
+            return f"_v{number}"
+
+        for line in lines:
+            body.append(self._PLACE.sub(spell, line))
+        return body
 
 
 def _is_traced(item: object) -> bool:
@@ -189,84 +218,82 @@ def _is_traced(item: object) -> bool:
     return isinstance(item, tuple | list) and any(map(_is_traced, item))
 
 
-def _words(source: str) -> Iterable[str]:
-    return "".join(c if c.isalnum() else " " for c in source).split()
-
-
-def _normal(terms: Terms) -> tuple[Terms, int]:
-    """The simplest multiple of a sum, so that guards on it meet; and the factor."""
-    scale = math.gcd(*(factor for _, factor in terms)) * (1 if terms[0][1] > 0 else -1)
-    return terms if scale == 1 else tuple((name, f // scale) for name, f in terms), scale
-
-
-def _spell(terms: Terms, constant: int) -> str:
-    parts = [name if f == 1 else f"-{name}" if f == -1 else f"{f} * {name}" for name, f in terms]
-    return " + ".join(parts + [str(constant)] * bool(constant)).replace("+ -", "- ")
-
-
 class Int:
     """A sum of variables times constants, with its value in this run. It stands in for an `int`."""
 
-    __slots__ = ("constant", "terms", "trace", "value")
+    __slots__ = ("constant", "guards", "terms", "value")
+    __array_ufunc__ = None  # so that a NumPy scalar leaves the arithmetic to this class
+    imag = 0
 
-    def __init__(self, trace: Trace, value: int, terms: Terms, constant: int) -> None:
-        self.trace, self.value, self.terms, self.constant = trace, value, terms, constant
+    def __init__(self, guards: Guards, value: int, terms: Terms, constant: int) -> None:
+        self.guards = guards
+        self.value = value
+        self.terms = terms
+        self.constant = constant
 
-    def bounds(self) -> Bounds:
-        terms, scale = _normal(self.terms)
-        ends = (
-            end * (1 if scale > 0 else -1) if abs(end) == math.inf else end * scale + self.constant
-            for end in self.trace.bounds(terms)
-        )
-        low, high = sorted(ends)
-        return low, high
+    def _itself(self) -> Int:
+        return self
+
+    real = property(_itself)
+    __pos__ = __ceil__ = __floor__ = __round__ = __trunc__ = _itself
 
     def __add__(self, other: Any) -> Any:
-        if isinstance(other, float):
-            return estimate(self) + other
-        if not isinstance(other, Int):
-            return Int(self.trace, self.value + other, self.terms, self.constant + other)
-        sums = dict(self.terms)
-        for name, factor in other.terms:
-            sums[name] = sums.get(name, 0) + factor
-        terms = tuple(sorted(term for term in sums.items() if term[1]))
-        value, constant = self.value + other.value, self.constant + other.constant
-        return Int(self.trace, value, terms, constant) if terms else value
+        if type(other) is not int:
+            if type(other) is Int:
+                return self._plus(other, 1)
+            if not hasattr(other, "__index__"):
+                return float(self) + other
+            other = operator.index(other)
+        if not other:
+            return self
+        return Int(self.guards, self.value + other, self.terms, self.constant + other)
+
+    def __sub__(self, other: Any) -> Any:
+        return self._plus(other, -1) if type(other) is Int else self + -_plain(other)
+
+    def _plus(self, other: Int, times: int) -> Any:
+        value, terms = self.value + times * other.value, added(self.terms, other.terms, times)
+        if not terms:
+            return value
+        return Int(self.guards, value, terms, self.constant + times * other.constant)
 
     def __mul__(self, other: Any) -> Any:
-        if isinstance(other, float):
-            return estimate(self) * other
-        if isinstance(other, Int):
-            first, second = sorted((self, other), key=repr)
-            return _derive(first, "*", second, self.value * other.value, _product(self, other))
-        terms = tuple((name, factor * other) for name, factor in self.terms)
-        return Int(self.trace, self.value * other, terms, self.constant * other) if other else 0
+        if type(other) is not int:
+            if type(other) is Int:
+                return _multiply(self, other)
+            if not hasattr(other, "__index__"):
+                return float(self) * other if other and other == other else self.value * other
+            other = operator.index(other)
+        if other == 1 or not other:
+            return self if other else 0
+        terms = added((), self.terms, other)
+        return Int(self.guards, self.value * other, terms, self.constant * other)
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __neg__(self) -> Any:
         return self * -1
 
-    def __sub__(self, other: Any) -> Any:
-        return self + -other
+    def __invert__(self) -> Any:
+        return -1 - self
 
     def __rsub__(self, other: Any) -> Any:
-        return -self + other
+        return self * -1 + other
 
     def __abs__(self) -> Any:
         return self if self >= 0 else -self
 
     def __floordiv__(self, other: Any) -> Any:
-        return _divide(self, other)
+        return _divide(self, _plain(other))
 
     def __rfloordiv__(self, other: Any) -> Any:
-        return _divide(other, self)
+        return _divide(_plain(other), self)
 
     def __mod__(self, other: Any) -> Any:
-        return _remainder(self, other)
+        return _remainder(self, _plain(other))
 
     def __rmod__(self, other: Any) -> Any:
-        return _remainder(other, self)
+        return _remainder(_plain(other), self)
 
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
@@ -275,126 +302,202 @@ class Int:
         return other // self, other % self
 
     def __lshift__(self, other: Any) -> Any:
-        return self * (1 << operator.index(other))
+        return self * (1 << _plain(other))
 
     def __rshift__(self, other: Any) -> Any:
-        return self // (1 << operator.index(other))
+        return self // (1 << _plain(other))
 
     def __rlshift__(self, other: Any) -> Any:
+        if 0 <= self <= _LONGEST_SHIFT:
+            return other * _derive(1, "<<", self, 1 << self.value)
         return other << operator.index(self)
 
-    def __and__(self, other: Any) -> Any:
-        return _derive(self, "&", other, self.value & value_of(other), _ANY)
+    def __rrshift__(self, other: Any) -> Any:
+        return other // (1 << self)
 
-    __rand__ = __and__
+    def _bitwise(self, name: str, other: Any) -> Any:
+        other = _plain(other)
+        return _derive(self, name, other, _OPERATORS[name](self.value, value_of(other)))
+
+    def __and__(self, other: Any) -> Any:
+        return self._bitwise("&", other)
+
+    def __or__(self, other: Any) -> Any:
+        return self._bitwise("|", other)
+
+    def __xor__(self, other: Any) -> Any:
+        return self._bitwise("^", other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __truediv__(self, other: Any) -> Any:
-        return estimate(self) / estimate(other)
+        return float(self) / float(other)
 
     def __rtruediv__(self, other: Any) -> Any:
-        return other / estimate(self)
+        return other / float(self) if other or not self else 0.0
 
     def __float__(self) -> float:
-        """A float is only ever an estimate."""
-        return float(estimate(self))
+        """A float is only ever an estimate: the formula holds within a factor of 3 of it."""
+        low, high = self.guards.box(self.terms, self.constant)
+        if not (low > 0 and high <= 3 * low) and not (high < 0 and 3 * high <= low):
+            estimate(self)
+        return float(self.value)
 
     def __index__(self) -> int:
         """The exact value, for which alone the formula then holds."""
-        self.trace.limit(self, self.value, self.value)
+        self.guards.limit(self.terms, self.value - self.constant, self.value - self.constant)
         return self.value
 
     __int__ = __index__
 
     def bit_length(self) -> int:
-        return estimate(self).bit_length()
+        return int.bit_length(estimate(self))
 
-    def __le__(self, other: Any) -> bool:
-        difference = self - other if not isinstance(other, float) else estimate(self) - other
-        if not isinstance(difference, Int):
-            return bool(difference <= 0)
-        holds = difference.value <= 0
-        self.trace.limit(difference, *((-math.inf, 0) if holds else (1, math.inf)))
+    def _at_most(self, other: Any, slack: int) -> bool:
+        """Whether `self <= other + slack`, where `slack` is -1 for a strict comparison."""
+        terms = self.terms
+        if type(other) is Int:
+            holds = self.value <= other.value + slack
+            terms, bound = added(terms, other.terms, -1), other.constant + slack - self.constant
+            if not terms:
+                return holds
+        else:
+            if type(other) is not int:
+                if abs(other := _plain(other)) == math.inf:
+                    return bool(other > 0)
+                other = math.ceil(other) if slack else math.floor(other)
+            holds, bound = self.value <= other + slack, other + slack - self.constant
+        if holds:
+            self.guards.limit(terms, -math.inf, bound)
+        else:
+            self.guards.limit(terms, bound + 1, math.inf)
         return holds
 
+    # NaN alone is not itself.
+
+    def __le__(self, other: Any) -> bool:
+        return (type(other) is Int or other == other) and self._at_most(other, 0)
+
     def __lt__(self, other: Any) -> bool:
-        return self + 1 <= other
+        return (type(other) is Int or other == other) and self._at_most(other, -1)
 
     def __ge__(self, other: Any) -> bool:
-        return not self < other
+        return (type(other) is Int or other == other) and not self._at_most(other, -1)
 
     def __gt__(self, other: Any) -> bool:
-        return not self <= other
+        return (type(other) is Int or other == other) and not self._at_most(other, 0)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, int | Int) and not self - other
+        if isinstance(other, float):
+            return other.is_integer() and not self - int(other)
+        return hasattr(other, "__index__") and not self - other
 
     def __bool__(self) -> bool:
         if self.value:
-            self.trace.exclude_zero(self)
-        else:
-            self.trace.limit(self, 0, 0)
-        return bool(self.value)
+            self.guards.exclude(self.terms, -self.constant)
+            return True
+        self.guards.limit(self.terms, -self.constant, -self.constant)
+        return False
 
     def __hash__(self) -> int:
         return hash((self.terms, self.constant))
 
     def __repr__(self) -> str:
-        return f"({_spell(self.terms, self.constant)})"
+        """Messages show the value, and leave no guard."""
+        return repr(self.value)
 
     def __format__(self, specification: str) -> str:
-        """Messages show the value."""
         return format(self.value, specification)
 
 
-def _bounds(number: Any) -> Bounds:
-    return number.bounds() if isinstance(number, Int) else (number, number)
+def _plain(number: Any) -> Any:
+    """A bool or a NumPy integer as an int."""
+    if type(number) is Int or not hasattr(number, "__index__"):
+        return number
+    return operator.index(number)
 
 
-def _derive(a: Any, operation: str, b: Any, value: int, bounds: Bounds) -> int:
-    """A new variable. `bounds` may rely on the guards so far, which are never relaxed."""
-    if bounds[0] == bounds[1]:
-        return value
-    trace: Trace = (a if isinstance(a, Int) else b).trace
-    return trace.read(f"{a!r} {operation} {b!r}", value, bounds)
+def _settled(number: Any) -> Any:
+    """A plain int, if the guards so far allow only one value."""
+    if type(number) is Int:
+        low, high = number.guards.box(number.terms, number.constant)
+        if low == high:
+            return number.value
+    return number
 
 
-def _product(a: Int, b: Int) -> Bounds:
-    (p, q), (r, s) = a.bounds(), b.bounds()
-    if math.inf in map(abs, (p, q, r, s)):
-        return (p * r, math.inf) if p >= 0 and r >= 0 else _ANY
-    return min(p * r, p * s, q * r, q * s), max(p * r, p * s, q * r, q * s)
+def _derive(a: Any, operation: str, b: Any, value: int) -> Any:
+    """A new variable, for a result that is no sum of the old ones."""
+    guards: Guards = (a if type(a) is Int else b).guards
+    operands = tuple(Sum(n.terms, n.constant) if type(n) is Int else Sum((), n) for n in (a, b))
+    if operation in ("*", "gcd"):
+        operands = tuple(sorted(operands))
+    number = guards.variable(operation, operands, value, ANY)
+    variable = guards.variables[number]
+    return value if variable.low == variable.high else Int(guards, value, ((number, 1),), 0)
+
+
+def _multiply(a: Any, b: Any) -> Any:
+    a, b = _settled(a), _settled(b)
+    if type(a) is not Int or type(b) is not Int:
+        return a * b
+    # Multiplied out, so that `(rows - 1) * width + width` and `rows * width` are one formula.
+    product = a * b.constant + (b - b.constant) * a.constant
+    guards = a.guards
+    for first, p in a.terms:
+        for second, q in b.terms:
+            x, y = (Int(guards, guards.variables[v].value, ((v, 1),), 0) for v in (first, second))
+            product += _derive(x, "*", y, x.value * y.value) * (p * q)
+    return product
+
+
+def _small_quotient(a: Any, b: Any) -> int | None:
+    """`a // b` for b > 0 as a constant, where that is evident or needs only simple guards."""
+    quotient: int = value_of(a) // value_of(b)
+    if type(b) is not Int:
+        low, high = a.guards.box(a.terms, a.constant)
+        return quotient if quotient * b <= low and high < quotient * b + b else None
+    rest = a - b * quotient
+    # Lengths are often within one of each other's multiples, as in `(i + 1) % n`.
+    if -1 <= quotient <= 1 or type(rest) is not Int:
+        return quotient if 0 <= rest < b else None
+    return None
 
 
 def _divide(a: Any, b: Any) -> Any:
-    if not isinstance(b, Int):
-        if all(factor % b == 0 for _, factor in a.terms):
-            terms = tuple((name, factor // b) for name, factor in a.terms)
-            return Int(a.trace, a.value // b, terms, a.constant // b)
-        if b > 0:
-            low, high = (end if abs(end) == math.inf else end // b for end in a.bounds())
-            return _derive(a, "//", b, a.value // b, (low, high))
-    elif b and (ratio := _ratio(a, b)) is not None:
-        return ratio
-    low, high = _bounds(a)
-    known = (min(low, 0), max(high, 0)) if _bounds(b)[0] > 0 else _ANY
-    return _derive(a, "//", b, value_of(a) // value_of(b), known)
+    if not b:
+        raise ZeroDivisionError("integer division by zero")
+    if isinstance(a, float) or isinstance(b, float):
+        return float(a) // float(b)
+    a, b = _settled(a), _settled(b)
+    if type(a) is not Int and type(b) is not Int:
+        return a // b
+    if b <= 0:
+        a, b = -a, -b
+    if type(b) is not Int and all(factor % b == 0 for _, factor in a.terms):
+        terms = tuple([(number, factor // b) for number, factor in a.terms])
+        return Int(a.guards, a.value // b, terms, a.constant // b)
+    if (quotient := _small_quotient(a, b)) is not None:
+        return quotient
+    return _derive(a, "//", b, value_of(a) // value_of(b))
 
 
 def _remainder(a: Any, b: Any) -> Any:
-    if not isinstance(b, Int):
-        if all(factor % b == 0 for _, factor in a.terms):
-            return a.constant % b
-    elif b and _ratio(a, b) is not None:
-        return 0
-    low, high = _bounds(b)
-    return _derive(a, "%", b, value_of(a) % value_of(b), (0, high - 1) if low > 0 else _ANY)
-
-
-def _ratio(a: Any, b: Int) -> int | None:
-    """The constant that `a` is of `b`, if the formulas show one."""
-    ratio = value_of(a) // b.value
-    rest = a - b * ratio
-    return ratio if not isinstance(rest, Int) and rest == 0 else None
+    if not b:
+        raise ZeroDivisionError("integer modulo by zero")
+    value = value_of(a) % value_of(b)
+    if isinstance(value, float):
+        return int(a) % b if type(a) is Int else a % int(b)
+    a, b = _settled(a), _settled(b)
+    if type(a) is not Int and type(b) is not Int:
+        return value
+    if b <= 0:
+        return -(-a % -b)
+    if type(b) is not Int and all(factor % b == 0 for _, factor in a.terms):
+        return value
+    if (quotient := _small_quotient(a, b)) is not None:
+        return a - b * quotient
+    return _derive(a, "%", b, value)
 
 
 def value_of(number: Any) -> Any:
@@ -408,24 +511,28 @@ def estimate(number: Any) -> Any:
         return number
     most = (1 << number.value.bit_length()) - 1
     least = (most + 1) // 2
-    number.trace.limit(number, *((least, most) if number.value >= 0 else (-most, -least)))
+    low, high = (least, most) if number.value >= 0 else (-most, -least)
+    number.guards.limit(number.terms, low - number.constant, high - number.constant)
     return number.value
 
 
 def gcd(*numbers: int) -> int:
-    """`math.gcd`, with guards only on divisibility if any of the numbers is a constant."""
-    common = math.gcd(*(number for number in numbers if not isinstance(number, Int)))
-    traced = [number for number in numbers if isinstance(number, Int)]
-    if not common:
-        return abs(traced[0]) if len(traced) == 1 else math.gcd(*traced)
+    """`math.gcd`. If any of the numbers is a constant other than 0, so is the result."""
+    traced: list[Any] = [number for number in numbers if isinstance(number, Int)]
+    if not traced:
+        return math.gcd(*numbers)
+    common: Any = math.gcd(*(number for number in numbers if not isinstance(number, Int)))
     for number in traced:
-        found = math.gcd(common, number.value)
-        # The number is a multiple of `found`, and of no greater divisor of `common`.
-        assert not number % found
-        for prime in range(2, common // found + 1):
-            assert common // found % prime or number % (found * prime)
-        common = found
-    return common
+        found = math.gcd(value_of(common), number.value)
+        if type(common) is Int:
+            common = _derive(common, "gcd", number, found)
+        elif not common:
+            common = abs(number)
+        elif found == common:
+            operator.index(number % common)
+        else:
+            common = operator.index(_derive(common, "gcd", number, found))
+    return cast(int, common)
 
 
 class Formula:

@@ -49,7 +49,7 @@ def specialise(kernel, rank, *args, doubles=True):
             types.append(ScalarType(arg.dtype, False))
         else:
             types.append(ScalarType(np.dtype(type(arg)), True))
-    program = kernel._specialise(rank, tuple(types), doubles)
+    program = kernel.__hetmem__(rank, tuple(types), doubles)
     verify(program)
     return program
 
@@ -81,7 +81,8 @@ def run(extent, kernel, *args, group=None, doubles=True, checked=False, written=
     call = Call(extent=extent, group=group, shapes=shapes, scalars=scalars)
     options = Options(layouts=layouts, checked=checked, written=written or {})
     code = interpreter.generate(program, call, options)
-    values = code.pack(call, 0, extent[0], layouts)
+    ir.check_scalars(program, call.scalars)
+    values = code.encode(*code.fields(call, 0, extent[0], layouts))
     code.source.function(*code.grid(call, extent[0], 1024), [*blocks, values])
 
 

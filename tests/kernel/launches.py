@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import hetmem as hm
+from hetmem._kernel import ir
 from hetmem._kernel.analysis import analyse
 from hetmem._kernel.contract import ArrayLayout, ArrayType, Call, Options, ScalarType
 from hetmem._kernel.emit import generate
@@ -35,11 +36,11 @@ def gpu(dialect, **changes):
 
 class Launch:
     def __init__(self, kernel, extent, *arguments, group=None, doubles=True):
-        kernel = kernel if hasattr(kernel, "_specialise") else hm.kernel(kernel)
+        kernel = kernel if hasattr(kernel, "__hetmem__") else hm.kernel(kernel)
         types, shapes, scalars, self.layouts = [], {}, {}, {}
         for position, value in enumerate(arguments):
             if not isinstance(value, Shaped | np.ndarray):
-                types.append(ScalarType(np.asarray(value).dtype, not isinstance(value, np.generic)))
+                types.append(ScalarType(np.dtype(type(value)), not isinstance(value, np.generic)))
                 scalars[position] = value
                 continue
             dtype, shape = np.dtype(value.dtype), value.shape
@@ -51,11 +52,15 @@ class Launch:
             elif value.space != "local":
                 self.layouts[position] = ArrayLayout(0, packed)
         self.arguments = arguments
-        self.spec = kernel._specialise(len(extent), tuple(types), doubles)
+        self.spec = kernel.__hetmem__(len(extent), tuple(types), doubles)
         self.call = Call(extent=extent, group=group, shapes=shapes, scalars=scalars)
 
     def analysis(self):
         return analyse(self.spec, self.call)
+
+    def values(self, code, first, rows):
+        ir.check_scalars(self.spec, self.call.scalars)
+        return code.encode(*code.fields(self.call, first, rows, self.layouts))
 
     def code(self, info, **options):
         return generate(self.spec, info, self.call, Options(layouts=self.layouts, **options))

@@ -66,7 +66,7 @@ def run(tmp_path, capfd):
         fault = np.zeros(FAULT_BYTES, np.uint8)
         arrays = blocks or [launch.arguments[position] for position in launch.layouts]
         addresses = [array.ctypes.data // 64 * 64 for array in arrays] + [fault.ctypes.data]
-        values = code.pack(call, first, rows, launch.layouts)
+        values = launch.values(code, first, rows)
         assert libraries[code.source].size_of_values() == len(values)
         triple = ctypes.c_uint * 3
         pointers = (ctypes.c_void_p * len(addresses))(*addresses)

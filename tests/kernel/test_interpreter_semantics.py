@@ -311,11 +311,15 @@ def test_chunks_that_hold_only_some_rows():
         }
         code = interpreter.generate(specialise(kernel, 2, x, y), call, Options(layouts=layouts))
         blocks = [place(rows)[0], place(y[first : first + 2])[0]]
-        code.source.function(*code.grid(call, 2, 64), [*blocks, code.pack(call, first, 2, layouts)])
+        code.source.function(
+            *code.grid(call, 2, 64), [*blocks, code.encode(*code.fields(call, first, 2, layouts))]
+        )
     expected = np.roll(x, 1, 0) + np.roll(x, -1, 0) + 1000 * (np.arange(8) // 2)[:, None]
     np.testing.assert_array_equal(y, expected)
     with pytest.raises(KernelError, match="rows of `x` that were not placed"):
-        code.source.function(*code.grid(call, 2, 64), [*blocks, code.pack(call, 2, 2, layouts)])
+        code.source.function(
+            *code.grid(call, 2, 64), [*blocks, code.encode(*code.fields(call, 2, 2, layouts))]
+        )
 
 
 def test_memory_does_not_grow_with_the_extent():

@@ -78,7 +78,7 @@ def test_a_group_above_the_kernels_limit_is_refused_with_both_figures():
 
 def test_scalars_are_packed_as_numpy_converts_them():
     def packed(launch):
-        return launch.code(CUDA).pack(launch.call, 0, 4, launch.layouts)
+        return launch.values(launch.code(CUDA), 0, 4)
 
     assert struct.pack("<f", np.inf) in packed(scaling((4,), 1e300))
     assert struct.pack("<e", -np.inf) in packed(scaling((4,), -1e6, "float16"))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from math import gcd
 from typing import NamedTuple
+
+from hetmem._kernel.symbolic import estimate, gcd
 
 Interval = tuple[int, int]
 """The least and the greatest value. It is empty if they are the wrong way round."""
@@ -150,7 +151,8 @@ class Facts:
         return Facts(self.symbols, shared)
 
     def pace(self, form: Form) -> float:
-        return sum(min(abs(c), 1 << 64) * self.symbols[s].pace for s, c in form.terms)
+        paces = ((c, self.symbols[s].pace) for s, c in form.terms)
+        return float(sum(min(abs(estimate(c)), 1 << 64) * pace for c, pace in paces if pace))
 
     def reach(self, form: Form, index: Form) -> Reach:
         """How far `form` lies from `index`, which is the first part of the work-item's index."""

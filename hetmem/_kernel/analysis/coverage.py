@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from math import lcm
+from typing import NamedTuple
 
 from hetmem._kernel.analysis.affine import (
     ENDLESS,
@@ -24,6 +25,17 @@ _ANY = (-ENDLESS, ENDLESS)
 # Forgetting a region or giving up only ever loses an overwrite, so these may bound the work.
 _MOST_REGIONS = 16
 _LONGEST_PERIOD = 64
+
+
+class _Run(NamedTuple):
+    """A `range` that includes its end. A real one would fix the values of traced integers."""
+
+    first: int
+    last: int
+    step: int
+
+    def holds(self, row: int) -> bool:
+        return self.first <= row <= self.last and (row - self.first) % self.step == 0
 
 
 def restrict(regions: Iterable[Region], form: Form, low: int, high: int) -> list[Region]:
@@ -71,12 +83,16 @@ def covers(
     stores: Iterable[tuple[tuple[Form, ...], list[Region]]], shape: Shape, symbols: list[Symbol]
 ) -> bool:
     """Whether stores at these subscripts, each made all over its regions, fill the shape."""
-    by_subscripts: dict[tuple[Form, ...], list[Region]] = {}
+    by_subscripts: list[tuple[tuple[Form, ...], list[Region]]] = []
     for subscripts, regions in stores:
-        by_subscripts.setdefault(subscripts, []).extend(regions)
+        same = next((found for key, found in by_subscripts if key == subscripts), None)
+        if same is None:
+            by_subscripts.append((subscripts, list(regions)))
+        else:
+            same.extend(regions)
     images = (
         _image(subscripts, region, symbols)
-        for subscripts, regions in by_subscripts.items()
+        for subscripts, regions in by_subscripts
         for region in unite(regions)
     )
     return _fills([image for image in images if image is not None], shape)
@@ -84,7 +100,7 @@ def covers(
 
 def _image(
     subscripts: tuple[Form, ...], region: Region, symbols: list[Symbol]
-) -> tuple[range, ...] | None:
+) -> tuple[_Run, ...] | None:
     """A product of ranges that is surely written, if there is an evident one."""
     limits = [(Form(terms), interval) for terms, interval in region.items()]
     used = {s for form in (*subscripts, *(form for form, _ in limits)) for s, _ in form.terms}
@@ -124,7 +140,7 @@ def _image(
     image = []
     for form in axes:
         if not form.terms:
-            image.append(range(form.constant, form.constant + 1))
+            image.append(_Run(form.constant, form.constant, 1))
             continue
         terms, _ = restate(form, *_ANY)
         span = 0
@@ -137,22 +153,27 @@ def _image(
             return None
         scale = form.terms[0][1] // terms[0][1]
         first, last = sorted((form.constant + scale * low, form.constant + scale * high))
-        image.append(range(first, last + 1, abs(scale)))
+        image.append(_Run(first, last, abs(scale)))
     return None if clips else tuple(image)
 
 
-def _fills(images: Sequence[tuple[range, ...]], shape: Shape) -> bool:
+def _fills(images: Sequence[tuple[_Run, ...]], shape: Shape) -> bool:
     if not shape or not images:
         return bool(images)
     length = shape[0]
-    period = lcm(*(image[0].step for image in images))
+    runs = [image[0] for image in images]
+    if sum((run.last - run.first) // run.step + 1 for run in runs) < length:
+        return False
+    if any(run.step > _LONGEST_PERIOD for run in runs):
+        return False
+    period = lcm(*(run.step for run in runs))
     if period > _LONGEST_PERIOD:
         return False
-    # Between the ends of the ranges, which of them hold a row repeats with the period.
-    ends = {0, *(end % length for image in images for end in (image[0].start, image[0].stop))}
+    # Between the ends of the runs, which of them hold a row repeats with the period.
+    ends = {0, *(end % length for run in runs for end in (run.first, run.last + 1))}
+    rows = {end + k for end in ends for k in range(period) if end + k < length}
     holders = {
-        tuple(image[1:] for image in images if row in image[0] or row - length in image[0])
-        for end in ends
-        for row in range(end, min(end + period, length))
+        tuple(at for at, run in enumerate(runs) if run.holds(row) or run.holds(row - length))
+        for row in rows
     }
-    return all(_fills(rest, shape[1:]) for rest in holders)
+    return all(_fills([images[at][1:] for at in held], shape[1:]) for held in holders)

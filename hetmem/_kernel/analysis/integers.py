@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-import numpy as np
+from collections.abc import Iterator, Sequence
 
 from hetmem._kernel import ir
 from hetmem._kernel.analysis.affine import ZERO, Facts, Form, Interval, Reach, Symbol, hull
-
-LIMITS: dict[ir.DType, Interval] = {
-    dtype: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
-    for dtype in ir.DTYPES
-    if dtype.kind in "iu"
-} | {ir.BOOL: (0, 1)}
+from hetmem._kernel.ir import LIMITS
 
 SCATTERED = 1e9
 """The pace of a value that has nothing to do with its neighbour's."""
@@ -59,14 +52,21 @@ class Integers:
         # A wrap that is written as a condition shows only modulo the array's length.
         moduli = {reach.modulus for reach in reaches} - {0}
         best = None
-        for modulus in moduli or (0, *self._lengths):
+        for modulus in moduli or self._moduli():
             if any(other != modulus for other in moduli):
                 break
             x, y = (reach.wrapped(modulus) if modulus else reach for reach in reaches)
             low, high = hull(x[:2], y[:2])
             if best is None or 2 * (high - low) < best.high - best.low:
                 best = Reach(low, high, modulus, True)
+            if best.low == best.high:
+                break
         return self.between(bounds, pace, best)
+
+    def _moduli(self) -> Iterator[int]:
+        """The lengths are compared only when they are needed, since that leaves guards."""
+        yield 0
+        yield from sorted({length for length in self._lengths if length})
 
     def window(self, facts: Facts, start: Form, stop: Form, step: int) -> tuple[Form, float] | None:
         """For a loop between clamped neighbours of the index: its counter, and its most trips."""
@@ -137,6 +137,8 @@ class Integers:
         return self.between((low // divisor, high // divisor), facts.pace(a) / divisor)
 
     def _remainder(self, facts: Facts, a: Form, divisor: int) -> Form:
+        if not a.terms:
+            return Form((), a.constant % divisor)
         low, high = facts.bounds(a)
         if low // divisor == high // divisor:
             return a.plus(Form((), low // divisor * divisor), -1)

@@ -45,8 +45,9 @@ class Path(NamedTuple):
     """Nothing is known of a variable that is missing."""
     regions: list[Region]
     """Work-items that surely get here. Others may too."""
-    stored: frozenset[object]
-    """The elements that each work-item here has surely written."""
+    stored: tuple[object, ...]
+    """The elements that each work-item here has surely written. No set, for the sake of traced
+    integers: equal ones may differ in their hashes."""
     weight: float
     """Roughly how often this point is passed in the launch. NaN if the data decides."""
 
@@ -117,4 +118,7 @@ def join(integers: Integers, a: Path | None, b: Path | None) -> Path | None:
             elif isinstance(mine, Form) and isinstance(theirs, Form):
                 values[variable] = integers.either(mine, a.facts, theirs, b.facts)
     regions = unite(a.regions + b.regions)
-    return Path(a.facts.either(b.facts), values, regions, a.stored & b.stored, a.weight + b.weight)
+    stored = a.stored
+    if stored is not b.stored:
+        stored = tuple(element for element in stored if element in b.stored)
+    return Path(a.facts.either(b.facts), values, regions, stored, a.weight + b.weight)

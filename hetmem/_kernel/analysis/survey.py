@@ -6,14 +6,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
 from math import log2, nan, prod
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, assert_never
 
 from hetmem._kernel import ir
 from hetmem._kernel.analysis.affine import Facts, Form, Interval, Symbol, hull
 from hetmem._kernel.analysis.dependence import COMPARISONS, dependence
-from hetmem._kernel.analysis.integers import LIMITS, SCATTERED, Integers, within
+from hetmem._kernel.analysis.integers import SCATTERED, Integers, within
 from hetmem._kernel.analysis.paths import Choice, Condition, Path, Test, choice, join, split
 from hetmem._kernel.contract import Shape
+from hetmem._kernel.ir import LIMITS
 
 Use = Literal["load", "store", "atomic"]
 Value = Form | Condition | None
@@ -44,7 +45,7 @@ class Access(NamedTuple):
     """The array's, and then those of the field."""
     path: Path
     own: bool
-    """Whether the same work-item has surely written this element before."""
+    """Whether it loads an element that the same work-item has surely written before."""
 
 
 class Survey:
@@ -58,13 +59,13 @@ class Survey:
         self._loops = dependence(program).loops
         self._depth = 0
         self._jumps: dict[type[ir.Statement], list[Path]] = {}
-        lengths = {shape[0][0] for shape in given.shapes.values() if shape}
-        self.integers = Integers(sorted(lengths - {0}))
+        lengths = [shape[0][0] for shape in given.shapes.values() if shape]
+        self.integers = Integers(lengths)
         self._inputs: dict[ir.Expression, Form] = {}
+        items = float(prod(most for _, most in given.extent))
         self._place_items()
         facts = Facts(self.integers.symbols, {})
-        items = float(prod(most for _, most in given.extent))
-        self._body(program.body, Path(facts, {}, [{}], frozenset(), items))
+        self._body(program.body, Path(facts, {}, [{}], (), items))
 
     def bounds(self) -> dict[int, tuple[Interval, ...]]:
         """The bounds of integers, by the `id` of each node that may run.
@@ -155,14 +156,20 @@ class Survey:
                 if value is not None and kind in "iu":
                     return self.integers.between((0, 1), 1.0)
                 return self._unknown(node.dtype)
-            case _ if kind in "fc":
-                return None
             case ir.Variable():
                 known = path.values.get(node)
                 return self._unknown(node.dtype) if known is None else known
             case ir.Constant():
+                if kind in "fc":
+                    return None
                 number = int(node.value.real)
                 return bool(number) if kind == "b" else Form((), number)
+            case ir.Argument() | ir.Coordinate() | ir.Length():
+                return None if kind in "fc" else self._input(node)
+            case _:
+                assert_never(node)
+
+    def _input(self, node: ir.Argument | ir.Coordinate | ir.Length) -> Value:
         if node not in self._inputs:
             bounds = LIMITS[node.dtype]
             if isinstance(node, ir.Argument):
@@ -219,7 +226,7 @@ class Survey:
         positions = (*element.indices, *(inner.position for inner in element.inner))
         subscripts = tuple(self._integer(position, path) for position in positions)
         self._seen.append((element, path.facts, subscripts))
-        own = _identity(element, subscripts) in path.stored
+        own = use == "load" and _identity(element, subscripts) in path.stored
         self.accesses.append(Access(use, element, subscripts, path, own))
         return subscripts
 
@@ -242,7 +249,7 @@ class Survey:
             case ir.Store():
                 self._value(node.value, path)
                 subscripts = self._access("store", node.element, path)
-                return path._replace(stored=path.stored | {_identity(node.element, subscripts)})
+                return path._replace(stored=(*path.stored, _identity(node.element, subscripts)))
             case ir.Atomic():
                 self._value(node.value, path)
                 self._access("atomic", node.element, path)
@@ -261,8 +268,11 @@ class Survey:
             case ir.Block():
                 end, left = self._catch(ir.Leave, lambda: self._body(node.body, path))
                 return self._join(end, *left)
-        self._jumps.get(type(node), []).append(path)
-        return None
+            case ir.Break() | ir.Continue() | ir.Return() | ir.Leave():
+                self._jumps.get(type(node), []).append(path)
+                return None
+            case _:
+                assert_never(node)
 
     def _join(self, *paths: Path | None) -> Path | None:
         return reduce(partial(join, self.integers), paths)

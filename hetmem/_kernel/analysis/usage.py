@@ -19,7 +19,7 @@ _WIDEST_STENCIL = 64
 def analyse(spec: Specialisation, call: Call) -> Analysis:
     assert isinstance(spec, ir.Program)
     steering = dependence(spec).steering
-    values = {a: int(ir.convert(spec, a, call.scalars[a.position]).item()) for a in steering}
+    values = {a: ir.integer(spec, a, call.scalars[a.position]) for a in steering}
     given = Given(
         extent=tuple((n, n) for n in call.extent),
         group=call.group,
@@ -45,15 +45,15 @@ def _usage(survey: Survey, array: ir.Array, shape: Shape, extent: Shape) -> Usag
     stores = [access for access in accesses if access.use == "store"]
     atomic = any(access.use == "atomic" for access in accesses)
     reads = atomic or any(access.use == "load" and not access.own for access in accesses)
-    populated = all(extent) and all(shape)
-    halo, wraps = (
-        _halo(survey, accesses, shape[0], extent[0]) if populated and shape else (None, True)
-    )
+    halo, wraps = _halo(survey, accesses, shape, extent) if shape else (None, True)
     return Usage(
         reads=reads,
         writes=atomic or bool(stores),
         atomic=atomic,
-        overwrites=populated and not reads and _overwritten(survey, stores, array, shape),
+        overwrites=not reads
+        and bool(stores)
+        and all(extent + shape)
+        and _overwritten(survey, stores, array, shape),
         halo=halo,
         touches=_estimate(sum(a.path.weight * (1 + (a.use == "atomic")) for a in accesses)),
         sequential=all(map(_sequential, accesses)),
@@ -83,16 +83,17 @@ def _overwritten(survey: Survey, stores: Sequence[Access], array: ir.Array, shap
 
 
 def _halo(
-    survey: Survey, accesses: Sequence[Access], length: int, items: int
+    survey: Survey, accesses: Sequence[Access], shape: Shape, extent: Shape
 ) -> tuple[Interval | None, bool]:
     """The halo, and whether a row may be reached by going round the array's end."""
     reaches = [a.path.facts.reach(a.subscripts[0], survey.integers.index) for a in accesses]
-    if not any(reach.follows for reach in reaches):
+    if not (any(reach.follows for reach in reaches) and all(extent + shape)):
         return None, True
+    length, items = shape[0], extent[0]
     for reach in reaches:
         # A fixed row is near the index only under a guard that pins the index, as at an edge.
         unrelated = not reach.follows and reach.high - reach.low + 1 >= max(items, 2)
-        if unrelated or reach.modulus % length:
+        if unrelated or (reach.modulus and reach.modulus % length):
             return None, True
     wraps = any(reach.modulus for reach in reaches) or any(
         access.path.facts.bounds(access.subscripts[0])[0] < 0 for access in accesses
@@ -102,7 +103,7 @@ def _halo(
         least, most = _span([reach.wrapped(length) for reach in reaches])
         if (most - least, abs(least)) < (high - low, abs(low)):
             low, high, wraps = least, most, True
-    if not 0 <= high - low < max(length - 1, _WIDEST_STENCIL):
+    if not (0 <= high - low < _WIDEST_STENCIL or 0 <= high - low < length - 1):
         return None, True
     return (low, high), wraps
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 from hetmem._kernel import ir
 from hetmem._kernel.analysis.affine import Interval
 from hetmem._kernel.analysis.dependence import foreseeable_guard
-from hetmem._kernel.analysis.integers import LIMITS
 from hetmem._kernel.analysis.survey import Given, Survey
 from hetmem._kernel.contract import Shape
 from hetmem._kernel.emit.c_memory import Memory, Storage, spaced
 from hetmem._kernel.emit.c_numbers import INT32, UINT32, Numbers, Text, fits_int32
 from hetmem._kernel.emit.c_values import Packer, Values
 from hetmem._kernel.emit.grid import Grid
+from hetmem._kernel.ir import LIMITS
 from hetmem.backend import Dialect, Source
 
 FAULT_FORMAT = "<I4xqq3q"
@@ -311,6 +311,8 @@ class Writer:
                     return value
                 zero = numbers.constant(0, node.dtype)
                 return Text(f"({test} ? {value.code} : {zero.code})", node.dtype)
+            case _:
+                assert_never(node)
 
     def _positions(self, element: ir.Element) -> tuple[str | None, list[Text]]:
         """In checked code, a test that must pass first; and the subscripts, none negative."""
@@ -386,6 +388,8 @@ class Writer:
                 self._say("goto hm_row_done;")
             case ir.Break() | ir.Continue() | ir.Return():
                 self._say(f"{type(node).__name__.lower()};")
+            case _:
+                assert_never(node)
 
     def _test(self, condition: ir.Expression) -> str:
         """Compilers warn about an equality in double brackets, and drivers print warnings."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
 from hetmem._errors import UnsupportedError
@@ -11,6 +11,7 @@ from hetmem._kernel import ir
 from hetmem._kernel.contract import ArrayLayout, Shape
 from hetmem._kernel.emit.c_numbers import INT32, UINT8, Numbers, Text, part_of, unsigned
 from hetmem._kernel.emit.c_values import Values
+from hetmem._kernel.symbolic import gcd
 from hetmem.backend._records import Parameter
 
 _LOCAL_ALIGNMENT = 16
@@ -35,14 +36,13 @@ class Storage(NamedTuple):
         cls, dtype: ir.DType, shape: Shape, layout: ArrayLayout, constant_bytes: int | None
     ) -> Storage:
         size, strides = dtype.itemsize, layout.strides
-        common = gcd(*strides)
-        whole = size > 0 and common % size == 0
         span, unit_axis = size, None
         for axis, stride in enumerate(strides):
-            span += (abs(stride) or size) * (shape[axis] or 1)
             if stride == size and (unit_axis is None or shape[axis] > 1):
                 unit_axis = axis
-        alignment = gcd(common, layout.offset, layout.alignment, size, 8)
+            span += (abs(stride) or size) * (shape[axis] or 1)
+        whole = size > 0 and all(stride % size == 0 for stride in strides)
+        alignment = gcd(*strides, layout.offset, layout.alignment, size, 8)
         small = span < (size if whole and _is_plain(dtype, alignment) else 1) << 31
         return cls(alignment, whole, unit_axis, small, layout.origin is not None, constant_bytes)
 

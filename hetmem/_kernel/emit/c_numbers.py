@@ -11,7 +11,8 @@ import numpy as np
 
 from hetmem._kernel import ir
 from hetmem._kernel.analysis.affine import Interval
-from hetmem._kernel.analysis.integers import LIMITS, within
+from hetmem._kernel.analysis.integers import within
+from hetmem._kernel.ir import LIMITS
 from hetmem.backend import Dialect
 
 INT32: ir.DType = np.dtype("int32")

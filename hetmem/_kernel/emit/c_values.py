@@ -6,19 +6,44 @@ import struct
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hetmem._kernel import ir
 from hetmem._kernel.contract import ArrayLayout, Call
 from hetmem._kernel.emit.c_numbers import UINT8, Numbers, Text, part_of
 
 Getter = Callable[[Call, int, int, Mapping[int, ArrayLayout]], Any]
-"""Takes the arguments of `Code.pack`, and gives one number."""
+"""Takes the arguments of `Code.fields`, and gives one number."""
 
 _FORMATS = {"b": "?", "i": "bhiq", "u": "BHIQ", "f": " efd"}
 
 
 class Packer(NamedTuple):
-    layout: struct.Struct
+    encode: Callable[..., bytes]
     getters: tuple[Getter, ...]
+
+
+def _encoder(formats: str) -> Callable[..., bytes]:
+    pack = struct.Struct(formats).pack
+    if "e" not in formats and "f" not in formats:
+        return pack
+
+    def encode(*values: Any) -> bytes:
+        try:
+            return pack(*values)
+        except (struct.error, OverflowError):
+            pass
+        # `struct` refuses a float that NumPy rounds to infinity.
+        return pack(*map(_rounded, formats[1:], values))
+
+    return encode
+
+
+def _rounded(code: str, value: float) -> float:
+    if code not in "ef":
+        return value
+    with np.errstate(over="ignore"):
+        return float(np.dtype(code).type(value))
 
 
 class Values:
@@ -54,5 +79,5 @@ class Values:
             )
             formats += _FORMATS[dtype.kind][dtype.itemsize.bit_length() - 1]
         formats += "x" * (-struct.calcsize(formats) % fields[0][1][0].itemsize)
-        packer = Packer(struct.Struct(formats), tuple(getter for _, (_, getter) in fields))
+        packer = Packer(_encoder(formats), tuple(getter for _, (_, getter) in fields))
         return f"typedef struct {{\n{''.join(lines)}}} hm_values;", packer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from math import prod
+from operator import index
 from typing import NamedTuple
 
 from hetmem._errors import UnsupportedError
@@ -46,7 +47,7 @@ class Grid(NamedTuple):
             )
         )
         cpu = info.type == "cpu"
-        pace = 0 if call.group or folded or cpu else pace
+        pace = 0 if call.group or folded or cpu else index(pace)
         return cls(call.group, folded, cpu, info.max_groups, widest, pace)
 
     @property
@@ -122,16 +123,16 @@ class Grid(NamedTuple):
                 # Rows that share a group share their neighbours' data in its cache.
                 width = min(width, 2 * _WARP)
             # A GPU loses the padding's share of its time; a CPU is slow in all of a padded group.
-            while width > _WARP and (x if self.cpu else -x) % width > x // 8:
+            while width > _WARP and x < 8 * width and (x if self.cpu else -x) % width > x // 8:
                 width //= 2
             if x < width:
                 # Short rows are taken whole, so that a warp runs on into the next ones.
-                width = x if x <= 8 else _ceil_power(x)
+                width = index(x) if x <= 8 else _ceil_power(x)
         if self.cpu and x > width:
             # Pieces of several rows would break the run of addresses that a CPU prefetches.
             return width, 1, 1
-        height = min(_floor_power(min(size // width, self.max_group[1])), _ceil_power(y))
-        depth = min(_floor_power(min(size // (width * height), self.max_group[2])), _ceil_power(z))
+        height = _ceil_power(min(_floor_power(min(size // width, self.max_group[1])), y))
+        depth = _ceil_power(min(_floor_power(min(size // (width * height), self.max_group[2])), z))
         return width, height, depth
 
 
@@ -141,7 +142,7 @@ def _triple(numbers: Shape) -> Triple:
 
 
 def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + b - 1) // b
 
 
 def _floor_power(n: int) -> int:

@@ -7,28 +7,25 @@ from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field
 from math import prod
-from typing import NamedTuple
+from operator import index
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
-
-import numpy as np
 
 from hetmem._errors import KernelError, UnsupportedError
 from hetmem._kernel import interpreter, ir
 from hetmem._kernel.analysis.affine import Interval, meet
 from hetmem._kernel.analysis.dependence import dependence
-from hetmem._kernel.analysis.integers import LIMITS
 from hetmem._kernel.analysis.survey import Given
 from hetmem._kernel.contract import ArrayLayout, Call, Code, Options, Shape, Specialisation
 from hetmem._kernel.emit.c_kernel import FAULT_FORMAT, Emitted, Writer
 from hetmem._kernel.emit.c_memory import Storage
 from hetmem._kernel.emit.grid import Grid
+from hetmem._kernel.ir import LIMITS
 from hetmem.backend import DeviceInfo, Dialect, Source, Triple
 
-# By bit length, the greatest value of each class of sizes. Two of the first class multiply within
-# 32 bits, and the next ones leave room for a factor of 1024, of 8, and for a sum.
-_CEILINGS = [
-    (1 << next(top for top in (15, 20, 27, 30, 40, 64) if bits <= top)) - 1 for bits in range(65)
-]
+# The greatest value of each class of sizes. Two of the first class multiply within 32 bits, and
+# the next ones leave room for a factor of 1024, of 8, and for a sum.
+_CEILINGS = [(1 << bits) - 1 for bits in (15, 20, 27, 30, 40, 64)]
 
 
 class _Class(NamedTuple):
@@ -50,6 +47,7 @@ class _Variant:
     def __init__(self, program: ir.Program, emitted: Emitted, grid: Grid, checked: bool) -> None:
         self.source = emitted.source
         self.reports_faults = checked
+        self.encode = emitted.packer.encode
         self._program, self._emitted, self._grid = program, emitted, grid
 
     def local_bytes(self, call: Call) -> int:
@@ -59,37 +57,23 @@ class _Variant:
         _check_group(self._program, call, max_group_size)
         return self._grid.shape(call, rows, max_group_size)
 
-    def pack(self, call: Call, first: int, rows: int, layouts: Mapping[int, ArrayLayout]) -> bytes:
-        layout, getters = self._emitted.packer
-        try:
-            return layout.pack(*[get(call, first, rows, layouts) for get in getters])
-        except (struct.error, OverflowError):
-            pass
-        # `struct` refuses a float that NumPy rounds to infinity, and explains no integer.
-        values = [get(call, first, rows, layouts) for get in getters]
-        for argument in self._program.arguments:
-            ir.convert(self._program, argument, call.scalars[argument.position])
-        return layout.pack(*map(_rounded, layout.format[1:], values))
+    def fields(
+        self, call: Call, first: int, rows: int, layouts: Mapping[int, ArrayLayout]
+    ) -> tuple[Any, ...]:
+        return tuple([get(call, first, rows, layouts) for get in self._emitted.packer.getters])
 
     def fault(self, report: bytes) -> KernelError | None:
-        number, subscript, length, *index = struct.unpack_from(FAULT_FORMAT, report)
+        number, subscript, length, *place = struct.unpack_from(FAULT_FORMAT, report)
         if not number:
             return None
         label, line, axis, ndim = self._emitted.sites[number - 1]
         where = f"axis {axis} of `{label}`" if axis < ndim else f"a field of `{label}`"
-        item = tuple(index[: self._program.rank]) if self._program.rank > 1 else index[0]
+        item = tuple(place[: self._program.rank]) if self._program.rank > 1 else place[0]
         return KernelError(
             f"kernel `{self._program.name}`: work-item {item} uses index {subscript}, which is out "
             f"of bounds for {where}, of length {length}. Guard the access with `if`, or make the "
             f"extent smaller.\n  {line}"
         )
-
-
-def _rounded(code: str, value: float) -> float:
-    if code not in "ef":
-        return value
-    with np.errstate(over="ignore"):
-        return float(np.dtype(code).type(value))
 
 
 @dataclass
@@ -125,8 +109,9 @@ def _check_group(program: ir.Program, call: Call, most: int) -> None:
 
 
 def _size_class(value: int) -> Interval:
-    most = _CEILINGS[value.bit_length()]
-    return (1 if value > 0 else 0 if value == 0 else -most), most
+    sign = 1 if value > 0 else 0 if value == 0 else -1
+    most = next(most for most in _CEILINGS if value * sign <= most)
+    return (-most if sign < 0 else sign), most
 
 
 def _length_classes(shape: Shape) -> tuple[Interval, ...]:
@@ -143,19 +128,21 @@ def _classify(
             continue
         shape = call.shapes[position]
         if array.space == "local":
+            shape = tuple(map(index, shape))
             local_shapes.append((position, shape))
             shapes.append((position, tuple((length, length) for length in shape)))
             continue
         constant_bytes = None
         if array.space == "constant" and position not in options.spilled:
-            nbytes = max(prod(shape) * array.dtype.itemsize, 1)
-            constant_bytes = 0 if dialect.constant_block is None else nbytes
+            constant_bytes = 0
+            if dialect.constant_block is not None:
+                constant_bytes = max(index(prod(shape)) * array.dtype.itemsize, 1)
         layout = options.layouts[position]
         storage.append((position, Storage.of(array.dtype, shape, layout, constant_bytes)))
         shapes.append((position, _length_classes(shape)))
     scalars = []
     for argument in dependence(program).steering:
-        value = int(ir.convert(program, argument, call.scalars[argument.position]).item())
+        value = ir.integer(program, argument, call.scalars[argument.position])
         known = LIMITS[argument.dtype]
         scalars.append(known if argument.dtype == ir.BOOL else meet(_size_class(value), known))
     return _Class(

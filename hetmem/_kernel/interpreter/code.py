@@ -21,7 +21,7 @@ from hetmem.backend._records import Parameter
 
 
 def generate(spec: Specialisation, call: Call, options: Options) -> Code:
-    """The code of a launch. Layouts travel in `pack`, so one code serves nearly all launches."""
+    """The code of a launch. Layouts travel in its values, so it serves nearly all launches."""
     assert isinstance(spec, ir.Program)
     positions = tuple(sorted(options.layouts))
     if options.checked and options.written:
@@ -67,27 +67,31 @@ class _Interpreted:
         return sum(max(1, -(-size // 16)) * 16 for size in sizes)
 
     def grid(self, call: Call, rows: int, max_group_size: int) -> tuple[Triple, Triple]:
-        """One call runs all the work-items that `pack` names."""
+        """One call runs all the work-items that its values name."""
         return (1, 1, 1), (1, 1, 1)
 
-    def pack(self, call: Call, first: int, rows: int, layouts: Mapping[int, ArrayLayout]) -> bytes:
+    def fields(
+        self, call: Call, first: int, rows: int, layouts: Mapping[int, ArrayLayout]
+    ) -> tuple[Any, ...]:
         program = self._program
-        group = call.group if program.uses_groups and call.group else (1,) * program.rank
-        scalars = [
-            ir.convert(program, argument, call.scalars[argument.position]).tobytes()
-            for argument in program.arguments
-        ]
-        shapes = [_ints(call.shapes[position]) for position in self._arrays]
+        return (
+            call.extent,
+            call.group if program.uses_groups and call.group else (1,) * program.rank,
+            (first, first + rows),
+            tuple([call.shapes[position] for position in self._arrays]),
+            tuple([layouts[position][:3] for position in self._positions]),
+            tuple([call.scalars[argument.position] for argument in program.arguments]),
+        )
+
+    def encode(self, *fields: Any) -> bytes:
+        extent, group, span, shapes, layouts, scalars = fields
         places = [
-            (
-                int(each.offset),
-                _ints(each.strides),
-                None if each.origin is None else int(each.origin),
-            )
-            for each in map(layouts.__getitem__, self._positions)
+            (int(offset), _ints(strides), None if origin is None else int(origin))
+            for offset, strides, origin in layouts
         ]
-        span = _ints((first, first + rows))
-        return marshal.dumps((_ints(call.extent), _ints(group), span, shapes, places, scalars))
+        packed = [value.tobytes() for value in map(ir.convert, self._program.arguments, scalars)]
+        shapes = list(map(_ints, shapes))
+        return marshal.dumps((_ints(extent), _ints(group), _ints(span), shapes, places, packed))
 
     def fault(self, report: bytes) -> KernelError | None:
         return None
