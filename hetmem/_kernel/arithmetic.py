@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from hetmem._kernel import ir
+from hetmem._kernel.interrupts import raise_if_interrupt
 
 COMPARISONS: dict[str, Callable[..., Any]] = {
     "equal": operator.eq,
@@ -56,14 +57,16 @@ def _complex(real: Any, imag: Any) -> Any:
 def _gamma(x: float) -> float:
     try:
         return math.gamma(x)
-    except (OverflowError, ValueError):
+    except (OverflowError, ValueError) as error:
+        raise_if_interrupt(error)
         return math.nan if x <= -1 else math.copysign(math.inf, x)
 
 
 def _log_gamma(x: float) -> float:
     try:
         return math.lgamma(x)
-    except (OverflowError, ValueError):
+    except (OverflowError, ValueError) as error:
+        raise_if_interrupt(error)
         return math.inf
 
 

@@ -15,6 +15,7 @@ The front end has done all that depends on Python or NumPy rules. So:
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, assert_never, cast
 
@@ -381,10 +382,15 @@ class Program:
     """The `def`."""
 
 
-def convert(argument: Argument, value: Scalar) -> np.generic:
+def convert(dtype: DType, value: Scalar) -> np.generic:
     """A checked scalar argument's value for one launch. As in NumPy, a float rounds."""
+    # In a context of its own, an interrupt cannot leave NumPy's error state changed.
+    return copy_context().run(_quietly_converted, dtype, value)
+
+
+def _quietly_converted(dtype: DType, value: Scalar) -> np.generic:
     with np.errstate(over="ignore"):
-        converted: np.generic = argument.dtype.type(value)
+        converted: np.generic = dtype.type(value)
     return converted
 
 

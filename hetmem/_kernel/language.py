@@ -5,26 +5,52 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
+from contextvars import copy_context
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hetmem._errors import KernelError
+from hetmem._kernel.intrinsics import (
+    Launched,
+    atomic_add,
+    atomic_max,
+    atomic_min,
+    barrier,
+    group_id,
+    group_size,
+    local,
+    local_id,
+    num_groups,
+    private,
+)
 
 if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
-
     from hetmem._kernel.contract import ArgumentType
     from hetmem._kernel.frontend.capture import Definition
     from hetmem._kernel.ir import Program
+
+__all__ = [
+    "Kernel",
+    "atomic_add",
+    "atomic_max",
+    "atomic_min",
+    "barrier",
+    "function",
+    "group_id",
+    "group_size",
+    "kernel",
+    "local",
+    "local_id",
+    "num_groups",
+    "private",
+]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PICKLE_VERSION = 1
 
 
-class Kernel:
+class Kernel(Launched):
     """A function that runs once for each index of an extent. `@hm.kernel` makes one."""
-
-    __name__: str
 
     def __init__(self, function: Callable[..., object]) -> None:
         from hetmem._kernel.frontend import capture, source
@@ -51,15 +77,12 @@ class Kernel:
         with self._lock:
             if key not in self._programs:
                 definitions = self._capture()
-                self._programs[key] = build(definitions, rank, types, doubles)
+                # In a context of its own, an interrupt cannot leave NumPy's error state changed.
+                program = copy_context().run(build, definitions, rank, types, doubles)
                 # Only success fixes the globals, so a missing one can still be defined.
                 self._capture = lambda: definitions
+                self._programs[key] = program
             return self._programs[key]
-
-    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError(
-            f"a kernel is launched, not called: queue.parallel_for(extent, {self.__name__}, ...)"
-        )
 
     def __repr__(self) -> str:
         own = self._capture()[0]
@@ -67,6 +90,9 @@ class Kernel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (_PICKLE_VERSION, tuple(map(tuple, self._capture())))
+
+    def __setstate__(self, definitions: tuple[Definition, ...]) -> None:
+        self._start(definitions[0].name, lambda: definitions)
 
     def __dask_tokenize__(self) -> tuple[str, str]:
         # A notebook names its cells anew in each run, so the place is no part of the identity.
@@ -90,7 +116,7 @@ def _shared_kernel(state: tuple[tuple[Any, ...], ...], spelling: str) -> Kernel:
 
     definitions = tuple(Definition(*fields) for fields in state)
     restored = Kernel.__new__(Kernel)
-    restored._start(definitions[0].name, lambda: definitions)
+    restored.__setstate__(definitions)
     return restored
 
 
@@ -113,57 +139,3 @@ def _plain_function(function: object, decorator: str) -> FunctionType:
             f"@hm.{decorator} takes a function made by `def`, not a {type(function).__name__}"
         )
     return function
-
-
-def _outside(name: str) -> KernelError:
-    return KernelError(f"hm.{name} has a meaning only inside a kernel that a queue launches")
-
-
-def local_id(d: int = 0) -> int:
-    """This work-item's place in its group, along axis `d` of the extent."""
-    raise _outside("local_id")
-
-
-def group_id(d: int = 0) -> int:
-    """This work-group's place among the groups, along axis `d` of the extent."""
-    raise _outside("group_id")
-
-
-def group_size(d: int = 0) -> int:
-    """How many work-items a group has along axis `d` of the extent."""
-    raise _outside("group_size")
-
-
-def num_groups(d: int = 0) -> int:
-    """How many work-groups there are along axis `d` of the extent."""
-    raise _outside("num_groups")
-
-
-def barrier() -> None:
-    """Wait for the whole work-group. What it wrote before is then visible to all of it."""
-    raise _outside("barrier")
-
-
-def local(shape: int | tuple[int, ...], dtype: DTypeLike) -> Any:
-    """An uninitialised array of constant shape, shared by one work-group."""
-    raise _outside("local")
-
-
-def private(shape: int | tuple[int, ...], dtype: DTypeLike) -> Any:
-    """A small uninitialised array of constant shape, for one work-item."""
-    raise _outside("private")
-
-
-def atomic_add(x: Any, index: Any, v: Any) -> Any:
-    """Add `v` to `x[index]` in one step, and return the old value."""
-    raise _outside("atomic_add")
-
-
-def atomic_min(x: Any, index: Any, v: Any) -> Any:
-    """Lower `x[index]` to `v` in one step, keeping NaN, and return the old value."""
-    raise _outside("atomic_min")
-
-
-def atomic_max(x: Any, index: Any, v: Any) -> Any:
-    """Raise `x[index]` to `v` in one step, keeping NaN, and return the old value."""
-    raise _outside("atomic_max")

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from concurrent.futures import Future
 
-from hetmem._errors import DeviceError, HetmemError, typed
-from hetmem._folders import cache_folder, store
+from hetmem._errors import typed
+from hetmem._folders import cache_folder, fetch, store
 from hetmem.backend import Device, Program, Source
 
 _MAGIC = b"hetmem-kernel-1\n"
@@ -30,34 +29,25 @@ class Programs:
         self.compiled = 0
         self._identity = (backend, device.info.name, device.info.driver)
         self._device = device
-        self._lock = threading.Lock()  # guards `_programs`
-        self._programs: dict[Source, Future[Program]] = {}
+        self._programs: dict[Source, Program] = {}
+        self._locks: dict[Source, threading.RLock] = {}
+        """Each is held while its source compiles. A signal handler may ask for the same source."""
 
     def get(self, source: Source) -> Program:
+        """Only a finished program is recorded, so an error or an interrupt leaves no trace."""
         if source.function is not None:
             return self._compile(source, None)
-        mine: Future[Program] = Future()
-        with self._lock:
-            future = self._programs.setdefault(source, mine)
-        if future is not mine:
-            return self.get(source) if future.exception() else future.result()
-        try:
-            mine.set_result(self._load(source))
-        except BaseException:
-            with self._lock:
-                del self._programs[source]
-            mine.set_exception(DeviceError())
-            raise
-        return mine.result()
+        if source not in self._programs:
+            with self._locks.setdefault(source, threading.RLock()):
+                if source not in self._programs:
+                    self._programs.setdefault(source, self._load(source))
+        return self._programs[source]
 
     def _load(self, source: Source) -> Program:
         self.compiled += 1
         key = hashlib.sha256(repr((self._identity, source)).encode()).hexdigest()
         path = cache_folder() / "kernels" / key
-        try:
-            binary = read_binary(path.read_bytes())
-        except OSError:
-            binary = None
+        binary = read_binary(fetch(path) or b"")
         program = self._compile(source, binary)
         if binary is None and (binary := program.binary) is not None:
             store(path, wrap_binary(binary))
@@ -66,7 +56,7 @@ class Programs:
     def _compile(self, source: Source, binary: bytes | None) -> Program:
         try:
             return self._device.compile(source, binary)
-        except HetmemError:
-            raise
         except Exception as error:
-            raise typed(error) from error
+            if (ours := typed(error)) is error:
+                raise
+            raise ours from error

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import assert_never
 from weakref import WeakKeyDictionary
 
 from hetmem._kernel import ir
@@ -52,6 +53,10 @@ def _jumps(body: ir.Body) -> Iterator[type[ir.Statement]]:
                 yield from (kind for kind in _jumps(node.body) if kind is not ir.Break)
             case ir.Block():
                 yield from (kind for kind in _jumps(node.body) if kind is not ir.Leave)
+            case ir.Assign() | ir.Store() | ir.Atomic() | ir.Barrier() | ir.Continue():
+                pass
+            case _:
+                assert_never(node)
 
 
 def foreseeable_guard(loop: ir.For) -> ir.If | None:
@@ -130,6 +135,23 @@ class _Finder:
                 case ir.While():
                     roots.append(node.condition)
                     loops[id(node)] = self.loop(node.body, node.condition)
+                case ir.Variable() | ir.Constant() | ir.Argument() | ir.Coordinate() | ir.Length():
+                    pass
+                case (
+                    ir.Cast() | ir.Operation() | ir.Load() | ir.Assign() | ir.Store() | ir.Atomic()
+                ):
+                    pass
+                case (
+                    ir.Barrier()
+                    | ir.Block()
+                    | ir.Break()
+                    | ir.Continue()
+                    | ir.Return()
+                    | ir.Leave()
+                ):
+                    pass
+                case _:
+                    assert_never(node)
         return Dependence(self.arguments_of(roots), loops)
 
     def loop(self, body: ir.Body, *controls: ir.Expression) -> Loop:
@@ -157,8 +179,13 @@ class _Finder:
                     found[node] = None
                 case ir.Variable():
                     pending += self.sources.get(node, ())
-                case ir.Operation() if node.name in COMPARISONS and self.is_data(node):
+                case ir.Operation():
+                    if node.name not in COMPARISONS or not self.is_data(node):
+                        pending += node.operands
+                case ir.Cast() | ir.Select() | ir.Load():
+                    pending += ir.children(node)
+                case ir.Constant() | ir.Coordinate() | ir.Length():
                     pass
                 case _:
-                    pending += ir.children(node)
+                    assert_never(node)
         return tuple(found)

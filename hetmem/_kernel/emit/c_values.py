@@ -11,6 +11,7 @@ import numpy as np
 from hetmem._kernel import ir
 from hetmem._kernel.contract import ArrayLayout, Call
 from hetmem._kernel.emit.c_numbers import UINT8, Numbers, Text, part_of
+from hetmem._kernel.interrupts import raise_if_interrupt
 
 Getter = Callable[[Call, int, int, Mapping[int, ArrayLayout]], Any]
 """Takes the arguments of `Code.fields`, and gives one number."""
@@ -31,8 +32,8 @@ def _encoder(formats: str) -> Callable[..., bytes]:
     def encode(*values: Any) -> bytes:
         try:
             return pack(*values)
-        except (struct.error, OverflowError):
-            pass
+        except (struct.error, OverflowError) as error:
+            raise_if_interrupt(error)
         # `struct` refuses a float that NumPy rounds to infinity.
         return pack(*map(_rounded, formats[1:], values))
 
@@ -40,10 +41,7 @@ def _encoder(formats: str) -> Callable[..., bytes]:
 
 
 def _rounded(code: str, value: float) -> float:
-    if code not in "ef":
-        return value
-    with np.errstate(over="ignore"):
-        return float(np.dtype(code).type(value))
+    return float(ir.convert(np.dtype(code), value).real) if code in "ef" else value
 
 
 class Values:

@@ -13,6 +13,7 @@ from hetmem._errors import HetmemError, KernelError, UnsupportedError
 from hetmem._kernel import arithmetic, ir
 from hetmem._kernel.frontend import limits
 from hetmem._kernel.frontend.values import Number
+from hetmem._kernel.interrupts import raise_if_interrupt
 
 FIXED = (ir.Constant, ir.Argument, ir.Coordinate, ir.Length)
 """The nodes whose value never changes for a work-item."""
@@ -118,7 +119,8 @@ class Builder:
         try:
             with np.errstate(all="ignore"):
                 return ir.Constant(dtype.type(value).item(), dtype)
-        except OverflowError:
+        except OverflowError as error:
+            raise_if_interrupt(error)
             raise self.error(
                 f"the Python int {value} does not fit {dtype}. "
                 "Cast the other operand to a wider type, or write a float."

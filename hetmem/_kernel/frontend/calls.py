@@ -15,6 +15,7 @@ from hetmem._kernel.frontend import access, formulas, limits, promotion
 from hetmem._kernel.frontend.access import number
 from hetmem._kernel.frontend.builder import Builder
 from hetmem._kernel.frontend.values import NONE, Number, Reference, Static, Value, describe
+from hetmem._kernel.interrupts import raise_if_interrupt
 from hetmem._options import MAX_RANK
 
 _FIRST_AXIS = Number(ir.Constant(0, ir.INT64), "weak")
@@ -31,6 +32,7 @@ def call(builder: Builder, function: Value, args: list[Value], named: dict[str, 
     try:
         inspect.signature(handler).bind(builder, *args, **named)
     except TypeError as error:
+        raise_if_interrupt(error)
         raise builder.error(f"{name}() in a kernel: {error}. Give just its operands.") from None
     return handler(builder, *args, **named)
 
@@ -40,7 +42,8 @@ def _dtype(builder: Builder, value: Value, /) -> Static:
     if isinstance(value, Static) and value.kind in ("dtype", "text", "builtin"):
         try:
             dtype = np.dtype(value.value).newbyteorder("=")  # type: ignore[arg-type]
-        except (TypeError, ValueError, SyntaxError, Warning):
+        except (TypeError, ValueError, SyntaxError, Warning) as error:
+            raise_if_interrupt(error)
             dtype = None
     if dtype is None or dtype not in ir.DTYPES:
         raise builder.error(

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hetmem._errors import KernelError
-from hetmem._kernel import ir, language
+from hetmem._kernel import intrinsics, ir
 from hetmem._kernel.frontend import calls, limits, source, syntax
+from hetmem._kernel.interrupts import raise_if_interrupt
 
 Captured = tuple[str, Any]
 """A tag and its value: `number` and `text` (itself), `scalar` (a dtype's name and the number),
@@ -49,6 +50,7 @@ def capture(function: FunctionType, text: str) -> tuple[Definition, ...]:
             try:
                 value = _look_up(each, dotted)
             except Exception as error:  # an attribute can run any code
+                raise_if_interrupt(error)
                 names[dotted] = ("unusable", f"is not defined ({error}). Check the spelling.")
             else:
                 names[dotted] = _freeze(value, found)
@@ -93,7 +95,7 @@ def _look_up(function: FunctionType, dotted: str) -> object:
 
 @functools.cache
 def _builtin_names() -> dict[int, str]:
-    modules = {"": builtins, "math": math, "numpy": np, "hetmem": language}
+    modules = {"": builtins, "math": math, "numpy": np, "hetmem": intrinsics}
     parts = {key: key.rpartition(".") for key in calls.BUILTINS}
     return {id(getattr(modules[module], name)): key for key, (module, _, name) in parts.items()}
 
@@ -124,7 +126,7 @@ def _freeze(value: object, found: list[tuple[FunctionType, str]], depth: int = 0
 
 
 def _why_not(value: object) -> str:
-    if isinstance(value, language.Kernel):
+    if isinstance(value, intrinsics.Launched):
         return "is a kernel, which cannot be called. Move the shared code to an @hm.function."
     if isinstance(value, ModuleType):
         return "is a module. Name one of its functions or numbers in full."

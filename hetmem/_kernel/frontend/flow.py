@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import assert_never
 
 from hetmem._kernel import ir
 
@@ -13,14 +14,20 @@ _FOLDED_RETURNS = 8
 
 def falls_through(body: Sequence[ir.Statement]) -> bool:
     """Whether a work-item can reach the end of these statements."""
-    match body[-1] if body else None:
+    if not body:
+        return True
+    match last := body[-1]:
         case ir.Return() | ir.Leave() | ir.Break() | ir.Continue():
             return False
-        case ir.If(then=then, otherwise=otherwise):
-            return falls_through(then) or falls_through(otherwise)
-        case ir.While(condition=ir.Constant(value=True), body=inside):
-            return _breaks(inside)
-    return True
+        case ir.If():
+            return falls_through(last.then) or falls_through(last.otherwise)
+        case ir.While():
+            endless = isinstance(last.condition, ir.Constant) and last.condition.value is True
+            return not endless or _breaks(last.body)
+        case ir.Assign() | ir.Store() | ir.Atomic() | ir.Barrier() | ir.For() | ir.Block():
+            return True
+        case _:
+            assert_never(last)
 
 
 def _breaks(body: ir.Body) -> bool:

@@ -13,6 +13,7 @@ from hetmem._kernel.arithmetic import COMPARISONS
 from hetmem._kernel.frontend import formulas, limits
 from hetmem._kernel.frontend.builder import Builder, fits
 from hetmem._kernel.frontend.values import Number, Strength, Type, describe
+from hetmem._kernel.interrupts import raise_if_interrupt
 
 _PYTHON: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -109,7 +110,8 @@ def _fold(builder: Builder, name: str, values: list[Any]) -> Number | None:
             raise builder.error(f"this int has more than {limits.INTEGER_BITS} bits. Use a float.")
     try:
         return builder.literal(_PYTHON[name](*values))
-    except (ArithmeticError, TypeError, ValueError):
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise_if_interrupt(error)
         return None
 
 
@@ -121,7 +123,8 @@ def ufunc(builder: Builder, name: str, *operands: Number) -> Number:
     seen = [_as_seen(o.type, strong) if o.is_python and strong else o.dtype for o in operands]
     try:
         dtype = builder.available(getattr(np, name).resolve_dtypes((*seen, None))[0])
-    except TypeError:
+    except TypeError as error:
+        raise_if_interrupt(error)
         dtype = None
     if dtype is None or dtype not in ir.DTYPES:
         raise builder.error(

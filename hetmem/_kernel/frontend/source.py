@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import importlib.util
 import inspect
@@ -12,10 +11,11 @@ import os
 import sys
 import textwrap
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
 
 from hetmem._errors import KernelError
+from hetmem._kernel.interrupts import raise_if_interrupt
 
 _MARK = "_hetmem_source"
 
@@ -29,7 +29,8 @@ def find(function: FunctionType) -> str:
     for lines in _candidates(function):
         try:
             text = "".join(inspect.getblock(lines))
-        except (SyntaxError, tokenize.TokenError):
+        except (SyntaxError, tokenize.TokenError) as error:
+            raise_if_interrupt(error)
             continue
         if _compiles_to(text, code):
             return text
@@ -66,9 +67,11 @@ def _candidates(function: FunctionType) -> Iterator[list[str]]:
     """Lines that may start with the function, likeliest first."""
     code = function.__code__
     first = code.co_firstlineno - 1
+    # The file comes before `linecache`, which would swallow an interrupt that is an OSError.
+    if not code.co_filename.startswith("<"):
+        yield _or_nothing(lambda: _file_lines(code.co_filename))[first:]
     yield linecache.getlines(code.co_filename, function.__globals__)[first:]
-    with contextlib.suppress(OSError):  # rereads a changed file, and knows the newer REPLs
-        yield inspect.findsource(function)[0][first:]
+    yield _or_nothing(lambda: inspect.findsource(function)[0])[first:]  # knows the newer REPLs
     for text in _scripts(code):
         if code.co_name in text:
             yield io.StringIO(text, newline=None).readlines()[first:]
@@ -80,12 +83,26 @@ def _candidates(function: FunctionType) -> Iterator[list[str]]:
                 yield lines
 
 
+def _file_lines(path: str) -> list[str]:
+    with tokenize.open(path) as file:
+        return [line if line.endswith("\n") else f"{line}\n" for line in file]
+
+
+def _or_nothing(read: Callable[[], list[str]]) -> list[str]:
+    try:
+        return read()
+    except (OSError, SyntaxError, ValueError) as error:
+        raise_if_interrupt(error)
+        return []
+
+
 def _scripts(code: CodeType) -> Iterator[str]:
     """Where a script without a file may be: `python -c`, `python < file`, or a caller of `exec`."""
     yield from sys.orig_argv
     if code.co_filename == "<stdin>" and hasattr(os, "pread"):
-        with contextlib.suppress(OSError, SyntaxError, UnicodeError):
-            yield importlib.util.decode_source(os.pread(0, os.fstat(0).st_size, 0))
+        yield from _or_nothing(
+            lambda: [importlib.util.decode_source(os.pread(0, os.fstat(0).st_size, 0))]
+        )
     frame: FrameType | None = inspect.currentframe()
     while frame is not None:
         if "exec" in frame.f_code.co_names:
@@ -99,7 +116,8 @@ def _scripts(code: CodeType) -> Iterator[str]:
 def _compiles_to(text: str, code: CodeType) -> bool:
     try:
         module = compile(as_module(text)[0], "", "exec", dont_inherit=True)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise_if_interrupt(error)
         # Alone, `nonlocal` does not compile. The syntax check has the better message for it.
         return "nonlocal " in text and f"def {code.co_name}" in text
     return any(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from hetmem._errors import KernelError
 from hetmem._kernel.frontend import limits, source
+from hetmem._kernel.interrupts import raise_if_interrupt
 from hetmem._kernel.ir import Line
 
 _ALLOWED = (
@@ -125,6 +126,7 @@ def parse(name: str, file: str, first_line: int, text: str) -> Parsed:
     try:
         tree = ast.parse(module).body[0]
     except (SyntaxError, RecursionError, MemoryError) as error:
+        raise_if_interrupt(error)
         raise refusal(f"Python cannot parse this ({error}). Make it simpler.") from None
     tree = tree.body[0] if isinstance(tree, ast.If) else tree
     assert isinstance(tree, ast.FunctionDef | ast.AsyncFunctionDef)

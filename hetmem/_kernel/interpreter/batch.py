@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -14,9 +14,7 @@ from hetmem._errors import KernelError
 from hetmem._kernel import ir
 from hetmem._kernel.interpreter.lanes import Box, Lanes, Slot, Value
 from hetmem._kernel.interpreter.memory import Field, Storage
-
-if TYPE_CHECKING:
-    from hetmem._kernel.interpreter.checks import Checker
+from hetmem._kernel.interpreter.races import Access
 
 _MOST_LANES = 1 << 16
 """Enough to hide Python's cost for each operation, while temporaries still fit a cache."""
@@ -39,6 +37,16 @@ class Launch:
     @property
     def groups(self) -> tuple[int, ...]:
         return tuple(n // size for n, size in zip(self.extent, self.group, strict=True))
+
+
+class Watcher(Protocol):
+    """What checked mode is told of a running batch."""
+
+    def access(
+        self, access: Access, site: int, field: Field, lanes: Lanes, indices: Sequence[Value], /
+    ) -> None: ...
+
+    def barrier(self, lanes: Lanes, line: ir.Line, /) -> None: ...
 
 
 def batches(launch: Launch) -> Iterator[Batch]:
@@ -77,7 +85,7 @@ class Batch:
         self.launch = launch
         self.box = box
         self.slots = {each: Slot(box, each.dtype) for each in launch.program.variables}
-        self.checker: Checker | None = None
+        self.checker: Watcher | None = None
         self.broken: list[Lanes] = []
         self.continued: list[Lanes] = []
         self.left: list[Lanes] = []

@@ -6,6 +6,7 @@ import functools
 import marshal
 import math
 from collections.abc import Mapping, Sequence
+from contextvars import copy_context
 from typing import Any
 
 import numpy as np
@@ -89,7 +90,10 @@ class _Interpreted:
             (int(offset), _ints(strides), None if origin is None else int(origin))
             for offset, strides, origin in layouts
         ]
-        packed = [value.tobytes() for value in map(ir.convert, self._program.arguments, scalars)]
+        packed = [
+            ir.convert(argument.dtype, value).tobytes()
+            for argument, value in zip(self._program.arguments, scalars, strict=True)
+        ]
         shapes = list(map(_ints, shapes))
         return marshal.dumps((_ints(extent), _ints(group), _ints(span), shapes, places, packed))
 
@@ -111,7 +115,7 @@ class _Interpreted:
             for argument, raw in zip(program.arguments, packed, strict=True)
         }
         launch = Launch(program, extent, sizes, range(*span), shapes, storages, scalars)
-        self._machine.run(launch, self._written)
+        copy_context().run(self._machine.run, launch, self._written)  # it sets NumPy's error state
 
 
 def _ints(values: Sequence[int]) -> tuple[int, ...]:

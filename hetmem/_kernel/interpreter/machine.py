@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from hetmem._kernel.interpreter.lanes import NOBODY, Affine, Lanes, Slot, Value,
 from hetmem._kernel.interpreter.memory import Field
 from hetmem._kernel.interpreter.races import Access
 from hetmem._kernel.interpreter.shortcuts import SHORTCUTS
+from hetmem._kernel.interrupts import raise_if_interrupt
 
 Evaluate = Callable[[Batch, Lanes], Value]
 Execute = Callable[[Batch, Lanes], Lanes]
@@ -68,6 +69,8 @@ class Machine:
                 return self._select(node)
             case ir.Load():
                 return self._access("reads", node.element, Field.load)
+            case _:
+                assert_never(node)
 
     def _operation(self, node: ir.Operation) -> Evaluate:
         function, shortcut = arithmetic.FUNCTIONS[node.name], SHORTCUTS.get(node.name)
@@ -131,7 +134,8 @@ class Machine:
                 if batch.checker is not None:
                     batch.checker.access(access, site, field, lanes, indices)
                 return perform(field, batch.box, lanes, indices, *rest)
-            except (IndexError, OverflowError):
+            except (IndexError, OverflowError) as error:
+                raise_if_interrupt(error)
                 raise batch.out_of_bounds(field, element, indices, lanes) from None
 
         return run
@@ -174,6 +178,8 @@ class Machine:
                 return lambda batch, lanes: _jump(batch.left, lanes)
             case ir.Return():
                 return lambda batch, lanes: NOBODY
+            case _:
+                assert_never(node)
 
     def _assign(self, node: ir.Assign) -> Execute:
         evaluate, target = self._expression(node.value), node.target
