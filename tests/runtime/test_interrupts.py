@@ -1,0 +1,143 @@
+"""An exception from a signal handler leaves hetmem usable, and Ctrl-C can always end a process."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from tests.runtime.work import finish_program, start_program
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+
+PROMPTLY = 10
+"""Seconds. It allows for a busy machine: `benchmarks.targets interrupt` measures the real time."""
+
+
+def storm(tmp_path, acc, count, timeout):
+    program = f"from tests.runtime import storm\nstorm.run(acc, {count})"
+    with start_program(tmp_path, acc, program) as process:
+        try:
+            out, errors = process.communicate(timeout=timeout)
+        finally:
+            process.kill()
+    assert process.returncode == 0 and not errors, out + errors
+    return out
+
+
+def test_interrupts_at_random_moments_leave_every_buffer_right_or_raising(tmp_path, acc):
+    print(storm(tmp_path, acc, 200, timeout=200))
+
+
+@pytest.mark.long
+@pytest.mark.timeout(0)  # The storm has a watchdog of its own.
+def test_many_thousands_of_interrupts(tmp_path, acc, capsys):
+    out = storm(tmp_path, acc, int(os.environ.get("HETMEM_TEST_INTERRUPTS", 20_000)), timeout=None)
+    with capsys.disabled():
+        print(f"\n{out}")
+
+
+@contextmanager
+def running(tmp_path, acc, body):
+    """A program that has printed "ready". Background jobs ignore SIGINT, so it sets the handler."""
+    start = "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    with start_program(tmp_path, acc, start + textwrap.dedent(body)) as process:
+        watchdog = threading.Timer(120, process.kill)
+        watchdog.start()
+        try:
+            if process.stdout.readline() != "ready\n":
+                process.kill()
+                pytest.fail(f"the program did not get ready:\n{process.stderr.read()}")
+            yield process
+        finally:
+            watchdog.cancel()
+            process.kill()
+
+
+def assert_ends_by_ctrl_c(process):
+    try:
+        _, errors = process.communicate(timeout=PROMPTLY)
+    except subprocess.TimeoutExpired:
+        pytest.fail(f"the process still runs {PROMPTLY} s after Ctrl-C")
+    assert process.returncode in (-signal.SIGINT, 128 + signal.SIGINT), errors
+    return errors
+
+
+def test_ctrl_c_ends_a_loop_that_never_waits(tmp_path, acc):
+    program = """
+        rounds = max(delay(acc, 0.005), np.int32(1))
+        with hm.Buffer(ints()) as x, hm.Buffer(ints()) as y:
+            acc.queue.parallel_for(8, slow_copy, x, y, rounds, placement="copy").wait()
+            print("ready", flush=True)
+            while True:
+                acc.queue.parallel_for(8, slow_copy, x, y, rounds, placement="copy")
+        """
+    with running(tmp_path, acc, program) as process:
+        time.sleep(0.3)  # Long enough to queue a minute of work, if nothing held the loop back.
+        process.send_signal(signal.SIGINT)
+        assert assert_ends_by_ctrl_c(process).endswith("KeyboardInterrupt\n")
+
+
+ENDLESS = """
+@hm.kernel
+def orbit(i, x, y):
+    state = x[i]
+    while state != 0:  # A xorshift never reaches 0 from another value.
+        state ^= state << np.uint32(13)
+        state ^= state >> np.uint32(17)
+        state ^= state << np.uint32(5)
+        y[i] = state
+
+def launch(x, y):
+    acc.queue.parallel_for(1, orbit, x, y)
+
+ending, endless, out = np.zeros(1, "u4"), np.ones(1, "u4"), np.zeros(1, "u4")
+"""
+
+ON_PLAIN_ARRAYS = """
+launch(ending, out)
+print("ready", flush=True)
+launch(endless, out)
+"""
+
+ON_BUFFERS = """
+with hm.Buffer(ending) as x, hm.Buffer(out) as y:
+    launch(x, y)
+with hm.Buffer(endless) as x, hm.Buffer(out) as y:
+    print("ready", flush=True)
+    launch(x, y)
+    acc.queue.wait()
+"""
+
+
+@pytest.mark.parametrize("program", [ON_PLAIN_ARRAYS, ON_BUFFERS], ids=["plain", "buffers"])
+def test_a_second_ctrl_c_ends_the_process_when_a_kernel_never_ends(tmp_path, acc, program):
+    with running(tmp_path, acc, ENDLESS + program) as process:
+        for _ in range(2):
+            time.sleep(0.3)
+            process.send_signal(signal.SIGINT)
+        # If the first Ctrl-C was enough, the second may have met the interpreter as it shut down.
+        assert_ends_by_ctrl_c(process)
+
+
+def test_daemon_threads_that_are_launching_do_not_break_exit(tmp_path, acc):
+    program = """
+        import threading, time
+
+        def keep_launching(y, started):
+            while True:
+                acc.queue.parallel_for(len(y), increment, y)
+                started.set()
+
+        for y in (np.zeros(1 << 18, "f4"), hm.Buffer(np.zeros(4096, "f4"))):
+            started = threading.Event()
+            threading.Thread(target=keep_launching, args=(y, started), daemon=True).start()
+            assert started.wait(60)
+        time.sleep(0.05)
+        """
+    finish_program(start_program(tmp_path, acc, program))
