@@ -143,6 +143,8 @@ class CDevice(hb.Device):
         try:
             pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
         except (OSError, OverflowError) as error:
+            if hb.is_interrupt(error):  # An alarm's TimeoutError is an OSError too.
+                raise
             raise hb.OutOfMemoryError(f"the host cannot spare {nbytes} bytes ({error})") from None
         address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
         return hb.Memory((address, pages), nbytes, address if kind == "host" else None)

@@ -6,6 +6,7 @@ from hetmem._errors import (
     KernelError,
     OutOfMemoryError,
     UnsupportedError,
+    is_interrupt,
 )
 from hetmem.backend._device import Device, Fence, Program, Stream
 from hetmem.backend._dialect import CUDA_C, OPENCL_C, Dialect
@@ -66,6 +67,7 @@ __all__ = [
     "from_dlpack",
     "hookimpl",
     "host_bytes",
+    "is_interrupt",
     "opencl_loader_faults",
     "to_dlpack",
 ]

@@ -8,6 +8,9 @@ have finished. It checks bounds, and never asks for zero bytes or an empty launc
 
 Errors: raise `OutOfMemoryError`, `KernelError` (with the compiler's log), `UnsupportedError` or
 `DeviceError`. Any other exception reaches the user as a `DeviceError`.
+
+Interrupts: a signal handler can raise in any method. Let that exception pass, which `is_interrupt`
+tells from a driver's. A later fence must still cover every command that reached the driver.
 """
 
 from __future__ import annotations

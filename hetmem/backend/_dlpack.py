@@ -8,13 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from hetmem._errors import UnsupportedError
+from hetmem._errors import UnsupportedError, is_interrupt
 from hetmem.backend._host import host_bytes
 from hetmem.backend._records import DeviceArray, Memory, Span
 
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 _READ_ONLY = 1
 _COPIED = 2
+_new_tuple = tuple.__new__
+
+
+def _draft_of(record: type) -> Any:
+    """A class whose objects are filled in field by field, and then become frozen records.
+
+    `array_at` runs for each foreign array of each launch, and this takes a quarter of the time
+    of a frozen dataclass's `__init__`.
+    """
+    thawed = {name: getattr(object, name) for name in ("__init__", "__setattr__", "__delattr__")}
+    return type(f"{record.__name__}Draft", (record,), {"__slots__": (), **thawed})
+
+
+_MemoryDraft, _ArrayDraft = _draft_of(Memory), _draft_of(DeviceArray)
 
 
 class _Tensor(ctypes.Structure):
@@ -102,9 +116,13 @@ def from_dlpack(foreign: Any, stream: object = None) -> DeviceArray:
     try:
         try:
             capsule = foreign.__dlpack__(stream=stream, max_version=(1, 0))
-        except TypeError:
+        except TypeError as error:
+            if is_interrupt(error):
+                raise
             capsule = foreign.__dlpack__(stream=stream)
     except (BufferError, RuntimeError) as error:
+        if is_interrupt(error):
+            raise
         raise UnsupportedError(f"its library will not export the array: {error}") from error
     tensor, flags = _open(capsule)
     if flags & _COPIED:
@@ -146,18 +164,26 @@ def array_at(
         for length in reversed(shape):
             steps.append(steps[-1] * max(length, 1))
         strides = steps[:-1][::-1]
-    low = high = pointer
-    if all(shape):
-        reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
-        low += sum(reach for reach in reaches if reach < 0)
-        high += sum(reach for reach in reaches if reach > 0) + dtype.itemsize
+    elif len(strides) != len(shape):
+        raise ValueError(f"an array of shape {shape} cannot have strides {strides}")
+    low, high, axis = pointer, pointer + dtype.itemsize, 0
+    for length in shape:
+        if not length:
+            low = high = pointer
+            break
+        reach = (length - 1) * strides[axis]
+        if reach < 0:
+            low += reach
+        else:
+            high += reach
+        axis += 1  # noqa: SIM113  # `enumerate` and `zip` each cost more than the loop.
     low -= low % 64
-    return DeviceArray(
-        start=Span(Memory(low, high - low), pointer - low),
-        shape=tuple(shape),
-        strides=tuple(strides),
-        dtype=dtype,
-        readonly=readonly,
-        owner=owner,
-        identity=low,
-    )
+    memory = _MemoryDraft()
+    memory.handle, memory.nbytes, memory.address = low, high - low, None
+    memory.__class__ = Memory
+    array = _ArrayDraft()
+    array.start = _new_tuple(Span, (memory, pointer - low))
+    array.shape, array.strides, array.dtype = tuple(shape), tuple(strides), dtype
+    array.readonly, array.owner, array.identity = readonly, owner, low
+    array.__class__ = DeviceArray
+    return array  # type: ignore[no-any-return]

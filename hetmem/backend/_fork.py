@@ -6,7 +6,9 @@ import ctypes
 import os
 import weakref
 
-_holders: weakref.WeakSet[object] = weakref.WeakSet()
+# Not a WeakSet, whose callback is Python code: an interrupt that lands in one is dropped.
+_holders: set[weakref.ref[object]] = set()
+_forget = _holders.discard
 
 
 def abandon_after_fork(holder: object) -> None:
@@ -16,19 +18,19 @@ def abandon_after_fork(holder: object) -> None:
     The child also skips the C exit handlers that it inherited.
     `holder` is hashable and can be weakly referenced; this process collects it as usual.
     """
-    _holders.add(holder)
+    _holders.add(weakref.ref(holder, _forget))
 
 
 def _abandon() -> None:
     if not _holders:
         return
     # A reference that nobody owns outlasts even the clearing of modules at exit.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_holders)))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([holder() for holder in list(_holders)]))
     # Intel's runtime aborts in its C exit handlers if the fork caught it at work. So, once Python
     # has finished, the child skips the handlers that it inherited, as multiprocessing's do.
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):
-        libc.on_exit(libc._exit, None)
+        libc.on_exit(libc["_exit"], None)
 
 
 if hasattr(os, "register_at_fork"):

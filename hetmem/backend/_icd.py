@@ -7,6 +7,8 @@ import os
 import sys
 import threading
 
+from hetmem._errors import is_interrupt
+
 _VARIABLE = "OCL_ICD_FILENAMES"
 _lock = threading.Lock()  # Guards the edit of the variable, which two backends may make at once.
 
@@ -49,6 +51,8 @@ def opencl_loader_faults() -> list[str]:
         try:
             library = file.read_text(errors="replace").strip()
         except OSError as error:
+            if is_interrupt(error):
+                raise
             faults.append(f"The loader file {file} cannot be read: {error.strerror}.")
             continue
         if fault := _fault(library):
@@ -65,5 +69,7 @@ def _fault(library: str) -> str | None:
     try:
         ctypes.CDLL(library)
     except (OSError, ValueError) as error:
+        if is_interrupt(error):
+            raise
         return f"does not load ({error})"
     return None

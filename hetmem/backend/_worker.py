@@ -2,61 +2,99 @@
 
 from __future__ import annotations
 
+import _thread
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import Any
 
-from hetmem._errors import DeviceError
+from hetmem._errors import DeviceError, is_interrupt
 from hetmem.backend._device import Fence, Stream
+
+_Errors = list[BaseException]
+"""Holds the first error, if any, of the commands between two fences."""
+
+
+def _closed_gate() -> threading.Lock:
+    """A lock to wait for by `with`. An interrupt can break the wait of a `threading.Event`."""
+    gate = threading.Lock()
+    gate.acquire()
+    return gate
 
 
 class _WorkerFence(Fence):
-    def __init__(self) -> None:
-        self.reached = threading.Event()
-        self.error: BaseException | None = None
+    def __init__(self, errors: _Errors) -> None:
+        self._errors = errors
+        self._reached = False
+        self._gate = _closed_gate()
+
+    def reach(self) -> None:
+        self._reached = True
+        self._gate.release()
 
     def done(self) -> bool:
-        return self.reached.is_set() or sys.is_finalizing()
+        return self._reached or sys.is_finalizing()
 
     def arrive(self) -> None:
-        if self.reached.is_set():
+        if self._reached:
             return
         if sys.is_finalizing():
             raise DeviceError("the interpreter stopped before this work had ended")
-        self.reached.wait()
+        with self._gate:
+            pass
 
     def wait(self) -> None:
         self.arrive()
-        if self.error is not None:
-            raise self.error
-
-
-_Command = Callable[[], object] | _WorkerFence
+        if self._errors:
+            raise self._errors[0]
 
 
 class _Worker:
     """What the thread holds. It is apart from the stream so that the stream can be collected."""
 
-    def __init__(self) -> None:
-        self.commands: SimpleQueue[_Command | None] = SimpleQueue()
-        self._error: BaseException | None = None
+    def __init__(self, stream: Stream) -> None:
+        self.commands: SimpleQueue[Any] = SimpleQueue()
+        """Pairs of a command and its `_Errors`, and at last the dead reference to the stream."""
+        self.serving = False
+        self._stream = weakref.ref(stream, self.commands.put)
+        self._lock = threading.Lock()  # Guards the start of the thread.
 
-    def serve(self) -> None:
-        while (command := self.commands.get()) is not None:
-            self.run(command)
-            del command  # An idle thread must not keep the last command's memory alive.
-
-    def run(self, command: _Command) -> None:
-        if isinstance(command, _WorkerFence):
-            command.error, self._error = self._error, None
-            command.reached.set()
-            return
+    def start(self) -> None:
+        """Start the thread, unless it has started or Python refuses it, as it does at exit."""
+        # An interrupt in `Thread.start` can leave the new thread stuck, or its existence unknown.
+        # Signal handlers run only on the main thread, so a bare thread makes that call.
+        gate = _closed_gate()
         try:
-            command()
-        except BaseException as error:
-            if self._error is None:
-                self._error = error
+            _thread.start_new_thread(self._start_once, (gate,))
+        except RuntimeError as error:
+            if is_interrupt(error):
+                raise
+            return
+        with gate:
+            pass
+
+    def _start_once(self, gate: threading.Lock) -> None:
+        try:
+            with self._lock:
+                if not self.serving:
+                    threading.Thread(target=self._serve, name="hetmem-stream", daemon=True).start()
+                    self.serving = True
+        except RuntimeError:
+            pass
+        finally:
+            gate.release()
+
+    def _serve(self) -> None:
+        while (item := self.commands.get()) is not self._stream:
+            command, errors = item
+            try:
+                command()
+            except BaseException as error:
+                if not errors:
+                    errors.append(error)
+            del item, command, errors  # An idle thread must not keep their memory alive.
 
 
 class WorkerStream(Stream):
@@ -66,18 +104,19 @@ class WorkerStream(Stream):
     """
 
     def __init__(self) -> None:
-        self._worker = _Worker()
-        self._started = False
+        self._worker = _Worker(self)
+        self._errors: _Errors = []
 
     def submit(self, command: Callable[[], object]) -> None:
         """Run `command` after the earlier ones. What it raises goes to the next fence."""
-        if not self._started and not sys.is_finalizing():
-            self._start()
+        if not self._worker.serving and not sys.is_finalizing():
+            self._worker.start()
         self._put(command)
 
     def fence(self) -> Fence:
-        fence = _WorkerFence()
-        self._put(fence)
+        fence = _WorkerFence(self._errors)
+        self._put(fence.reach)
+        self._errors = []  # Last, so that the next fence has the error of one that is interrupted.
         return fence
 
     def wait_for(self, fence: Fence) -> None:
@@ -85,19 +124,15 @@ class WorkerStream(Stream):
         if not fence.done():
             self.submit(fence.arrive)
 
-    def _start(self) -> None:
-        try:
-            threading.Thread(target=self._worker.serve, name="hetmem-stream", daemon=True).start()
-        except RuntimeError:
-            return  # Python refuses new threads at exit. Commands then run as they are given.
-        self._started = True
-
-    def _put(self, command: _Command) -> None:
+    def _put(self, command: Callable[[], object]) -> None:
         # Daemon threads serve through `atexit`, and stop for good once finalisation begins.
-        if self._started and not sys.is_finalizing():
-            self._worker.commands.put(command)
-        else:
-            self._worker.run(command)
-
-    def __del__(self) -> None:
-        self._worker.commands.put(None)
+        if self._worker.serving and not sys.is_finalizing():
+            self._worker.commands.put((command, self._errors))
+            return
+        try:
+            command()
+        except Exception as error:
+            if not sys.is_finalizing() and is_interrupt(error):
+                raise
+            if not self._errors:
+                self._errors.append(error)

@@ -30,6 +30,7 @@ from hetmem.backend import (
     UnsupportedError,
     WorkerStream,
     host_bytes,
+    is_interrupt,
 )
 
 _GROUP_SIZE = 1024
@@ -95,7 +96,9 @@ class _Stream(WorkerStream):
 def _physical_memory() -> int:
     try:
         return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    except (AttributeError, ValueError):
+    except (AttributeError, ValueError) as error:
+        if is_interrupt(error):
+            raise
         return 1 << 40  # The system will not say, so its allocator is left to refuse.
 
 
@@ -128,7 +131,9 @@ class ReferenceDevice(Device):
             raise OutOfMemoryError(f"{nbytes} bytes were asked for, and the host has {limit}")
         try:
             padded = np.empty(nbytes + mmap.PAGESIZE, np.uint8)
-        except MemoryError:
+        except MemoryError as error:
+            if is_interrupt(error):
+                raise
             raise OutOfMemoryError(f"the host cannot spare {nbytes} bytes") from None
         data = padded[-padded.ctypes.data % mmap.PAGESIZE :][:nbytes]
         return Memory(_Block(data), nbytes, None if kind == "device" else data.ctypes.data)

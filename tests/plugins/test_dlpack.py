@@ -1,6 +1,7 @@
 """The DLPack helpers, with NumPy as the other library."""
 
 import weakref
+from dataclasses import FrozenInstanceError, astuple, replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
-from hetmem.backend import UnsupportedError, array_at, from_dlpack, to_dlpack
+from hetmem.backend import (
+    DeviceArray,
+    Memory,
+    Span,
+    UnsupportedError,
+    array_at,
+    from_dlpack,
+    to_dlpack,
+)
 
 CPU = (1, 0)
 
@@ -82,3 +91,13 @@ def test_strides_that_are_not_whole_elements_are_refused():
 def test_a_producers_refusal_is_passed_on():
     with pytest.raises(UnsupportedError, match="will not export"):
         from_dlpack(np.zeros(2, "M8[s]"))
+
+
+def test_array_at_gives_ordinary_frozen_records():
+    array = array_at(68, (4,), (4,), np.dtype("f4"))
+    memory = array.start.memory
+    assert (type(array), type(array.start), type(memory)) == (DeviceArray, Span, Memory)
+    assert astuple(memory) == (64, 20, None)
+    assert replace(array) == array
+    with pytest.raises(FrozenInstanceError):
+        array.readonly = True
