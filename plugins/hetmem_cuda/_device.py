@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Callable
+from ctypes import byref, c_void_p
 from functools import partial
 from typing import Any
 
@@ -24,8 +24,10 @@ from hetmem.backend import (
     UnsupportedError,
 )
 from hetmem_cuda import _exchange
-from hetmem_cuda._driver import Context, checked, explain
-from hetmem_cuda._pages import REGISTRY
+from hetmem_cuda._direct import Function, wide
+from hetmem_cuda._driver import Context, checked
+from hetmem_cuda._pages import REGISTRY, Piece
+from hetmem_cuda._pinning import Pinner
 from hetmem_cuda._program import CudaProgram
 from hetmem_cuda._stream import CudaStream
 
@@ -39,35 +41,18 @@ def name_of(device: Any) -> str:
     return str(checked(cu.cuDeviceGetName(256, device)).partition(b"\0")[0].decode().strip())
 
 
-class _Pinner:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+class _Allocation:
+    """The driver writes the pointer here itself, so that an interrupt cannot lose it."""
 
-    def pinned_until(self, address: int) -> int | None:
-        ask, keys = partial(self._context.attempt, cu.cuPointerGetAttribute), cu.CUpointer_attribute
-        unknown, start = ask(keys.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address)
-        if unknown:
-            return None
-        end = int(start) + int(checked(ask(keys.CU_POINTER_ATTRIBUTE_RANGE_SIZE, address)))
-        unmapped, pointer = ask(keys.CU_POINTER_ATTRIBUTE_DEVICE_POINTER, address)
-        if unmapped or int(pointer) != address or not int(start) <= address < end:
-            raise UnsupportedError("another library pinned it without mapping it for this GPU")
-        return end
+    def __init__(self, free: Function) -> None:
+        self.pointer = c_void_p()
+        self._free = free
 
-    def register(self, start: int, end: int, writable: bool) -> bool:
-        flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
-        register = partial(self._context.attempt, cu.cuMemHostRegister, start, end - start)
-        # Writable if the pages allow it, since a later range that overlaps this one may be written.
-        (status,) = register(flags)
-        if not status:
-            return True
-        if not writable and not register(flags | cu.CU_MEMHOSTREGISTER_READ_ONLY)[0]:
-            return False
-        raise UnsupportedError(f"the driver will not pin its pages: {explain(status)}")
-
-    def unregister(self, start: int) -> None:
-        # It fails only when the context is lost, and the registration has gone with that.
-        self._context.attempt(cu.cuMemHostUnregister, start)
+    def free(self) -> int:
+        """Free it, in its context, if that is yet to be done."""
+        taken = c_void_p()
+        taken.value, self.pointer.value = self.pointer.value, None
+        return self._free(taken) if taken.value else 0
 
 
 class CudaDevice(Device):
@@ -77,9 +62,11 @@ class CudaDevice(Device):
         device = checked(cu.cuDeviceGet(ordinal))
         self._ordinal = ordinal
         self._target = target
-        self._context = Context(device)
-        self._pinner = _Pinner(self._context)
-        self._releases: dict[Memory, Callable[[], object]] = {}
+        self.context = Context(device)
+        self._pinner = Pinner(self.context)
+        self._importer = _exchange.Importer(self.context, ordinal)
+        self._allocations: dict[Memory, _Allocation] = {}
+        self._shares: dict[Memory, list[Piece]] = {}
         ask = partial(attribute, device)
         memory = int(checked(cu.cuDeviceTotalMem(device)))
         self.info = DeviceInfo(
@@ -108,54 +95,82 @@ class CudaDevice(Device):
     def allocate(self, nbytes: int, kind: MemoryKind, write_combined: bool) -> Memory:
         if kind not in self.info.kinds:
             raise UnsupportedError(f"{self.info.name} has no {kind} memory")
+        direct = self.context.direct
+        allocation = _Allocation(direct.free_host if kind == "host" else direct.free)
         try:
+            if nbytes >> 63:  # ctypes would wrap it.
+                raise OutOfMemoryError
             if kind == "host":
-                return self._allocate_host(nbytes, write_combined)
-            pointer = int(self._context.call(cu.cuMemAlloc, nbytes))
-        except (OutOfMemoryError, OverflowError):
+                memory = self._allocate_host(allocation, nbytes, write_combined)
+            else:
+                pointer = allocation.pointer
+                self.context.call_direct(direct.allocate, byref(pointer), wide(nbytes))
+                memory = Memory(pointer.value, nbytes)
+            self._allocations[memory] = allocation
+        except OutOfMemoryError:
             raise OutOfMemoryError(f"cannot allocate {nbytes} bytes of {kind} memory") from None
-        memory = Memory(pointer, nbytes)
-        self._releases[memory] = partial(self._context.call, cu.cuMemFree, pointer)
+        except BaseException:
+            if allocation.pointer:
+                self.context.attempt(allocation.free)
+            raise
         return memory
 
-    def _allocate_host(self, nbytes: int, write_combined: bool) -> Memory:
-        call = self._context.call
+    def _allocate_host(self, allocation: _Allocation, nbytes: int, write_combined: bool) -> Memory:
+        context, pointer = self.context, allocation.pointer
         flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
         if write_combined:
             flags |= cu.CU_MEMHOSTALLOC_WRITECOMBINED
-        base = int(call(cu.cuMemHostAlloc, nbytes + -nbytes % mmap.PAGESIZE, flags))
+
+        def allocate(padding: int) -> int:
+            size = wide(nbytes + padding)
+            context.call_direct(context.direct.allocate_host, byref(pointer), size, flags)
+            return pointer.value or 0
+
+        base = allocate(-nbytes % mmap.PAGESIZE)
         if base % mmap.PAGESIZE:  # The driver packs small blocks behind other libraries' odd sizes.
-            call(cu.cuMemFreeHost, base)
-            base = int(call(cu.cuMemHostAlloc, nbytes + mmap.PAGESIZE, flags))
+            context.call_direct(allocation.free)
+            base = allocate(mmap.PAGESIZE)
         skip = -base % mmap.PAGESIZE
-        memory = Memory(
-            int(call(cu.cuMemHostGetDevicePointer, base, 0)) + skip, nbytes, base + skip
-        )
-        self._releases[memory] = partial(call, cu.cuMemFreeHost, base)
-        return memory
+        mapped = int(context.call(cu.cuMemHostGetDevicePointer, base, 0))
+        return Memory(mapped + skip, nbytes, base + skip)
 
     def free(self, memory: Memory) -> None:
-        self._releases.pop(memory)()
+        try:
+            self._release(memory)
+        except BaseException:
+            self._release(memory)
+            raise
+
+    def _release(self, memory: Memory) -> None:
+        """It is safe to call again, wherever an interrupt has stopped it."""
+        if memory in self._shares:
+            REGISTRY.release(self._pinner, self._shares[memory])
+            del self._shares[memory]
+        elif memory in self._allocations:
+            self.context.call_direct(self._allocations[memory].free)
+            del self._allocations[memory]
 
     def share(self, address: int, nbytes: int, writable: bool) -> Memory:
         if not self.info.shares_host_memory:
             raise UnsupportedError("its driver cannot map ordinary memory; use an hm.empty array")
-        pieces = REGISTRY.acquire(self._pinner, address, nbytes, writable)
         memory = Memory(address, nbytes, address)
-        self._releases[memory] = partial(REGISTRY.release, self._pinner, pieces)
+        self._shares[memory] = REGISTRY.acquire(self._pinner, address, nbytes, writable)
         return memory
+
+    def find_pinned(self, address: int, nbytes: int) -> Memory | None:
+        return self._pinner.find(address, nbytes)
 
     def compile(self, source: Source, binary: bytes | None) -> Program:
         if source.language not in self.info.languages:
             raise UnsupportedError(f"{self.info.name} does not build {source.language}")
         limit = self.info.limits.local_memory
-        return CudaProgram(self._context, self._target, limit, source, binary)
+        return CudaProgram(self.context, self._target, limit, source, binary)
 
     def create_stream(self) -> Stream:
-        return CudaStream(self._context)
+        return CudaStream(self.context)
 
     def import_array(self, foreign: object) -> DeviceArray | None:
-        return _exchange.import_array(foreign, self._context, self._ordinal)
+        return self._importer.describe(foreign)
 
     def export_array(self, array: DeviceArray) -> object:
         return _exchange.DeviceView(array, self._ordinal)

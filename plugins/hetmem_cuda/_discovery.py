@@ -6,7 +6,7 @@ import os
 
 from cuda.bindings import driver as cu
 
-from hetmem.backend import AcceleratorNotFoundError
+from hetmem.backend import AcceleratorNotFoundError, is_interrupt
 from hetmem_cuda import _compiler
 from hetmem_cuda._device import CudaDevice, attribute, name_of
 from hetmem_cuda._driver import Status, checked, explain
@@ -16,7 +16,9 @@ def _start_driver() -> int:
     """Start the driver, and return its CUDA version, as 13000 for 13.0."""
     try:
         (status,) = cu.cuInit(0)
-    except (RuntimeError, OSError):
+    except (RuntimeError, OSError) as error:
+        if is_interrupt(error):
+            raise
         raise AcceleratorNotFoundError(
             "NVIDIA's driver library (libcuda) does not load. If this machine has an NVIDIA GPU, "
             "install its driver, and in a container pass the GPU through."
@@ -40,7 +42,9 @@ def find_devices(notes: list[str]) -> list[CudaDevice]:
     version = _start_driver()
     try:
         major, minor = _compiler.version()
-    except (RuntimeError, OSError):
+    except (RuntimeError, OSError) as error:
+        if is_interrupt(error):
+            raise
         raise AcceleratorNotFoundError(
             'NVRTC does not load. In a clone of hetmem, run: pip install ".[cuda]"'
         ) from None

@@ -7,13 +7,17 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from ctypes import byref, c_void_p
+from typing import Any, TypeVar
 
 from cuda.bindings import driver as cu
 
 from hetmem.backend import DeviceError, OutOfMemoryError
+from hetmem_cuda._direct import EntryPoints, Function, wide
 
 Status = cu.CUresult
+_Result = TypeVar("_Result")
+_POPPED = byref(c_void_p())  # Nothing reads it.
 _FATAL = (
     Status.CUDA_ERROR_ILLEGAL_ADDRESS,
     Status.CUDA_ERROR_MISALIGNED_ADDRESS,
@@ -30,6 +34,7 @@ def explain(status: Any) -> str:
 
 def failure(status: Any) -> Exception:
     """The error to raise for a status other than success."""
+    status = Status(status)
     message = f"CUDA: {explain(status)}"
     if status == Status.CUDA_ERROR_OUT_OF_MEMORY:
         return OutOfMemoryError(message)
@@ -52,22 +57,38 @@ class Context:
     """A device's primary context, which CuPy and PyTorch share. It starts at first use."""
 
     def __init__(self, device: Any) -> None:
+        self.direct = EntryPoints()
+        self.handle: Any = None
+        """The context as an argument of a direct call, once it has started."""
         self._device = device
         self._lock = threading.Lock()  # Guards the retaining of the context.
-        self._handle: Any = None
 
-    def attempt(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
+    def attempt(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         """Make a call in this context, and give the thread its own context back."""
-        if self._handle is None:
+        if self.handle is None:
             with self._lock:
-                if self._handle is None:
-                    self._handle = checked(cu.cuDevicePrimaryCtxRetain(self._device))
-        checked(cu.cuCtxPushCurrent(self._handle))
+                if self.handle is None:
+                    self.handle = wide(int(checked(cu.cuDevicePrimaryCtxRetain(self._device))))
+        # No signal handler can run between the start of either block and its first call.
+        status = 0
         try:
-            result: tuple[Any, ...] = function(*arguments)
-            return result
+            if status := self.direct.push_context(self.handle):
+                raise failure(status)
+            return function(*arguments)
         finally:
-            cu.cuCtxPopCurrent()
+            if not status:
+                self.direct.pop_context(_POPPED)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The value of a call through cuda-bindings, which must succeed."""
         return checked(self.attempt(function, *arguments))
+
+    def call_direct(self, function: Function, *arguments: Any) -> None:
+        """Make a direct call, which must succeed."""
+        if status := self.attempt(function, *arguments):
+            raise failure(status)
+
+    def create_event(self) -> Any:
+        """A new event, as an argument of a direct call."""
+        flags = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        return wide(int(self.call(cu.cuEventCreate, int(flags))))

@@ -29,65 +29,100 @@ class Pinner(Protocol):
 class Piece:
     start: int
     end: int
-    writable: bool
-    users: int = 0
+    writable: bool = False
+    users: int = 1
+    settled: bool = False
+    """False while it is being registered or unregistered, when only the driver knows its state."""
 
 
 class Registry:
     """Disjoint registered pieces, each kept while any shared range overlaps it.
 
     The driver counts bytes, not pages, so ranges that only share a page are apart here too.
+
+    A piece is listed before the driver registers it, and until the driver has unregistered it.
+    Pages left registered but unlisted would stay mapped for the device after their array had gone.
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # Guards the pieces, and keeps the driver in step with them.
+        self.lock = threading.RLock()
+        """Guards changes to the pieces, and keeps the driver in step with them."""
         self.pieces: list[Piece] = []
 
     def acquire(self, pinner: Pinner, address: int, nbytes: int, writable: bool) -> list[Piece]:
-        """Have the whole range pinned. The result is for `release`."""
-        position, end = address, address + nbytes
+        """Have the whole range pinned, or, on any exception, none. The result is for `release`."""
         held: list[Piece] = []
-        with self._lock:
-            try:
-                while position < end:
-                    piece = self._next(position)
-                    if piece is None or piece.start > position:
-                        if (until := pinner.pinned_until(position)) is not None:
-                            position = until
-                            continue
-                        stop = min(end, piece.start) if piece else end
-                        piece = Piece(position, stop, pinner.register(position, stop, writable))
-                        insort(self.pieces, piece, key=_END)
-                    piece.users += 1
-                    held.append(piece)
-                    if writable and not piece.writable:
-                        raise UnsupportedError("its pages are read-only")
-                    position = piece.end
-            except BaseException:
-                self.release(pinner, held)
-                raise
+        try:
+            with self.lock:
+                try:
+                    self._hold(pinner, address, address + nbytes, writable, held)
+                except BaseException:
+                    self.release(pinner, held)  # Before another thread sees an unsettled piece.
+                    raise
+        except BaseException:
+            self.release(pinner, held)  # An interrupt can also come as the lock is released.
+            raise
         return held
 
+    def _hold(
+        self, pinner: Pinner, position: int, end: int, writable: bool, held: list[Piece]
+    ) -> None:
+        while position < end:
+            piece = self._next(position)
+            if piece is not None and piece.start <= position:
+                piece.users += 1
+                held.append(piece)
+            elif (until := pinner.pinned_until(position)) is not None:
+                position = until
+                continue
+            else:
+                piece = Piece(position, min(end, piece.start) if piece else end)
+                held.append(piece)
+                insort(self.pieces, piece, key=_END)
+                piece.writable = pinner.register(piece.start, piece.end, writable)
+                piece.settled = True
+            if not piece.settled:
+                raise UnsupportedError("the unpinning of its pages was interrupted")
+            if writable and not piece.writable:
+                raise UnsupportedError("its pages are read-only")
+            position = piece.end
+
     def release(self, pinner: Pinner, held: list[Piece]) -> None:
-        with self._lock:
-            for piece in held:
-                piece.users -= 1
-                if not piece.users:
-                    del self.pieces[bisect_right(self.pieces, piece.start, key=_END)]
+        """Give up these pieces, and empty the list. It is safe to call again."""
+        with self.lock:
+            try:
+                self._drop(pinner, held)
+            except BaseException:
+                self._drop(pinner, held)
+                raise
+
+    def _drop(self, pinner: Pinner, held: list[Piece]) -> None:
+        while held:
+            piece = held[-1]
+            if piece.users == 1 and piece in self.pieces:
+                if piece.settled or pinner.pinned_until(piece.start) is not None:
+                    piece.settled = False
                     pinner.unregister(piece.start)
+                self.pieces.remove(piece)
+            piece.users -= 1
+            del held[-1]
+
+    def holds(self, address: int) -> bool:
+        piece = self._next(address)
+        return piece is not None and piece.start <= address
 
     def reach(self, address: int, nbytes: int) -> int:
         """How many of these bytes come before the first edge of a piece."""
-        with self._lock:
-            piece = self._next(address)
+        piece = self._next(address)
         if piece is None:
             return nbytes
         return min(nbytes, (piece.start if piece.start > address else piece.end) - address)
 
     def _next(self, address: int) -> Piece | None:
         """The first piece that ends after `address`."""
-        index = bisect_right(self.pieces, address, key=_END)
-        return self.pieces[index] if index < len(self.pieces) else None
+        pieces = self.pieces[:]  # Copies ask without the lock, which a slow registration may hold.
+        index = bisect_right(pieces, address, key=_END)
+        return pieces[index] if index < len(pieces) else None
 
 
 REGISTRY = Registry()

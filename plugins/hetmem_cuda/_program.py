@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import threading
-from array import array
 from collections.abc import Sequence
-from functools import partial
-from itertools import accumulate
-from struct import Struct
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cu
 
 from hetmem.backend import (
     Argument,
     KernelError,
-    LocalBytes,
     Program,
     Source,
     Span,
@@ -23,12 +18,23 @@ from hetmem.backend import (
     UnsupportedError,
 )
 from hetmem_cuda import _compiler
+from hetmem_cuda._direct import wide
 from hetmem_cuda._driver import Context, checked
+from hetmem_cuda._packing import Slot, write_bind
 
 _ATTRIBUTE = cu.CUfunction_attribute
 _SHARED_WITHOUT_ASKING = 48 << 10
-_pack_pointer = Struct("Q").pack
-_launch = cu.cuLaunchKernel
+
+
+class Constants(NamedTuple):
+    """What a launch first copies to its module's `__constant__` symbols."""
+
+    uploads: list[tuple[int, int, int]]
+    """The source, the symbol and the size of each."""
+    lock: threading.Lock
+    """Guards the symbols from an upload until `unused` is recorded behind its launch."""
+    unused: Any
+    """The event that the symbols' last user has ended."""
 
 
 class CudaProgram(Program):
@@ -51,14 +57,13 @@ class CudaProgram(Program):
         if missing:
             raise KernelError(f"the source has no kernel named `{source.name}`")
 
-        self._sizes = self._parameter_sizes()
+        slots = self._slots()
         given = sum(parameter != "local" for parameter in source.parameters)
-        if len(self._sizes) != given:
+        if len(slots) != given:
             raise KernelError(
-                f"kernel `{source.name}` has {len(self._sizes)} parameters, "
+                f"kernel `{source.name}` has {len(slots)} parameters, "
                 f"and was given {given} arguments"
             )
-        self._offsets = list(accumulate(self._sizes, initial=0))[:-1]
         self.max_group_size = self._attribute(_ATTRIBUTE.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
         self._static_local = self._attribute(_ATTRIBUTE.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
         self._local_limit = local_limit
@@ -71,25 +76,34 @@ class CudaProgram(Program):
                 unused, pointer, size = context.attempt(cu.cuModuleGetGlobal, module, name)
                 if not unused:
                     self._symbols.append((position, int(pointer), size))
-        self.symbols_lock = threading.Lock()
-        """Guards the symbols from an upload until `symbols_free` is recorded behind its launch."""
-        self.symbols_free = None
-        if self._symbols:
-            flags = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
-            self.symbols_free = context.call(cu.cuEventCreate, int(flags))
+        self._symbols_lock = threading.Lock()
+        self._symbols_unused = context.create_event() if self._symbols else None
+
+        self._bind = write_bind(
+            source.name,
+            wide(int(self._function)),
+            source.parameters,
+            slots,
+            self._allow_local,
+            self._constants if self._symbols else None,
+        )
+        self.bind = self._bind  # type: ignore[method-assign,assignment]  # It saves a call.
 
     def _attribute(self, attribute: Any) -> int:
         return int(self._context.call(cu.cuFuncGetAttribute, attribute, self._function))
 
-    def _parameter_sizes(self) -> list[int]:
-        sizes: list[int] = []
+    def _slots(self) -> list[Slot]:
+        slots: list[Slot] = []
         while True:
-            past, _, size = self._context.attempt(cu.cuFuncGetParamInfo, self._function, len(sizes))
+            past, *slot = self._context.attempt(cu.cuFuncGetParamInfo, self._function, len(slots))
             if past:
-                return sizes
-            sizes.append(size)
+                return slots
+            slots.append(Slot(*slot))
 
-    def _allow_local(self, nbytes: int) -> None:
+    def _allow_local(self, dynamic: int) -> int:
+        nbytes = dynamic + self._static_local
+        if nbytes <= self._local_allowed:
+            return dynamic
         if nbytes > self._local_limit:
             raise UnsupportedError(
                 f"kernel `{self._name}` needs {nbytes} bytes of local memory, and the device has "
@@ -102,34 +116,16 @@ class CudaProgram(Program):
             self._local_limit - self._static_local,
         )
         self._local_allowed = self._local_limit
+        return dynamic
 
-    def bind(self, groups: Triple, group: Triple, arguments: Sequence[Argument]) -> Any:
-        values = []
-        local = 0
-        for argument in arguments:
-            if isinstance(argument, Span):
-                values.append(_pack_pointer(argument[0].handle + argument[1]))
-            elif isinstance(argument, LocalBytes):
-                local += argument.nbytes
-            else:
-                values.append(argument)
-        if (sizes := list(map(len, values))) != self._sizes:
-            raise KernelError(
-                f"kernel `{self._name}` has parameters of {self._sizes} bytes, "
-                f"and was given arguments of {sizes}"
-            )
-        if local + self._static_local > self._local_allowed:
-            self._allow_local(local + self._static_local)
-        data = array("B", b"".join(values))
-        base = data.buffer_info()[0]
-        table = array("Q", [base + offset for offset in self._offsets])
+    def _constants(self, arguments: Sequence[Argument]) -> Constants:
         uploads = []
         for position, symbol, size in self._symbols:
             span = arguments[position]
             assert isinstance(span, Span)
-            uploads.append(
-                (symbol, span.memory.address or span.memory.handle, min(size, span.memory.nbytes))
-            )
-        # A plain tuple, as it is taken apart on every launch. Its last item keeps the table valid.
-        start = partial(_launch, self._function, *groups, *group, local)
-        return start, table.buffer_info()[0], uploads, (self, data, table)
+            memory = span.memory
+            uploads.append((memory.address or memory.handle, symbol, min(size, memory.nbytes)))
+        return Constants(uploads, self._symbols_lock, self._symbols_unused)
+
+    def bind(self, groups: Triple, group: Triple, arguments: Sequence[Argument]) -> Any:
+        return self._bind(groups, group, arguments)

@@ -6,46 +6,54 @@ thread has. Only if the driver objects is it made again, with the device's pushe
 
 from __future__ import annotations
 
+from ctypes import addressof, c_uint64, create_string_buffer
 from typing import Any
+from weakref import ref
 
 from cuda.bindings import driver as cu
 
-from hetmem.backend import Fence, Location, Stream
-from hetmem_cuda._driver import Context, Status, checked
+from hetmem.backend import Fence, Location, Span, Stream
+from hetmem_cuda import _packing
+from hetmem_cuda._direct import EntryPoints, wide
+from hetmem_cuda._driver import Context, Status, checked, failure
 from hetmem_cuda._pages import REGISTRY
+from hetmem_cuda._program import Constants
 
-_NOT_READY = Status.CUDA_ERROR_NOT_READY
+_NOT_READY = int(Status.CUDA_ERROR_NOT_READY)
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*.
+_STREAM_WORD = _packing.STREAM_AT // 8
 _registered, _reach = REGISTRY.pieces, REGISTRY.reach
-_copy = cu.cuMemcpyAsync
-_record = cu.cuEventRecord
-_query = cu.cuEventQuery
-_synchronize = cu.cuEventSynchronize
-_wait_event = cu.cuStreamWaitEvent
 
 
 class _Fence(Fence):
-    __slots__ = ("_reached", "_spare", "event")
+    """The stream sets the fields, since an `__init__` would cost a Python call."""
 
-    def __init__(self, event: Any, spare: list[Any]) -> None:
-        self.event = event
-        self._spare = spare
-        self._reached = False
+    __slots__ = ("direct", "event", "reached")
+    direct: EntryPoints
+    event: Any
+    reached: bool
 
     def done(self) -> bool:
-        if self._reached:
+        if self.reached:
             return True
-        status = _query(self.event)[0]
-        self._reached = not status
-        return bool(status != _NOT_READY)
+        if status := self.direct.query_event(self.event):
+            return status != _NOT_READY
+        self.reached = True
+        return True
 
     def wait(self) -> None:
-        if not self._reached:
-            checked(_synchronize(self.event))
-            self._reached = True
+        if not self.reached:
+            if status := self.direct.synchronize_event(self.event):
+                raise failure(status)
+            self.reached = True
 
-    def __del__(self) -> None:
-        # A stream that waits for the event keeps the state it had, so it can be recorded again.
-        self._spare.append(self.event)
+
+class _Lease(ref[_Fence]):
+    """A fence's use of an event. Its callback is C, since Python drops a finaliser's interrupt."""
+
+    __slots__ = ("event", "number")
+    event: Any
+    number: int
 
 
 def _pointer(location: Location) -> int:
@@ -56,20 +64,43 @@ def _pointer(location: Location) -> int:
 
 
 class CudaStream(Stream):
+    """It is given one command at a time, so every launch can use the same buffer."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._direct = context.direct
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
-        self._stream = context.call(cu.cuStreamCreate, int(flags))
-        self._spare_events: list[Any] = []
+        self._handle = int(context.call(cu.cuStreamCreate, int(flags)))
+        self._stream = wide(self._handle)
+
+        self._launch = create_string_buffer(_packing.MOST_BYTES)
+        self._launch_words = memoryview(self._launch).cast("B").cast("Q")
+        at = addressof(self._launch)
+        self._options = (c_uint64 * 5)(
+            _BUFFER_POINTER, at + _packing.PARAMETERS_AT, _BUFFER_SIZE, at + _packing.SIZE_AT, _END
+        )
+        self._config, self._extra = wide(at), wide(addressof(self._options))
+
+        self._leases: dict[int, _Lease] = {}  # A weak reference calls back only while it is kept.
+        self._ended: list[_Lease] = []
+        self._end_lease = self._ended.append
 
     def copy(self, source: Location, target: Location, nbytes: int) -> None:
-        source, target = _pointer(source), _pointer(target)
-        while nbytes:
+        # This spells out `_pointer`, to save two Python calls.
+        if isinstance(source, Span):
+            source = (source.memory.address or source.memory.handle) + source.offset
+        if isinstance(target, Span):
+            target = (target.memory.address or target.memory.handle) + target.offset
+        while True:
             # The driver judges a range by its first byte. It refuses one that runs out of pinned
             # memory, and reads one that runs into pinned memory at once, out of the stream's order.
             part = _reach(target, _reach(source, nbytes)) if _registered else nbytes
-            if _copy(target, source, part, self._stream)[0]:
-                self._context.call(_copy, target, source, part, self._stream)
+            if self._direct.copy(wide(target), wide(source), wide(part), self._stream):
+                self._context.call_direct(
+                    self._direct.copy, wide(target), wide(source), wide(part), self._stream
+                )
+            if part == nbytes:
+                return
             source, target, nbytes = source + part, target + part, nbytes - part
 
     def copy_rectangle(
@@ -92,7 +123,7 @@ class CudaStream(Stream):
             plan.srcDevice, plan.srcPitch = source, source_pitch
             plan.dstDevice, plan.dstPitch = target, target_pitch
             plan.WidthInBytes, plan.Height = width, rows
-            result = self._context.attempt(cu.cuMemcpy2DAsync, plan, self._stream)
+            result = self._context.attempt(cu.cuMemcpy2DAsync, plan, self._handle)
             if result[0] != Status.CUDA_ERROR_INVALID_VALUE:
                 checked(result)
                 return
@@ -103,45 +134,53 @@ class CudaStream(Stream):
             self.copy_rectangle(read, source_pitch, write, target_pitch, width, count)
 
     def launch(self, bound: Any) -> None:
-        start, parameters, uploads, held = bound
-        if uploads:
-            self._launch_with_constants(start, parameters, uploads, held[0])
-        elif start(self._stream, parameters, 0)[0]:
-            self._context.call(start, self._stream, parameters, 0)
+        function, packed, constants = bound
+        if constants is not None:
+            self._context.attempt(self._launch_with_constants, function, packed, constants)
+            return
+        self._launch.raw = packed
+        self._launch_words[_STREAM_WORD] = self._handle
+        if self._direct.launch(self._config, function, None, self._extra):
+            self._context.call_direct(
+                self._direct.launch, self._config, function, None, self._extra
+            )
 
-    def _launch_with_constants(
-        self, start: Any, parameters: int, uploads: list[tuple[int, int, int]], program: Any
-    ) -> None:
-        with program.symbols_lock:
-            self._call(_wait_event, self._stream, program.symbols_free, 0)
+    def _launch_with_constants(self, function: Any, packed: bytes, constants: Constants) -> None:
+        uploads, lock, unused = constants
+        with lock:
+            if status := self._direct.wait_event(self._stream, unused, 0):
+                raise failure(status)
             try:
-                for symbol, pointer, nbytes in uploads:
-                    self.copy(pointer, symbol, nbytes)
-                self._call(start, self._stream, parameters, 0)
+                for upload in uploads:
+                    self.copy(*upload)
+                self.launch((function, packed, None))
             finally:
-                self._call(_record, program.symbols_free, self._stream)
-
-    def _call(self, function: Any, *arguments: Any) -> None:
-        """The hot methods spell this out, to save a Python call."""
-        if function(*arguments)[0]:
-            self._context.call(function, *arguments)
+                status = self._direct.record_event(unused, self._stream)
+        if status:
+            raise failure(status)
 
     def fence(self) -> Fence:
-        spare = self._spare_events
-        if spare:
-            event = spare.pop()
+        if self._ended:
+            # A stream that waits for the event keeps the state it had, so it can be recorded again.
+            ended = self._ended.pop()
+            event, number = ended.event, ended.number
         else:
-            flags = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
-            event = self._context.call(cu.cuEventCreate, int(flags))
-        if _record(event, self._stream)[0]:
-            self._context.call(_record, event, self._stream)
-        return _Fence(event, spare)
+            event, number = self._context.create_event(), len(self._leases)
+        fence = _Fence()
+        fence.direct, fence.event, fence.reached = self._direct, event, False
+        lease = self._leases[number] = _Lease(fence, self._end_lease)
+        lease.event, lease.number = event, number
+        if self._direct.record_event(event, self._stream):
+            self._context.call_direct(self._direct.record_event, event, self._stream)
+        return fence
 
     def wait_for(self, fence: Fence) -> None:
         assert isinstance(fence, _Fence)
-        self._call(_wait_event, self._stream, fence.event, 0)
+        if not fence.reached and self._direct.wait_event(self._stream, fence.event, 0):
+            self._context.call_direct(self._direct.wait_event, self._stream, fence.event, 0)
 
     def follow(self, foreign: object) -> None:
         # The exchange protocols name only a library's current stream, and its work on the array
         # may be on any other. All of those are in the primary context.
-        self._context.call(cu.cuCtxSynchronize)
+        if self._direct.synchronize_context(self._context.handle):
+            self._context.call(cu.cuCtxSynchronize)

@@ -2,11 +2,12 @@
 
 import mmap
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from hetmem.backend import KernelError, LocalBytes, Source, Span, UnsupportedError
+from hetmem.backend import KernelError, LocalBytes, Source, Span, UnsupportedError, from_dlpack
 from tests.plugins.drivers import devices, shared
 
 ONE = (1, 1, 1)
@@ -142,3 +143,93 @@ def test_the_callers_context_is_left_alone(device):
         assert int(cu.cuCtxGetCurrent()[1]) == int(theirs)
     finally:
         cu.cuCtxDestroy(theirs)
+
+
+def test_parameters_are_laid_out_as_the_kernel_has_them(device):
+    text = """__global__ void k(char a, double b, short c, float *y, char d) {
+        y[0] = a, y[1] = b, y[2] = c, y[3] = d;
+    }"""
+    program = device.compile(source(text, "value", "value", "value", "global", "value"), None)
+    stream, y = device.create_stream(), Span(device.allocate(16, "device", False))
+    a, b, c, d = (np.array(k + 1, dtype).tobytes() for k, dtype in enumerate("bdhb"))
+    stream.launch(program.bind(ONE, ONE, [a, b, c, y, d]))
+    assert read(stream, y, 4).tolist() == [1, 2, 3, 4]
+    with pytest.raises(KernelError, match=r"of \[1, 8, 2, 8, 1\] bytes.* of \[1, 2, 2, 8, 1\]"):
+        program.bind(ONE, ONE, [a, c, c, y, d])
+
+
+def test_a_kernel_may_have_no_parameters(device):
+    stream = device.create_stream()
+    stream.launch(device.compile(source("__global__ void k() {}"), None).bind(ONE, ONE, []))
+    stream.fence().wait()
+
+
+def test_a_pointer_is_refused_for_a_smaller_parameter(device):
+    program = device.compile(source("__global__ void k(int n) {}", "global"), None)
+    with pytest.raises(KernelError, match=r"of \[4\] bytes"):
+        program.bind(ONE, ONE, [Span(device.allocate(4, "device", False))])
+
+
+def test_only_the_events_of_dropped_fences_are_used_again(device):
+    stream = device.create_stream()
+    kept = stream.fence()
+    events = [stream.fence().event for _ in range(10)]
+    assert len(set(map(id, events))) == 1
+    assert kept.event is not events[0]
+
+
+@pytest.mark.parametrize("library", ["cupyx", "torch"])
+def test_memory_that_another_library_pinned_is_found(device, library):
+    module = pytest.importorskip(library)
+    if library == "torch":
+        x = module.zeros(1 << 16).pin_memory().numpy()
+    else:
+        x = module.zeros_pinned(1 << 16, "f4")
+    x[4:7] = 2, 3, 4
+    with ThreadPoolExecutor(1) as pool:  # Its thread has no context.
+        memory = pool.submit(device.find_pinned, x[4:].ctypes.data, x[4:].nbytes).result()
+    stream, program = device.create_stream(), device.compile(source(MULTIPLY_ADD, "global"), None)
+    stream.launch(program.bind(ONE, ONE, [Span(memory)]))
+    stream.fence().wait()
+    assert x[7] == 10
+
+
+def test_device_memory_and_read_only_pages_are_not_found_as_pinned(device):
+    from cuda.bindings import driver as cu
+
+    assert device.find_pinned(device.allocate(64, "device", False).handle, 64) is None
+    x = np.zeros(4096, "u1")
+    flags = cu.CU_MEMHOSTREGISTER_DEVICEMAP | cu.CU_MEMHOSTREGISTER_READ_ONLY
+    device.context.call(cu.cuMemHostRegister, x.ctypes.data, x.nbytes, flags)
+    try:
+        assert device.find_pinned(x.ctypes.data, x.nbytes) is None
+    finally:
+        device.context.call(cu.cuMemHostUnregister, x.ctypes.data)
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+@pytest.mark.parametrize("dtype", ["?", "u1", "i8", "f2", "c8"])
+def test_an_array_that_is_read_directly_is_what_its_protocol_says(device, library, dtype):
+    whole = pytest.importorskip(library).asarray(np.zeros((6, 8), dtype))
+    whole = whole.cuda() if library == "torch" else whole
+    for view in (whole, whole[1::2, 3:], whole.T, whole[2, 3]):
+        ours, theirs = device.import_array(view), from_dlpack(view)
+        for field in ("shape", "strides", "dtype", "readonly", "identity"):
+            assert getattr(ours, field) == getattr(theirs, field)
+        assert ours.start.offset == theirs.start.offset
+        assert ours.start.memory.nbytes == theirs.start.memory.nbytes
+
+
+def test_a_cupy_array_over_memory_that_is_not_cudas_is_refused(device):
+    cupy, x = pytest.importorskip("cupy"), np.zeros(4, "f4")
+    device.import_array(cupy.zeros(4))
+    memory = cupy.cuda.UnownedMemory(x.ctypes.data, x.nbytes, x, device_id=0)
+    with pytest.raises(UnsupportedError, match="not CUDA memory"):
+        device.import_array(cupy.ndarray(4, "f4", cupy.cuda.MemoryPointer(memory, 0)))
+
+
+def test_a_tensor_that_needs_gradients_is_refused_and_one_on_the_host_is_unknown(device):
+    torch = pytest.importorskip("torch")
+    assert device.import_array(torch.zeros(4)) is None
+    with pytest.raises(UnsupportedError, match="will not export"):
+        device.import_array(torch.zeros(4, device="cuda", requires_grad=True))
