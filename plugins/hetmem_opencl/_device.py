@@ -27,6 +27,7 @@ from hetmem.backend import (
     Stream,
     UnsupportedError,
     abandon_after_fork,
+    is_interrupt,
 )
 from hetmem_opencl import _exchange, _memory
 from hetmem_opencl._errors import translate
@@ -171,6 +172,8 @@ class OpenCLDevice(Device):
             padded = min(nbytes + -nbytes % 64, limit)
             return (_memory.svm_memory if self._svm else _memory.aligned_memory)(context, padded)
         except (cl.Error, MemoryError) as error:
+            if is_interrupt(error):
+                raise
             raise OutOfMemoryError(f"cannot allocate {nbytes} bytes ({error})") from None
 
     def free(self, memory: Memory) -> None:

@@ -36,7 +36,7 @@ def describe(array: Any, memory: Memory, offset: int, identity: int) -> DeviceAr
         shape=tuple(map(int, array.shape)),
         strides=tuple(map(int, array.strides)),
         dtype=array.dtype,
-        readonly=getattr(array.base_data, "_hetmem_readonly", False),
+        readonly=getattr(array.base_data, "hetmem_readonly", False),
         owner=array,
         identity=identity,
     )
@@ -92,7 +92,7 @@ def _view_class() -> Any:
         """A PyOpenCL array that speaks DLPack: as host memory if it is that, else as OpenCL."""
 
         def __dlpack_device__(self) -> tuple[int, int]:
-            on_host = getattr(self.base_data, "_hetmem_address", None) is not None
+            on_host = getattr(self.base_data, "hetmem_address", None) is not None
             return _DL_CPU if on_host else (_DL_OPENCL, 0)
 
         def __dlpack__(self, *, stream: object = None, **request: Any) -> Any:
@@ -100,7 +100,7 @@ def _view_class() -> Any:
             array = describe(self, Memory(None, 0), 0, 0)
             device, offset = self.__dlpack_device__(), array.start.offset
             if device == _DL_CPU:
-                return to_dlpack(array, self.base_data._hetmem_address + offset, device, **request)
+                return to_dlpack(array, self.base_data.hetmem_address + offset, device, **request)
             handle = 0 if self.base_data is None else self.base_data.int_ptr
             return to_dlpack(array, handle, device, byte_offset=offset, **request)
 
@@ -111,8 +111,8 @@ def export(queue: Any, array: DeviceArray) -> object:
     memory, offset = array.start
     # Every slice of a PyOpenCL array holds its buffer object, so a private one carries the owner.
     data = cl.Buffer.from_int_ptr(memory.handle.buffer.int_ptr)
-    data._hetmem_owner = (array, memory.handle.backing)
-    data._hetmem_address = memory.address
-    data._hetmem_readonly = array.readonly
+    data.hetmem_owner = (array, memory.handle.backing)
+    data.hetmem_address = memory.address
+    data.hetmem_readonly = array.readonly
     shape = tuple(array.shape)
     return _view_class()(queue, shape, array.dtype, data=data, offset=offset, strides=array.strides)

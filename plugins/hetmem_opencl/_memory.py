@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import numpy as np
 import pyopencl as cl
@@ -32,25 +32,26 @@ class Block:
         self.staging = staging
         """Whether it stays mapped. The device may not use it then, so copies use its address."""
         self._release = release
-        self._parts: WeakValueDictionary[int, Block] = WeakValueDictionary()
+        # Not a WeakSet, whose callback is Python code: an interrupt that lands in one is dropped.
+        self._parts: set[ref[Block]] = set()
         abandon_after_fork(self)
 
     def part(self, offset: int) -> Block:
         """The block from `offset` on. It is freed with this one, if it lasts that long."""
-        if not offset:
-            return self
         part = Block(self.buffer.get_sub_region(offset, self.buffer.size - offset))
-        self._parts[id(part)] = part
+        self._parts.add(ref(part, self._parts.discard))
         return part
 
     def free(self) -> None:
-        for part in list(self._parts.values()):
-            part.free()
-        if self._release is not None:
-            self._release()
+        for weak in list(self._parts):
+            if (part := weak()) is not None:
+                part.free()
+        release, self._release = self._release, None
+        if release is not None:
+            release()
         # The buffer goes before the memory under it.
         self.buffer = None
-        self.backing = self._release = None
+        self.backing = None
 
 
 def device_memory(context: Any, nbytes: int) -> Memory:

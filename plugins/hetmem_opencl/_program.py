@@ -12,16 +12,20 @@ import pyopencl as cl
 from hetmem.backend import (
     Argument,
     KernelError,
-    LocalBytes,
     Program,
     Source,
-    Span,
     Triple,
     UnsupportedError,
     abandon_after_fork,
 )
 from hetmem_opencl._errors import translate
 from hetmem_opencl._memory import Block
+
+# `pyopencl.Program.build` would keep a second disk cache, and turn build logs into warnings.
+_Program = cl._cl._Program  # noqa: SLF001, RUF100
+_build_program = _Program._build  # noqa: SLF001, RUF100
+# `Kernel.set_arg` reaches bytes only after it has failed to read them as each other sort of value.
+_set_bytes = cl.Kernel._set_arg_buf  # noqa: SLF001, RUF100
 
 _EXACT = "#pragma OPENCL FP_CONTRACT OFF\n#line 1\n"
 
@@ -36,22 +40,21 @@ def _options(device: Any, source: Source) -> bytes:
 
 
 def _build(context: Any, device: Any, source: Source, binary: bytes | None) -> Any:
-    # `pyopencl.Program.build` would keep a second disk cache, and turn build logs into warnings.
     options = _options(device, source)
     if binary:
         with suppress(cl.Error):
-            program = cl._cl._Program(context, [device], [binary])
-            program._build(options, [device])
+            program = _Program(context, [device], [binary])
+            _build_program(program, options, [device])
             return program
     text = source.text if isinstance(source.text, bytes) else source.text.encode()
     log = ""
     try:
         if source.language == "spirv":
-            program = cl._cl._create_program_with_il(context, text)
+            program = cl._cl._create_program_with_il(context, text)  # noqa: SLF001, RUF100
         else:
-            program = cl._cl._Program(context, ("" if source.native else _EXACT) + text.decode())
+            program = _Program(context, ("" if source.native else _EXACT) + text.decode())
         try:
-            program._build(options, [device])
+            _build_program(program, options, [device])
         except cl.Error:
             log = program.get_build_info(device, cl.program_build_info.LOG).strip()
             raise
@@ -63,6 +66,7 @@ def _build(context: Any, device: Any, source: Source, binary: bytes | None) -> A
 class OpenCLProgram(Program):
     def __init__(self, context: Any, device: Any, source: Source, binary: bytes | None) -> None:
         self._name = source.name
+        self._parameters = source.parameters
         program = _build(context, device, source, binary)
         try:
             self._kernel = cl.Kernel(program, source.name)
@@ -86,48 +90,49 @@ class OpenCLProgram(Program):
         abandon_after_fork(self)
 
     def bind(self, groups: Triple, group: Triple, arguments: Sequence[Argument]) -> Any:
-        local = self._static_local + sum(a.nbytes for a in arguments if isinstance(a, LocalBytes))
+        """The program, and the arguments of its `enqueue`."""
+        values, local = [], self._static_local
+        argument: Any
+        try:
+            for position, parameter in enumerate(self._parameters):
+                argument = arguments[position]
+                if parameter == "value":
+                    values.append(argument)
+                elif parameter == "local":
+                    local += argument.nbytes
+                    values.append(cl.LocalMemory(argument.nbytes))
+                else:
+                    # The block, not its buffer, so that a kept binding does not keep freed memory.
+                    block = argument.memory.handle
+                    values.append(block.part(argument.offset) if argument.offset else block)
+        except cl.Error as error:
+            raise translate(error) from None
         if local > self._local_limit:
             raise UnsupportedError(
                 f"kernel `{self._name}` needs {local} bytes of local memory, and the device has "
                 f"{self._local_limit}. Use smaller local arrays."
             )
-        return Launch(self, groups, group, arguments)
+        items = (groups[0] * group[0], groups[1] * group[1], groups[2] * group[2])
+        return self, object(), values, items, group
 
-    def enqueue(self, queue: Any, launch: Launch) -> Any:
+    def enqueue(
+        self, queue: Any, token: object, values: list[Any], items: Triple, group: Triple
+    ) -> Any:
         kernel = self._kernel
         with self._lock:
-            if self._loaded is not launch.token:
+            if self._loaded is not token:
                 self._loaded = None
-                for position, value in enumerate(launch.values):
+                for position, value in enumerate(values):
                     try:
-                        kernel.set_arg(position, value.buffer if type(value) is Block else value)
+                        if type(value) is bytes:
+                            _set_bytes(kernel, position, value)
+                        else:
+                            kernel.set_arg(
+                                position, value.buffer if type(value) is Block else value
+                            )
                     except cl.LogicError as error:
                         raise KernelError(
                             f"argument {position} does not suit kernel `{self._name}`: {error}"
                         ) from None
-                self._loaded = launch.token
-            return cl.enqueue_nd_range_kernel(queue, kernel, launch.items, launch.group)
-
-
-class Launch:
-    """A program with its range and arguments."""
-
-    def __init__(
-        self, program: OpenCLProgram, groups: Triple, group: Triple, arguments: Sequence[Argument]
-    ) -> None:
-        self.program = program
-        self.items = (groups[0] * group[0], groups[1] * group[1], groups[2] * group[2])
-        self.group = group
-        self.token = object()
-        try:
-            self.values = [_value(argument) for argument in arguments]
-        except cl.Error as error:
-            raise translate(error) from None
-
-
-def _value(argument: Argument) -> Any:
-    if isinstance(argument, Span):
-        # The block, not its buffer, so that a binding that is kept does not keep freed memory.
-        return argument.memory.handle.part(argument.offset)
-    return cl.LocalMemory(argument.nbytes) if isinstance(argument, LocalBytes) else argument
+                self._loaded = token
+            return cl.enqueue_nd_range_kernel(queue, kernel, items, group)

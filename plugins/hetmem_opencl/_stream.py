@@ -48,6 +48,11 @@ def _end(location: Location, reach: int) -> tuple[Any, int | None]:
 
 
 class OpenCLStream(Stream):
+    """`_last` is the event of the queue's last command, or None if that is not known.
+
+    A command clears it before it calls the driver, since an interrupt can lose the call's result.
+    """
+
     def __init__(self, context: Any) -> None:
         self._queue = cl.CommandQueue(context)
         self._last: Any = None
@@ -130,13 +135,14 @@ class OpenCLStream(Stream):
         )
 
     def _enqueue(self, writer: Any, reader: Any, **how: Any) -> None:
+        copies = self._host_copies
+        while copies and _has_ended(copies[0]):
+            copies.popleft()
+        self._last = None
         try:
             self._last = cl.enqueue_copy(self._queue, writer, reader, **how)
         except cl.Error as error:
             raise translate(error) from None
-        copies = self._host_copies
-        while copies and _has_ended(copies[0]):
-            copies.popleft()
         if "is_blocking" in how:
             copies.append(self._last)
 
@@ -152,8 +158,10 @@ class OpenCLStream(Stream):
         into[:] = np.ndarray((rows, width), np.uint8, reader, strides=(source_pitch, 1))
 
     def launch(self, bound: Any) -> None:
+        program, token, values, items, group = bound
+        self._last = None
         try:
-            self._last = bound.program.enqueue(self._queue, bound)
+            self._last = program.enqueue(self._queue, token, values, items, group)
         except cl.Error as error:
             raise translate(error) from None
 
@@ -171,6 +179,7 @@ class OpenCLStream(Stream):
     def wait_for(self, fence: Fence) -> None:
         assert isinstance(fence, _Fence)
         if not fence.done():
+            self._last = None
             try:
                 self._last = cl.enqueue_barrier(self._queue, wait_for=[fence.event])
             except cl.Error as error:

@@ -25,8 +25,9 @@ from hetmem.backend import (
     Stream,
     UnsupportedError,
     abandon_after_fork,
+    is_interrupt,
 )
-from hetmem_sycl import _exchange, _opencl
+from hetmem_sycl import _exchange, _library, _opencl
 from hetmem_sycl._program import SyclProgram
 from hetmem_sycl._stream import SyclStream
 
@@ -86,6 +87,10 @@ class SyclDevice(Device):
         """dpnp's own queue. Its context is the platform's default, the only one DLPack knows."""
         return dpctl.get_device_cached_queue(self._device)
 
+    @cached_property
+    def _context(self) -> Any:
+        return _library.pointer(self._queue.sycl_context.addressof_ref())
+
     def allocate(self, nbytes: int, kind: MemoryKind, write_combined: bool) -> Memory:
         if kind not in self.info.kinds:
             raise UnsupportedError(f"{self.info.name} has no {kind} memory")
@@ -100,7 +105,9 @@ class SyclDevice(Device):
         slack = 0 if nbytes + slack > limit else slack
         try:
             usm = _USM[kind](nbytes + slack, alignment=64, queue=self._queue)
-        except (dpctl.memory.USMAllocationError, MemoryError):
+        except (dpctl.memory.USMAllocationError, MemoryError) as error:
+            if is_interrupt(error):
+                raise
             raise OutOfMemoryError(f"cannot allocate {nbytes} bytes of {kind} memory") from None
         pointer = usm.__sycl_usm_array_interface__["data"][0]
         pointer += (phase - pointer) % (slack or 1)
@@ -115,6 +122,15 @@ class SyclDevice(Device):
         if not self.info.shares_host_memory:
             raise UnsupportedError("its kernels reach only USM memory; use an hm.empty array")
         return Memory(address, nbytes, address)
+
+    def find_pinned(self, address: int, nbytes: int) -> Memory | None:
+        # SYCL does not tell where an allocation ends, so both ends of the range are asked about.
+        if (
+            _library.pointer_type(address, self._context) == _library.USM_HOST
+            and _library.pointer_type(address + nbytes - 1, self._context) == _library.USM_HOST
+        ):
+            return Memory(address, nbytes, address)
+        return None
 
     def compile(self, source: Source, binary: bytes | None) -> Program:
         if source.language not in self.info.languages:

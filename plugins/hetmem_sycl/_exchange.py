@@ -8,7 +8,14 @@ import dpctl
 import numpy as np
 from dpctl.utils import SequentialOrderManager
 
-from hetmem.backend import DeviceArray, UnsupportedError, array_at, from_dlpack, to_dlpack
+from hetmem.backend import (
+    DeviceArray,
+    UnsupportedError,
+    array_at,
+    from_dlpack,
+    is_interrupt,
+    to_dlpack,
+)
 from hetmem_sycl import _library
 
 _DL_ONEAPI = 14
@@ -21,7 +28,9 @@ class DeviceView:
         self.shape, self.dtype = array.shape, array.dtype
         self.sycl_queue = queue
         self._array = array
-        self._queues = [queue]
+        self.readonly = array.readonly
+        self.queues = [queue]
+        """Those on which its consumers may queue work."""
         # Under both protocols dpnp wants the lowest byte, and an offset to the first element.
         axes = zip(array.shape, array.strides, strict=True)
         self._offset = -sum(min(stride, 0) * max(length - 1, 0) for length, stride in axes)
@@ -49,8 +58,8 @@ class DeviceView:
         return _DL_ONEAPI, self.sycl_queue.sycl_device.get_device_id()
 
     def __dlpack__(self, *, stream: object = None, **request: Any) -> Any:
-        if isinstance(stream, dpctl.SyclQueue) and stream not in self._queues:
-            self._queues.append(stream)
+        if isinstance(stream, dpctl.SyclQueue) and stream not in self.queues:
+            self.queues.append(stream)
         device = self.__dlpack_device__()
         return to_dlpack(self._array, self._lowest, device, byte_offset=self._offset, **request)
 
@@ -73,7 +82,7 @@ def _from_interface(foreign: Any, interface: dict[str, Any]) -> DeviceArray:
         interface["shape"],
         None if strides is None else [stride * dtype.itemsize for stride in strides],
         dtype,
-        readonly=foreign._array.readonly if isinstance(foreign, DeviceView) else not writable,
+        readonly=foreign.readonly if isinstance(foreign, DeviceView) else not writable,
         owner=foreign,
     )
 
@@ -87,6 +96,8 @@ def import_array(foreign: Any, queue: Any) -> DeviceArray | None:
         try:
             array = from_dlpack(foreign, queue)
         except TypeError as error:
+            if is_interrupt(error):
+                raise
             raise UnsupportedError(f"its library cannot order a dpctl queue: {error}") from error
         here = foreign.__dlpack_device__()[1] == device.get_device_id()
     else:
@@ -103,7 +114,7 @@ def import_array(foreign: Any, queue: Any) -> DeviceArray | None:
 def finish_work_on(foreign: Any, ours: Any) -> None:
     """Wait for the queues on which other libraries may have work for an array."""
     if isinstance(foreign, DeviceView):
-        queues = foreign._queues
+        queues = foreign.queues
     elif (interface := getattr(foreign, "__sycl_usm_array_interface__", None)) is not None:
         named = interface["syclobj"]
         if not isinstance(named, dpctl.SyclQueue):

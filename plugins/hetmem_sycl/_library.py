@@ -15,6 +15,7 @@ import dpctl
 
 UINT64, POINTER, LOCAL_ACCESSOR, RAW_BYTES = 7, 10, 11, 13  # Of DPCTLKernelArgType.
 COMPLETE = 3  # Of DPCTLSyclEventStatusType.
+USM_HOST = 3  # Of DPCTLSyclUSMType.
 
 
 class LocalAccessor(ctypes.Structure):
@@ -35,9 +36,20 @@ def _function(name: str, result: Any, *parameters: Any) -> Any:
     return function
 
 
+def size(value: int) -> Any:
+    """A `size_t` that does not change, in the form that ctypes passes with no conversion."""
+    return c_size_t.from_param(value)
+
+
+def pointer(value: int) -> Any:
+    """The same for a pointer."""
+    return c_void_p.from_param(value)
+
+
 _p, _n = c_void_p, c_size_t
-# Each of these three returns a new event, or None if it failed.
-submit = _function("DPCTLQueue_SubmitNDRange", _p, _p, _p, _p, _p, _n, _p, _p, _n, _p, _n)
+# Each of these three returns a new event, or None if it failed. The first is given only arguments
+# that need no conversion.
+submit = _function("DPCTLQueue_SubmitNDRange", _p)
 memcpy = _function("DPCTLQueue_Memcpy", _p, _p, _p, _p, _n)
 barrier = _function("DPCTLQueue_SubmitBarrierForEvents", _p, _p, _p, _n)
 

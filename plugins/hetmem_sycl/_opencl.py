@@ -8,6 +8,8 @@ from ctypes import byref, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
+from hetmem.backend import is_interrupt
+
 SINGLE_FP_CONFIG = 0x101B
 CONSTANT_BUFFER_SIZE = 0x1020
 HOST_UNIFIED_MEMORY = 0x1035
@@ -21,7 +23,9 @@ _MOST = 64
 def _loader() -> Any:
     try:
         loader = ctypes.CDLL("OpenCL.dll" if sys.platform == "win32" else "libOpenCL.so.1")
-    except OSError:
+    except OSError as error:
+        if is_interrupt(error):
+            raise
         return None
     loader.clCreateContext.restype = loader.clCreateProgramWithSource.restype = c_void_p
     return loader

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from ctypes import addressof, c_int, c_size_t, c_void_p
+from ctypes import addressof
+from struct import Struct
 from typing import Any
 
 import dpctl
@@ -17,10 +18,8 @@ from dpctl.program import (
 from hetmem.backend import (
     Argument,
     KernelError,
-    LocalBytes,
     Program,
     Source,
-    Span,
     Triple,
     UnsupportedError,
     abandon_after_fork,
@@ -29,6 +28,13 @@ from hetmem_sycl import _library, _opencl, _spirv
 
 _EXACT = "#pragma OPENCL FP_CONTRACT OFF\n#line 1\n"
 _ROUNDS_CORRECTLY = 1 << 7
+_TYPES = {
+    "global": _library.POINTER,
+    "constant": _library.POINTER,
+    "local": _library.LOCAL_ACCESSOR,
+    "value": _library.RAW_BYTES,
+}
+_pack_range = Struct("3N").pack
 _SPIRV_MAGIC = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")
 
 
@@ -81,43 +87,37 @@ class SyclProgram(Program):
                 f"and was given {len(source.parameters)} arguments"
             )
         self.max_group_size = self._kernel.work_group_size
-        self.kernel = c_void_p(self._kernel.addressof_ref())
         self._local_limit = queue.sycl_device.local_mem_size
+        self._parameters = parameters = source.parameters
+        self._pack_values = Struct(f"{len(parameters)}P").pack
+        self.kernel = _library.pointer(self._kernel.addressof_ref())
+        self.types = Struct(f"{len(parameters)}i").pack(*map(_TYPES.get, parameters))
+        self.count = _library.size(len(parameters))
         abandon_after_fork(self)
 
     def bind(self, groups: Triple, group: Triple, arguments: Sequence[Argument]) -> Any:
-        local = sum(a.nbytes for a in arguments if isinstance(a, LocalBytes))
+        """The program, the arrays that `DPCTLQueue_SubmitNDRange` takes, and what they point to."""
+        values, wrappers, local = [], [], 0
+        argument: Any
+        for position, parameter in enumerate(self._parameters):
+            argument = arguments[position]
+            if parameter == "value":
+                wrappers.append(wrapper := dpctl.RawKernelArg(argument))
+                # dpctl gives the handle no other name.
+                values.append(wrapper._ref)  # noqa: SLF001, RUF100
+            elif parameter == "local":
+                local += argument.nbytes
+                words = -(-argument.nbytes // 8)
+                wrappers.append(_library.LocalAccessor(1, _library.UINT64, (words, 1, 1)))
+                values.append(addressof(wrappers[-1]))
+            else:
+                values.append(argument.memory.handle + argument.offset)
         if local > self._local_limit:
             raise UnsupportedError(
                 f"kernel `{self.name}` needs {local} bytes of local memory, and the device has "
                 f"{self._local_limit}. Use smaller local arrays."
             )
-        return Launch(self, groups, group, arguments)
-
-
-class Launch:
-    """A program, with its range and arguments as `DPCTLQueue_SubmitNDRange` takes them."""
-
-    def __init__(
-        self, program: SyclProgram, groups: Triple, group: Triple, arguments: Sequence[Argument]
-    ) -> None:
-        self.program = program
-        self.label = f"kernel `{program.name}`"
-        self._wrappers: list[Any] = []
-        count = len(arguments)
-        values, types = (c_void_p * count)(), (c_int * count)()
-        for position, argument in enumerate(arguments):
-            values[position], types[position] = self._pack(argument)
         # SYCL lists the fastest axis last.
-        items = (c_size_t * 3)(groups[2] * group[2], groups[1] * group[1], groups[0] * group[0])
-        self.packed = (values, types, count, items, (c_size_t * 3)(*group[::-1]), 3, None, 0)
-
-    def _pack(self, argument: Argument) -> tuple[int, int]:
-        if isinstance(argument, Span):
-            return argument.memory.handle + argument.offset, _library.POINTER
-        if isinstance(argument, LocalBytes):
-            words = -(-argument.nbytes // 8)
-            self._wrappers.append(_library.LocalAccessor(1, _library.UINT64, (words, 1, 1)))
-            return addressof(self._wrappers[-1]), _library.LOCAL_ACCESSOR
-        self._wrappers.append(dpctl.RawKernelArg(argument))
-        return self._wrappers[-1]._ref, _library.RAW_BYTES
+        x, y, z = group
+        items = _pack_range(groups[2] * z, groups[1] * y, groups[0] * x)
+        return self, self._pack_values(*values), items, _pack_range(z, y, x), wrappers

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from hetmem.backend import KernelError
+from hetmem.backend import KernelError, is_interrupt
 
 INSTALL = "Install Intel's ocloc (the package intel-ocloc, or on Debian intel-opencl-icd)"
 _SECONDS = 300
@@ -36,6 +36,8 @@ def translate(compiler: str, name: str, text: str, options: str, *, doubles: boo
                 check=False,
             )
         except (OSError, subprocess.TimeoutExpired) as error:
+            if is_interrupt(error):
+                raise
             raise KernelError(f"kernel `{name}` does not build: {error}") from None
         modules = list(Path(folder).glob("*.spv"))
         if result.returncode or not modules:

@@ -116,3 +116,13 @@ def test_large_blocks_on_a_cpu_do_not_lie_a_round_distance_apart():
     starts = [block.handle for block in blocks]
     assert all(start % 64 == 0 for start in starts)
     assert all((a - b) % (2 << 20) for a, b in pairwise(starts))
+
+
+def test_host_memory_that_dpctl_allocated_is_found_as_pinned():
+    device = next(device for device in devices("sycl") if device.info.type == "cpu")
+    import dpctl.memory
+
+    queue = dpctl.get_device_cached_queue(dpctl.SyclDevice("cpu"))
+    for kind, pinned in ((dpctl.memory.MemoryUSMHost, True), (dpctl.memory.MemoryUSMShared, False)):
+        x = np.frombuffer(kind(4096, queue=queue), "u1")[64:]
+        assert (device.find_pinned(x.ctypes.data, x.nbytes) is not None) == pinned
