@@ -40,6 +40,23 @@ class Sound(ReferenceDevice):
     def __init__(self):
         super().__init__(shares=True)
         self.info = replace(self.info, name=type(self).__name__)
+        self.pinned = {}
+
+    def allocate(self, nbytes, kind, write_combined):
+        block = super().allocate(nbytes, kind, write_combined)
+        if kind == "host":
+            self.pinned[block.address] = nbytes
+        return block
+
+    def free(self, memory):
+        self.pinned.pop(memory.address, None)
+        super().free(memory)
+
+    def find_pinned(self, address, nbytes):
+        for start, size in list(self.pinned.items()):
+            if start <= address <= start + size - nbytes:
+                return ReferenceDevice.share(self, address, nbytes, True)
+        return None
 
     def create_stream(self):
         stream = super().create_stream()
@@ -346,6 +363,29 @@ class ShareThatRefusesRepeats(Sound):
     def free(self, memory):
         self.shared.pop(memory, None)
         super().free(memory)
+
+
+@caught_by("find-pinned.ordinary")
+class SharedPagesCalledPinned(Sound):
+    def share(self, address, nbytes, writable):
+        self.pinned[address] = nbytes
+        return super().share(address, nbytes, writable)
+
+
+@caught_by("find-pinned.in-place")
+class PinnedPartAtTheStartOfItsBlock(Sound):
+    def find_pinned(self, address, nbytes):
+        if super().find_pinned(address, nbytes) is None:
+            return None
+        start = max(start for start in self.pinned if start <= address)
+        return replace(super().find_pinned(start, nbytes), address=address)
+
+
+@caught_by("find-pinned.whole-range")
+class PinnedByItsFirstByte(Sound):
+    def find_pinned(self, address, nbytes):
+        block = super().find_pinned(address, 1)
+        return block and replace(block, nbytes=nbytes)
 
 
 @caught_by("export.layout")

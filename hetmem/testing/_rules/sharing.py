@@ -13,7 +13,7 @@ import numpy as np
 
 from hetmem.backend import Memory, Span, UnsupportedError
 from hetmem.testing._probe_kernels import PAGE_WORDS
-from hetmem.testing._rule import NotApplicable, Violation, equal, expect, needs, raises, rule
+from hetmem.testing._rule import NotApplicable, Violation, equal, expect, needs, raises, rule, same
 from hetmem.testing._subject import Subject, noise, values
 
 _NO_SHARING = "the device does not share host memory"
@@ -151,3 +151,54 @@ def share_read_only(s: Subject) -> None:
         return
     s.stream.launch(s.add(span, Span(result), 1, data.size))
     equal("read-only pages plus 1", s.get(result, data.size, np.uint32), data + 1)
+
+
+def _pinned(s: Subject, nbytes: int) -> Memory:
+    """The device's own `host` memory, which stands in for what another library would pin."""
+    needs("host" in s.info.kinds, "the device has no host memory")
+    block = s.allocate(nbytes, "host")
+    found = s.device.find_pinned(block.address or 0, nbytes)
+    needs(found, "the device does not look for pinned memory")
+    return block
+
+
+@rule("find-pinned.ordinary")
+def ordinary_is_not_pinned(s: Subject) -> None:
+    """`find_pinned` gives None for ordinary memory, even while `share` has it registered."""
+    pages = s.pages(32)
+
+    def check(when: str) -> None:
+        for data in (pages, pages[mmap.PAGESIZE + 64 :][:4096]):
+            found = s.device.find_pinned(s.address(data), data.nbytes)
+            same(f"find_pinned() of ordinary pages {when}", found, None)
+
+    check("that were never shared")
+    if s.info.shares_host_memory:
+        block = s.device.share(s.address(pages), pages.nbytes, True)
+        check("while they are shared")
+        s.device.free(block)
+        check("that were shared")
+
+
+@rule("find-pinned.in-place")
+def pinned_in_place(s: Subject) -> None:
+    """What `find_pinned` gives starts at the address, and kernels and copies use it in place."""
+    whole = s.view(_pinned(s, 16 * PAGE_WORDS))[: 16 * PAGE_WORDS]
+    for data in (whole, whole[4 * PAGE_WORDS + 64 : -64]):
+        address = s.address(data)
+        block = s.device.find_pinned(address, data.nbytes)
+        if block is None:
+            raise Violation("find_pinned() of a part of what it found", "a block", None)
+        same("the address of the block that was found", block.address, address)
+        span, words = _aligned_part(s, block, data)
+        _check_both_ways(s, "pinned memory that was found", span, words)
+        equal("a copy of pinned memory that was found", s.get(block, data.size), data)
+    _check_live(s, "pinned memory that was found", span, words)
+
+
+@rule("find-pinned.whole-range")
+def pinned_throughout(s: Subject) -> None:
+    """`find_pinned` gives None for a range of which only a part is pinned."""
+    address, far = _pinned(s, 4096).address or 0, 1 << 40
+    same("a range that runs out of pinned memory", s.device.find_pinned(address, far), None)
+    same("a range that runs into pinned memory", s.device.find_pinned(64, address + 64), None)
