@@ -3,8 +3,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+COMPILED := $(abspath $(VENV))/compiled
 PIP := $(BIN)/python -m pip install -qq --no-compile
-SETUP := pyproject.toml setup.py hetmem/_transfer/_hostcopy.c $(VENV)/has-pip
+SETUP := pyproject.toml setup.py hetmem/_execute/_hostcopy.c $(VENV)/has-pip
 
 # Installing compiles no bytecode, since most is never used. The rest must be kept when it is made.
 unexport PYTHONDONTWRITEBYTECODE
@@ -22,7 +23,7 @@ BACKENDS += cuda
 EXPECT := $(EXPECT),cuda
 endif
 
-.PHONY: run backends test lint pytest tox bench clean
+.PHONY: run backends test lint pytest tox compiled targets bench clean
 .NOTPARALLEL:
 
 # What each placement costs on every accelerator here. Try ARGS="data.npy".
@@ -51,14 +52,23 @@ pytest: $(VENV)/has-tools
 tox: $(VENV)/has-tools
 	$(BIN)/tox run $(ARGS)
 
-bench: backends $(VENV)/extra-bench
+# An editable install runs the launch path as Python, so what is timed is a compiled copy.
+compiled: backends
+	$(PIP) --no-deps --upgrade --target $(COMPILED) .
+
+# Try ARGS="everyday --accelerator cuda".
+targets: compiled
+	PYTHONPATH=$(COMPILED):. $(BIN)/python -P -m benchmarks.targets $(ARGS)
+
+bench: compiled $(VENV)/extra-bench
 	$(BIN)/asv machine --yes
-	$(BIN)/asv run --python=same --set-commit-hash HEAD \
+	ASV_PYTHONPATH=$(COMPILED) $(BIN)/asv run --python=same --set-commit-hash HEAD \
 	    --show-stderr --record-samples $(ARGS)
 	$(BIN)/hetmem report --html .asv/report.html --csv .asv/report.csv
 
 clean:
-	rm -rf $(VENV) .tox build dist *.egg-info hetmem/_transfer/*.so
+	rm -rf $(VENV) .tox build dist *.egg-info
+	find hetmem -name '*.so' -delete
 
 $(VENV)/has-pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \

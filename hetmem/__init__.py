@@ -4,6 +4,15 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
+    from hetmem._api.accelerator import Accelerator
+    from hetmem._api.accessor import Accessor
+    from hetmem._api.allocation import Allocation
+    from hetmem._api.arguments import Constant, Local
+    from hetmem._api.buffer import Buffer
+    from hetmem._api.discovery import accelerator, accelerators
+    from hetmem._api.event import Event
+    from hetmem._api.pinned import empty, empty_like
+    from hetmem._api.queue import Queue
     from hetmem._errors import (
         AcceleratorNotFoundError,
         AccessError,
@@ -13,6 +22,7 @@ if _typing.TYPE_CHECKING:
         OutOfMemoryError,
         UnsupportedError,
     )
+    from hetmem._execute.tracing import trace
     from hetmem._kernel.language import (
         atomic_add,
         atomic_max,
@@ -28,16 +38,6 @@ if _typing.TYPE_CHECKING:
         private,
     )
     from hetmem._kernel.native import NativeKernel
-    from hetmem._runtime.accelerator import Accelerator
-    from hetmem._runtime.accessor import Accessor
-    from hetmem._runtime.allocation import Allocation
-    from hetmem._runtime.arguments import Constant, Local
-    from hetmem._runtime.buffer import Buffer
-    from hetmem._runtime.discovery import accelerator, accelerators
-    from hetmem._runtime.event import Event
-    from hetmem._runtime.pinned import empty, empty_like
-    from hetmem._runtime.queue import Queue
-    from hetmem._runtime.tracing import trace
 
 __all__ = [
     "Accelerator",
@@ -86,16 +86,16 @@ _MODULES = {
         "group_size kernel local local_id num_groups private"
     ),
     "_kernel.native": "NativeKernel",
-    "_runtime.accelerator": "Accelerator",
-    "_runtime.accessor": "Accessor",
-    "_runtime.allocation": "Allocation",
-    "_runtime.arguments": "Constant Local",
-    "_runtime.buffer": "Buffer",
-    "_runtime.discovery": "accelerator accelerators",
-    "_runtime.event": "Event",
-    "_runtime.pinned": "empty empty_like",
-    "_runtime.queue": "Queue",
-    "_runtime.tracing": "trace",
+    "_api.accelerator": "Accelerator",
+    "_api.accessor": "Accessor",
+    "_api.allocation": "Allocation",
+    "_api.arguments": "Constant Local",
+    "_api.buffer": "Buffer",
+    "_api.discovery": "accelerator accelerators",
+    "_api.event": "Event",
+    "_api.pinned": "empty empty_like",
+    "_api.queue": "Queue",
+    "_execute.tracing": "trace",
 }
 
 

@@ -26,6 +26,8 @@ def check_option(name: str, value: object, *choices: Any) -> None:
 
 
 def as_shape(value: Any, name: str = "shape") -> tuple[int, ...]:
+    if type(value) is int and value >= 0:
+        return (value,)
     try:
         shape = tuple(map(operator.index, value if np.iterable(value) else (value,)))
     except TypeError:

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from hetmem._api import discovery
+from hetmem._api.accelerator import Accelerator
+from hetmem._api.accessor import Accessor
+from hetmem._api.allocation import Allocation
+from hetmem._api.buffer import Buffer
 from hetmem._kernel.language import Kernel
 from hetmem._kernel.native import NativeKernel
 from hetmem._options import as_dtype
-from hetmem._runtime import discovery
-from hetmem._runtime.accelerator import Accelerator
-from hetmem._runtime.accessor import Accessor
-from hetmem._runtime.allocation import Allocation
-from hetmem._runtime.buffer import Buffer
 
 try:
     import dask.array as da
@@ -108,7 +108,7 @@ def current_accelerator() -> Accelerator:
         plugin = get_worker().plugins.get(_NAME)
     except ValueError:
         plugin = None
-    return discovery.accelerator(None if plugin is None else plugin._chosen)
+    return discovery.accelerator(None if plugin is None else plugin._chosen)  # noqa: SLF001
 
 
 class AcceleratorPlugin(WorkerPlugin):  # type: ignore[misc]

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import hetmem as hm
+from hetmem._locks import is_compiled
 
 settings.register_profile(
     "seeded",
@@ -28,6 +29,11 @@ def pytest_sessionstart():
             hm.accelerator(selector)
         except hm.AcceleratorNotFoundError as error:
             pytest.exit(str(error), returncode=1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("interpreted") and is_compiled():
+        pytest.skip("it patches or traces the launch path, which is compiled here")
 
 
 def pytest_unconfigure():

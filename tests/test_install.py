@@ -3,6 +3,7 @@
 The new environments borrow this one's dependencies, so nothing is downloaded.
 """
 
+import importlib.util
 import json
 import os
 import shutil
@@ -25,17 +26,18 @@ PACKAGES = ["hetmem", "hetmem_cpu", "hetmem_cuda", "hetmem_opencl", "hetmem_sycl
 PROBE = f"""
 import importlib.metadata, importlib.util, json, runpy, sys
 import hetmem as hm
-from hetmem._transfer import host
+from hetmem._execute import host
+from hetmem._locks import is_compiled
 runpy.run_path(sys.argv[1])["main"](hm.accelerator("cpu:1"), size=1 << 12)
 points = importlib.metadata.distribution("hetmem").entry_points.select(group="hetmem")
 files = [importlib.util.find_spec(name).origin for name in {PACKAGES}]
-print(json.dumps([host.COMPILED, sorted(points.names), files]))
+print(json.dumps([host.COMPILED, is_compiled(), sorted(points.names), files]))
 """
 
 
 def run(*command, cwd, **variables):
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"} | variables
-    environment["PIP_NO_CACHE_DIR"] = "1"
+    environment |= {"PIP_NO_CACHE_DIR": "1", "MYPYC_OPT_LEVEL": "0"}
     ended = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     return ended.stdout
@@ -81,8 +83,10 @@ def test_an_installation_runs_the_first_example(way, checkout, built, tmp_path):
     run(python, "-m", "pip", "install", *options, *source, cwd=tmp_path, **variables)
 
     printed = run(python, "-c", PROBE, checkout / "examples/first_steps.py", cwd=tmp_path)
-    compiled, backends, files = json.loads(printed.splitlines()[-1])
+    compiled, launch_path, backends, files = json.loads(printed.splitlines()[-1])
     assert compiled == (HAS_COMPILER and not variables)
+    has_mypyc = importlib.util.find_spec("mypyc") is not None
+    assert launch_path == (compiled and has_mypyc and way != "editable")
     assert backends == ["cpu", "cuda", "opencl", "sycl"]
     home = checkout if way == "editable" else tmp_path
     assert [file for file in files if not Path(file).is_relative_to(home)] == []

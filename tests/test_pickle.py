@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import hetmem as hm
-from hetmem._runtime import buffer
+from hetmem._api import buffer
 
 SAMPLES = Path(__file__).parent / "samples"
 TWICE = "__kernel void twice(__global float *x, float a) { x[get_global_id(0)] *= a; }"
@@ -159,3 +159,14 @@ def test_a_saved_trace_has_all_that_the_stored_one_has(queue, tmp_path):
             then[key] for key in ("name", "cat", "ph")
         ]
         assert now["args"].items() >= (then["args"] | {"reason": now["args"]["reason"]}).items()
+
+
+def test_public_names_and_records_of_the_first_release_load():
+    stored = sample("names-1.pickle")
+    assert all(stored[name] is getattr(hm, name) for name in stored.keys() & set(hm.__all__))
+    assert len(stored) > 30 and stored["stats"].peak == 0 and stored["span"].memory.nbytes == 64
+
+
+def test_pickles_name_the_modules_of_their_format():
+    for value in (hm.Buffer(np.zeros(2)), hm.Constant([1]), hm.Local(2, "f4")):
+        assert b"hetmem._runtime." in pickle.dumps(value)

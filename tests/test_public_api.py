@@ -18,7 +18,7 @@ import pytest
 
 import hetmem as hm
 from hetmem import _cli
-from hetmem._runtime import tracing
+from hetmem._execute import tracing
 
 LISTING = Path(__file__).with_name("public_api.txt")
 HAS_DASK = bool(importlib.util.find_spec("distributed"))

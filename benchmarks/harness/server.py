@@ -16,7 +16,7 @@ import hetmem as hm
 from hetmem._bench.peers import PEERS
 from hetmem._bench.timing import Rival, Timing, race, recording_failure
 from hetmem._bench.workloads import WORKLOADS
-from hetmem._runtime.calibration import ensure_profile
+from hetmem._execute.calibration import ensure_profile
 
 
 class Server:
@@ -39,7 +39,7 @@ class Server:
         return hm.__file__
 
     def calibrate(self, accelerator: str) -> None:
-        ensure_profile(hm.accelerator(accelerator)._engine)
+        ensure_profile(hm.accelerator(accelerator).__hetmem__)
 
     def race(
         self,

@@ -45,7 +45,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> int:
     import hetmem as hm
-    from hetmem._runtime.calibration import ensure_profile
+    from hetmem._execute.calibration import ensure_profile
 
     from .sheet import Sheet
 
@@ -68,7 +68,7 @@ def main(argv: list[str] | None = None) -> int:
                 acc = hm.accelerator(selector)
                 sheet.accelerator, sheet.device = acc.id, acc.name
                 print(f"== {name} on {acc.id} ({acc.name})", flush=True)
-                ensure_profile(acc._engine)
+                ensure_profile(acc.__hetmem__)
                 import_module(f"{__package__}.{name}").run(acc, options, sheet)
                 acc.trim()
             except Exception:

@@ -15,12 +15,12 @@ from .sheet import Sheet
 PROGRAM = """
 import sys, time
 import hetmem as hm
-from hetmem._runtime.calibration import ensure_profile
+from hetmem._execute.calibration import ensure_profile
 
 acc = hm.accelerator(sys.argv[1])
 acc.allocate(1).free()  # Any launch has to start the driver's context.
 start = time.perf_counter()
-ensure_profile(acc._engine)
+ensure_profile(acc.__hetmem__)
 print(time.perf_counter() - start)
 """
 

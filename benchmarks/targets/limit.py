@@ -10,7 +10,7 @@ from hetmem._bench.case import Arena, Case
 from hetmem._bench.cells import rival
 from hetmem._bench.timing import race
 from hetmem._bench.workloads import WORKLOADS
-from hetmem._runtime.calibration import ensure_profile
+from hetmem._execute.calibration import ensure_profile
 from hetmem._units import size_text
 
 from .sheet import MiB, Sheet, print_row, ratio, shown
@@ -22,9 +22,9 @@ def run(acc: hm.Accelerator, options: Namespace, sheet: Sheet) -> None:
     for size in options.sizes or [256 * MiB if on_gpu else 64 * MiB]:
         values, arena = seeded(size), Arena(acc)
         # A twin over the same device has a pool and a peak of its own, so the two can take turns.
-        twin = hm.Accelerator(acc.backend, int(acc.id.rpartition(":")[2]), acc._engine.device)
+        twin = hm.Accelerator(acc.backend, int(acc.id.rpartition(":")[2]), acc.__hetmem__.device)
         twin.memory_limit = size // 4
-        ensure_profile(twin._engine)
+        ensure_profile(twin.__hetmem__)
         twin_arena = Arena(twin)
         for name in ("stencil", "histogram"):
             problem, label = WORKLOADS[name].pose(values), f"{name}, {size_text(size)}"

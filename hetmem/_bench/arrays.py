@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from hetmem._transfer.host import usable_cpus
+from hetmem._execute.host import usable_cpus
 
 Array = NDArray[Any]
 _T = TypeVar("_T")

@@ -15,7 +15,7 @@ from rich.text import Text
 import hetmem as hm
 from hetmem._cli import _options
 from hetmem._cli._output import console, indented, print_json, printable, progress, table
-from hetmem._runtime.calibration import calibrate, profile_path
+from hetmem._execute.calibration import calibrate, profile_path
 
 
 def add_parser(subparsers: Any) -> None:
@@ -41,12 +41,12 @@ def run(args: argparse.Namespace) -> int:
 def _calibrate(
     acc: hm.Accelerator, show: Callable[[str], None]
 ) -> tuple[dict[str, Any], list[tuple[str, str]]]:
-    path = profile_path(acc._engine)
+    path = profile_path(acc.__hetmem__)
     entry: dict[str, Any] = {"id": acc.id, "name": acc.name, "path": str(path), "profile": None}
     start = time.time()
     try:
         profile = calibrate(
-            acc._engine, thorough=True, progress=lambda step: show(f"{acc.id}: {step}")
+            acc.__hetmem__, thorough=True, progress=lambda step: show(f"{acc.id}: {step}")
         )
     except hm.HetmemError as error:
         return entry | {"problem": f"Calibration failed: {error}"}, []

@@ -19,7 +19,7 @@ from hetmem._bench.workloads import GRAIN, WORKLOADS
 from hetmem._cli import _map, _options, _verdicts
 from hetmem._cli._npy import load_values
 from hetmem._cli._output import UsageError, console, print_json, printable, progress
-from hetmem._runtime.calibration import ensure_profile
+from hetmem._execute.calibration import ensure_profile
 from hetmem._units import size_text
 
 _DEFAULT_SIZE = 64 << 20
@@ -100,7 +100,7 @@ def run(args: argparse.Namespace) -> int:
 def _calibrate(acc: hm.Accelerator) -> None:
     # A device too broken to calibrate fails in its cells too, where the user is told.
     with recording_failure(Timing()):
-        ensure_profile(acc._engine)
+        ensure_profile(acc.__hetmem__)
 
 
 def _comparison(args: argparse.Namespace) -> Comparison:

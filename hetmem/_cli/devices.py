@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _facts(acc: hm.Accelerator) -> dict[str, Any]:
-    info = acc._engine.info
+    info = acc.__hetmem__.info
     return {
         "id": acc.id,
         "backend": acc.backend,

@@ -11,14 +11,15 @@ import numpy as np
 from rich.text import Text
 
 import hetmem as hm
+from hetmem._api.discovery import survey
 from hetmem._bench.arrays import seeded
 from hetmem._bench.case import Arena, Case
 from hetmem._bench.workloads import GRAIN, WORKLOADS
 from hetmem._cli import _options
 from hetmem._cli._output import console, indented, print_json, printable, progress
+from hetmem._execute import host
 from hetmem._folders import cache_folder
-from hetmem._runtime.discovery import survey
-from hetmem._transfer import host
+from hetmem._locks import is_compiled
 
 
 def add_parser(subparsers: Any) -> None:
@@ -73,6 +74,11 @@ def _system() -> dict[str, Any]:
             "The C helper for host copies is not built, so streaming is slower. "
             "Install a C compiler and Python's headers, then reinstall hetmem."
         )
+    elif not is_compiled():
+        notes.append(
+            "The launch path is not compiled, so small launches are several times slower. "
+            "Install hetmem without --editable, and with pip's build isolation."
+        )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -86,6 +92,7 @@ def _system() -> dict[str, Any]:
         "numpy": np.__version__,
         "usable_cpus": host.usable_cpus(),
         "compiled_copy": host.COMPILED,
+        "compiled_launch_path": is_compiled(),
         "cache_folder": str(folder),
         "notes": notes,
     }

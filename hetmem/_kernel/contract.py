@@ -9,7 +9,7 @@ other scalars `symbolic.Opaque`. Of the results, only a halo, a grid and the fie
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -117,21 +117,6 @@ class Call:
     shapes: Mapping[int, Shape]
     """By position, for each `ArrayType`."""
     scalars: Mapping[int, Scalar]
-
-    def with_scalars(self, args: Sequence[Any], fixed: frozenset[int]) -> Call | None:
-        """With these arguments' scalars: itself if none differs, and None if a `fixed` one does."""
-        changed = False
-        for position, old in self.scalars.items():
-            new = args[position]
-            # Equal numbers can differ in the sign of a zero.
-            if new is not old and (new != old or repr(new) != repr(old)):
-                if position in fixed:
-                    return None
-                changed = True
-        if not changed:
-            return self
-        scalars = {position: args[position] for position in self.scalars}
-        return Call(extent=self.extent, group=self.group, shapes=self.shapes, scalars=scalars)
 
 
 @dataclass(frozen=True, kw_only=True)

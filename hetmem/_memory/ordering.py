@@ -103,7 +103,7 @@ def record(task: Task, access: Access) -> None:
 
 def unspoilt(region: Region, task: Task) -> Region:
     """The part of a region, read by `task`, that holds no failed work's output."""
-    failed = [source for source in task.sources if source.failure is not None]
+    failed = [source for source in task.sources or () if source.failure is not None]
     if not failed:
         return region
     return regions.select(_uses, region, lambda use: None if use and use.writer in failed else True)

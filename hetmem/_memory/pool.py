@@ -4,146 +4,173 @@ from __future__ import annotations
 
 import ctypes
 import gc
-import threading
+import weakref
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Final
 
-from hetmem._errors import HetmemError, OutOfMemoryError
-from hetmem._memory import process, regions
-from hetmem._memory.process import LOCK, driver_call
+from hetmem._errors import HetmemError, OutOfMemoryError, is_interrupt
+from hetmem._memory.process import LOCK, STATE, call_driver
+from hetmem._memory.stats import MemoryStats
+from hetmem._memory.tasks import Task
+from hetmem._memory.timeline import Timelines
 from hetmem._units import size_text
-from hetmem.backend import Device, Memory, MemoryKind, Span, Stream
+from hetmem.backend import Device, Memory, MemoryKind, Span
 
-_COUNTED = ("device", "shared")
-_MOST_CACHED_ON_HOST = 4 << 30
-
-_ONE_BYTE = ctypes.c_char()
-
-_Shelf = tuple[MemoryKind, bool, int]
-Needs = tuple[tuple[int, MemoryKind], ...]
+_MOST_CACHED_ON_HOST: Final = 4 << 30
+LEAST_FOUND: Final = 1 << 16
+"""Staging less than this costs less than asking the driver whether it is pinned."""
+_KINDS: Final[list[str]] = ["device", "host", "pinned", "shared"]
+_ONE_BYTE: Final = ctypes.c_char()
 
 
-@dataclass(frozen=True)
-class MemoryStats:
-    """Device bytes."""
+class Site:
+    """A block as commands use it. Host address `origin` corresponds to its first byte."""
 
-    in_use: int
-    cached: int
-    peak: int
+    on_device: bool = False
+    mapped: bool = True
+    """False for pinned memory that is only for copies."""
+    upload: Task | None = None
+    """The last upload into it, which counts as valid while it is still on its way."""
 
-
-class Known(NamedTuple):
-    """Host-visible memory that a pool allocated."""
-
-    pool: Pool
-    memory: Memory
-    kind: MemoryKind
-
-
-_known: list[regions.Segment] = []
+    def __init__(self, pool: Pool, span: Any, origin: int, keep: object) -> None:
+        self.pool = pool
+        self.span = span
+        self.origin = origin
+        self.alignment = 1 if origin & 1 else 2 if origin & 2 else 4 if origin & 4 else 8
+        self.keep = keep
+        """What keeps the memory from going back."""
 
 
-def recognise(start: int, stop: int) -> Known | None:
-    """The pooled block that holds this host range, if one does."""
-    if not _known:
-        return None
-    with LOCK:
-        found: Known | None = regions.covering(_known, start, stop)
-    return found
+class Shelf:
+    """The free blocks of one kind and size."""
+
+    def __init__(self, kind: MemoryKind, write_combined: bool, nbytes: int) -> None:
+        self.kind = kind
+        self.write_combined = write_combined
+        self.nbytes = nbytes
+        self.counted = kind in ("device", "shared")
+        """Whether they count as device bytes."""
+        self.free: list[Block] = []
 
 
 class Block:
-    """Memory on loan. It goes back when the last command, view or replica lets go of it."""
+    """What the driver allocated, or with no shelf, host memory of `owner` that it was given."""
 
-    __slots__ = ("_keep", "_returned", "_shelf", "memory")
-
-    def __init__(self, pool: Pool, memory: Memory, shelf: _Shelf | None, keep: object) -> None:
-        self.memory = memory
-        self._returned = pool.returned
-        self._shelf = shelf
-        self._keep = keep
-
-    def __del__(self) -> None:
-        # This can run anywhere, so it takes no lock and calls no driver.
-        self._returned.append((self.memory, self._shelf, self._keep))
-
-
-class Loan(NamedTuple):
-    needs: Needs
-    blocks: list[Block]
-    memories: list[Memory]
+    def __init__(self, pool: Pool, memory: Memory, shelf: Shelf | None, owner: object) -> None:
+        self.site = Site(pool, Span(memory), memory.address or 0, None)
+        self.site.mapped = shelf is None or shelf.kind != "pinned"
+        self.shelf = shelf
+        self.owner = owner
+        self.watcher: object = None
 
 
 class Pool:
-    """The blocks of one device."""
+    """The blocks of one device. One on loan goes back when the last holder lets go of its site."""
 
-    def __init__(self, name: str, device: Device, relieve: Callable[[bool], bool]) -> None:
-        """`relieve(evict)` makes others let go of blocks, and says whether to ask it again."""
+    def __init__(self, name: str, device: Device, timelines: Timelines) -> None:
         self._name = name
         self._device = device
-        self._relieve = relieve
-        self.limit = device.info.limits.memory
-        self.returned: deque[tuple[Memory, _Shelf | None, object]] = deque()
-        self.parked: deque[Loan] = deque(maxlen=1)
-        """The last launch's blocks, kept together for its repeat until anything else needs any."""
-        self._lock = threading.Lock()  # guards the shelves and the counts
-        self._shelves: dict[_Shelf, list[Memory]] = {}
-        self._held = self._peak = 0
-        self._provers: list[Stream] = []
+        self._timelines = timelines
+        self._limits = device.info.limits
+        self.limit: int = self._limits.memory
+        self.evict: Callable[[], bool] = lambda: False
+        """Moves something out of the device, and says whether there was anything."""
+        self._shares_all = device.info.type == "cpu" and device.info.shares_host_memory
+        self.held = 0
+        self.peak = 0
+        self.cached = 0
         self.grown = 0
-        self._cached = {True: 0, False: 0}  # by whether the kind counts as device bytes
+        self._cached_on_host = 0
+        self._shelves: dict[object, Shelf] = {}
+        self._loans: dict[int, Block] = {}
+        """By the `id` of the weak reference that watches each."""
+        self._returned: deque[object] = deque()
+        # A method written in C runs no Python, in which an interrupt would be dropped.
+        self._give_back = self._returned.append
+        self._on_host: tuple[list[int], list[Site]] = ([], [])
+        """Its host-visible blocks, by address. It is replaced whole, so reading needs no lock."""
+        self._unshared: list[Block] = []
+        self._owners: dict[object, object] = {}
+        """Host memory that the driver may still have. After an interrupt it is never let go."""
 
     def allocate(
-        self, nbytes: int, kind: MemoryKind, write_combined: bool = False, *, evicts: bool = True
-    ) -> Block:
+        self, nbytes: int, kind: MemoryKind, write_combined: bool = False, evicts: bool = True
+    ) -> Site:
         step = 256 if nbytes < 4096 else 1 << (nbytes.bit_length() - 4)
-        shelf = (kind, write_combined, -(-nbytes // step) * step or step)
-        if self.returned or self.parked:
+        shelf = self._shelf(kind, write_combined, -(-nbytes // step) * step or step)
+        site = self._reuse(shelf) if shelf.free else None
+        if site is None and not self._returned:
+            self._timelines.poll()
+        if site is None and self._returned:
             self.collect()
-        return self._reuse(shelf) or self._grow(nbytes, shelf, evicts)
+            site = self._reuse(shelf)
+        return site or self._grow(nbytes, shelf, evicts)
 
-    def lend(self, needs: Needs) -> Loan:
-        """Blocks for one launch, which may put them in `parked` when its commands have ended."""
-        try:
-            if (loan := self.parked.pop()).needs == needs:
-                return loan
-            del loan
-        except IndexError:
-            pass
-        blocks = [self.allocate(nbytes, kind) for nbytes, kind in needs]
-        return Loan(needs, blocks, [block.memory for block in blocks])
+    def pinned(self, start: int, stop: int, borrowed: bool = True) -> Site | None:
+        """The pool's block that holds a range. With `borrowed`, another library's will do."""
+        starts, sites = self._on_host
+        at: int = bisect_right(starts, start)
+        if at and stop <= sites[at - 1].origin + sites[at - 1].span[0].nbytes:
+            return sites[at - 1]
+        if not borrowed or stop - start < LEAST_FOUND or self._shares_all:
+            return None
+        memory = call_driver(self._device.find_pinned, start, stop - start)
+        return None if memory is None else Site(self, Span(memory), memory.address or 0, None)
 
-    def share(self, start: int, stop: int, writable: bool, owner: object) -> Block:
+    def share(self, start: int, stop: int, writable: bool, owner: object) -> Site:
         """Let kernels use host memory in place. `owner` is held until the driver lets go."""
-        with driver_call:
-            return Block(self, self._device.share(start, stop - start, writable), None, owner)
+        self._owners[key := object()] = owner
+        try:
+            memory = call_driver(self._device.share, start, stop - start, writable)
+        except HetmemError:
+            del self._owners[key]
+            raise
+        site = self._lend(Block(self, memory, None, owner))
+        del self._owners[key]
+        return site
 
     def collect(self) -> None:
         """Shelve the blocks that came back, and end the sharing of host memory."""
-        self.parked.clear()
-        while self.returned and not process.forked:
-            try:
-                memory, shelf, _owner = self.returned.popleft()
-            except IndexError:
+        if STATE.forked:
+            return
+        with LOCK:
+            while self._returned:
+                key = id(self._returned[0])
+                block = self._loans.get(key)
+                del self._returned[0]
+                if block is None:  # an interrupt came before it was lent
+                    continue
+                del self._loans[key]
+                if block.shelf is None:
+                    self._unshared.append(block)
+                    continue
+                if block.shelf.counted:
+                    self.cached += block.shelf.nbytes
+                else:
+                    self._cached_on_host += block.shelf.nbytes
+                block.shelf.free.append(block)
+        while self._unshared:
+            self._unshare()
+        if 2 * self.cached > self._limits.memory:
+            self._release(True, self._limits.memory // 2)
+        if self._cached_on_host > _MOST_CACHED_ON_HOST:
+            self._release(False, _MOST_CACHED_ON_HOST)
+
+    def _unshare(self) -> None:
+        with LOCK:
+            if not self._unshared:
                 return
-            if shelf is None:
-                self._free(memory, None)
-                continue
-            counted = shelf[0] in _COUNTED
-            most = self._device.info.limits.memory // 2 if counted else _MOST_CACHED_ON_HOST
-            with self._lock:
-                self._shelves.setdefault(shelf, []).append(memory)
-                self._cached[counted] += shelf[2]
-            if self._cached[counted] > most:
-                self._release(counted, most)
+            self._owners[block := self._unshared[-1]] = None
+            del self._unshared[-1]
+        self._free(block)
+        del self._owners[block]
 
     def stats(self) -> MemoryStats:
         self.collect()
-        with self._lock:
-            return MemoryStats(self._held - self._cached[True], self._cached[True], self._peak)
+        with LOCK:
+            return MemoryStats(self.held - self.cached, self.cached, self.peak)
 
     def trim(self) -> None:
         self.collect()
@@ -152,134 +179,159 @@ class Pool:
 
     def set_limit(self, limit: int) -> None:
         """Come under a new limit. The peak starts again from there."""
-        before, self.limit = self.limit, limit
-        process.new_epoch()
-        while self._held > limit:
-            more = self._relieve(self.stats().in_use > limit)
-            self.trim()
-            if self._held > limit and not more:
-                self.limit = before
-                process.new_epoch()
+        more = True
+        while self.held > limit:
+            if not more:
                 raise OutOfMemoryError(
-                    f"{self._name} holds {size_text(self._held)} that cannot be moved out, which "
+                    f"{self._name} holds {size_text(self.held)} that cannot be moved out, which "
                     f"is above a memory_limit of {size_text(limit)}. Free allocations first."
                 )
-        self._peak = self._held
+            self._timelines.drain()
+            self.trim()
+            more = self.held <= limit or self.evict()
+            if not more:
+                gc.collect()
+                self.trim()
+        self.limit, self.peak = limit, self.held
 
-    def _reuse(self, shelf: _Shelf) -> Block | None:
-        with self._lock:
-            free = self._shelves.get(shelf)
-            if not free:
-                return None
-            self._cached[shelf[0] in _COUNTED] -= shelf[2]
-            memory = free.pop()
-        return Block(self, memory, shelf, None)
+    def _shelf(self, kind: MemoryKind, write_combined: bool, nbytes: int) -> Shelf:
+        key: object = nbytes * 8 + _KINDS.index(kind) * 2 + write_combined
+        return self._shelves.get(key) or self._shelves.setdefault(
+            key, Shelf(kind, write_combined, nbytes)
+        )
 
-    def _grow(self, nbytes: int, shelf: _Shelf, evicts: bool) -> Block:
-        counted = shelf[0] in _COUNTED
-        cap = self._device.info.limits.max_allocation
+    def _lend(self, block: Block, shelf: Shelf | None = None) -> Site:
+        """Lend a new block, or the last one on a shelf."""
+        loan: set[None] = set()  # the quickest object to make that can be weakly referenced
+        site = Site(self, block.site.span, block.site.origin, loan)
+        watcher = weakref.ref(loan, self._give_back)
+        key = id(watcher)
+        if shelf is not None:
+            self._take(shelf)
+        self._loans[key], block.watcher = block, watcher
+        return site
+
+    def _take(self, shelf: Shelf) -> None:
+        """This and what its caller does next are one step, as a return runs no signal handler."""
+        del shelf.free[-1]
+        if shelf.counted:
+            self.cached -= shelf.nbytes
+        else:
+            self._cached_on_host -= shelf.nbytes
+
+    def _reuse(self, shelf: Shelf) -> Site | None:
+        with LOCK:
+            return self._lend(shelf.free[-1], shelf) if shelf.free else None
+
+    def _grow(self, nbytes: int, shelf: Shelf, evicts: bool) -> Site:
+        counted, cap = shelf.counted, self._limits.max_allocation
         if counted and nbytes > cap:
             raise OutOfMemoryError(
                 f"{size_text(nbytes)} is above the largest allocation on {self._name}, "
                 f"{size_text(cap)}. Split the data, or stream it."
             )
-        exact = (*shelf[:2], -(-max(nbytes, 1) // 64) * 64)
-        if shelf[2] > cap or (counted and shelf[2] * 16 > self.limit < self._device_memory):
+        exact = self._shelf(shelf.kind, shelf.write_combined, -(-max(nbytes, 1) // 64) * 64)
+        if shelf.nbytes > cap or (counted and shelf.nbytes * 16 > self.limit < self._limits.memory):
             shelf = exact  # rounding up must not be what breaks a limit
-        cause = ""
-        evict, more = False, True
+        cause, drained, more = "", False, True
         while not counted or nbytes <= self.limit:
             try:
-                return self._reuse(shelf) or self._reuse(exact) or self._fresh(shelf, counted)
+                return self._reuse(shelf) or self._reuse(exact) or self._fresh(shelf)
             except OutOfMemoryError as error:
                 cause = str(error)
             shelf = exact
-            if not self._cached[counted]:
-                if not more or (evict and not evicts):
+            if not (self.cached if counted else self._cached_on_host):
+                if not more or (drained and not evicts):
                     break
-                more = (self._relieve(evict and counted) and counted) or not evict
-                evict = True
+                self._timelines.drain()
+                more = not drained or (counted and self.evict())
+                drained = True
                 if not more:
                     gc.collect()
                 self.collect()
-                block = self._reuse(shelf)
-                if block is not None:
-                    return block
+                if (site := self._reuse(shelf)) is not None:
+                    return site
             self._release(counted, 0)
         raise OutOfMemoryError(
-            f"{self._name} cannot allocate {size_text(nbytes)} of {shelf[0]} memory: "
-            f"{size_text(self._held)} is in use, and the limit is {size_text(self.limit)}"
+            f"{self._name} cannot allocate {size_text(nbytes)} of {shelf.kind} memory: "
+            f"{size_text(self.held)} is in use, and the limit is {size_text(self.limit)}"
             f"{f' ({cause})' if cause else ''}. Free memory, raise memory_limit, or stream."
         )
 
-    @property
-    def _device_memory(self) -> int:
-        return self._device.info.limits.memory
-
-    def _fresh(self, shelf: _Shelf, counted: bool) -> Block:
-        kind, write_combined, nbytes = shelf
-        charge = nbytes if counted else 0
-        with self._lock:
-            if charge and self._held + charge > self.limit:
-                raise OutOfMemoryError
-            self._held += charge
+    def _fresh(self, shelf: Shelf) -> Site:
+        charge = 0
+        block: Block | None = None
         try:
-            with driver_call:
-                memory = self._device.allocate(nbytes, kind, write_combined)
-                if kind == "device" and self._device.info.type.endswith("gpu"):
-                    self._prove(memory)
-        except BaseException:
-            with self._lock:
-                self._held -= charge
+            with LOCK:
+                if shelf.counted:
+                    if self.held + shelf.nbytes > self.limit:
+                        raise OutOfMemoryError
+                    charge = shelf.nbytes
+                    self.held += charge
+            kind, nbytes = shelf.kind, shelf.nbytes
+            memory = call_driver(self._device.allocate, nbytes, kind, shelf.write_combined)
+            block = Block(self, memory, shelf, None)
+            if kind == "device" and self._device.info.type.endswith("gpu"):
+                self._prove(memory)
+            self.peak = max(self.peak, self.held)
+            self.grown += 1
+            self._list(block.site, True)
+            return self._lend(block)
+        except BaseException as error:
+            if block is None or block.watcher is None:
+                with LOCK:
+                    self.held -= charge
+                if block is not None and not is_interrupt(error):  # or it may still be in use
+                    self._free(block)
             raise
-        self._peak = max(self._peak, self._held)
-        self.grown += 1
-        _remember(memory, Known(self, memory, kind))
-        return Block(self, memory, shelf, None)
 
     def _prove(self, memory: Memory) -> None:
         """Use a new block once. Some drivers find only then that they have no room for it."""
+        task, timeline = Task(), self._timelines.borrow()
+        task.begin(timeline)
         try:
-            try:
-                stream = self._provers.pop()
-            except IndexError:
-                stream = self._device.create_stream()
-            try:
-                stream.copy(ctypes.addressof(_ONE_BYTE), Span(memory, memory.nbytes - 1), 1)
-                stream.fence().wait()
-            finally:
-                self._provers.append(stream)
-        except Exception:
-            self._free(memory, None)
-            raise
+            task.call(
+                timeline.stream.copy,
+                ctypes.addressof(_ONE_BYTE),
+                Span(memory, memory.nbytes - 1),
+                1,
+            )
+            task.sync()
+        finally:
+            self._timelines.spare.append(timeline)
 
     def _release(self, counted: bool, keep: int) -> None:
         """Free cached blocks, those of the oldest sizes first, until `keep` bytes are left."""
-        while True:
-            with self._lock:
-                shelves = (s for s, free in self._shelves.items() if free)
-                shelf = next((s for s in shelves if (s[0] in _COUNTED) == counted), None)
-                if shelf is None or self._cached[counted] <= keep:
-                    return
-                memory = self._shelves[shelf].pop()
-                if not self._shelves[shelf]:
-                    del self._shelves[shelf]
-                self._cached[counted] -= shelf[2]
-            self._free(memory, shelf)
+        for shelf in list(self._shelves.values()):
+            while shelf.counted == counted and (block := self._retire(shelf, keep)) is not None:
+                self._free(block)
 
-    def _free(self, memory: Memory, shelf: _Shelf | None) -> None:
-        if shelf is not None:
-            _remember(memory, None)
-        with suppress(HetmemError), driver_call:  # a lost device has nothing left to free
-            self._device.free(memory)
-        if shelf is not None and shelf[0] in _COUNTED:
-            with self._lock:
-                self._held -= shelf[2]
-
-
-def _remember(memory: Memory, known: Known | None) -> None:
-    if memory.address is not None:
+    def _retire(self, shelf: Shelf, keep: int) -> Block | None:
         with LOCK:
-            region = regions.span(memory.address, memory.address + memory.nbytes)
-            regions.paint(_known, region, lambda _: known)
-            process.new_epoch()
+            if not shelf.free or (self.cached if shelf.counted else self._cached_on_host) <= keep:
+                return None
+            block = shelf.free[-1]
+            self._take(shelf)
+            self.held -= shelf.nbytes if shelf.counted else 0
+        return block
+
+    def _list(self, site: Site, present: bool) -> None:
+        """Enter a block in the table of host-visible ones, or take it out."""
+        if site.origin:
+            with LOCK:
+                starts, sites = self._on_host
+                at: int = bisect_right(starts, site.origin)
+                first = at - (at > 0 and sites[at - 1] is site)
+                self._on_host = (
+                    starts[:first] + [site.origin] * present + starts[at:],
+                    sites[:first] + [site] * present + sites[at:],
+                )
+
+    def _free(self, block: Block) -> None:
+        memory = block.site.span.memory
+        if block.shelf is not None:
+            self._list(block.site, False)
+        try:  # noqa: SIM105 - this is quicker
+            call_driver(self._device.free, memory)
+        except HetmemError:  # a lost device has nothing left to free
+            pass

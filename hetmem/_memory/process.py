@@ -1,106 +1,93 @@
-"""What belongs to the whole process: the bookkeeping lock, forks, and helper threads."""
+"""What belongs to the whole process: the bookkeeping lock, sleeping on it, forks and exit.
+
+Python runs a signal handler only as a function starts, as a call into C returns, or as a loop
+turns. So statements with none of those between them are *one step*, which no interrupt divides.
+Every change under `LOCK` is either one step, or can safely be made again from its start.
+"""
 
 from __future__ import annotations
 
 import os
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
-from types import TracebackType
+from typing import Any, Final, NoReturn, TypeVar
 
-from hetmem._errors import DeviceError, HetmemError, typed
+from hetmem._errors import DeviceError, typed
+from hetmem._locks import Lock, new_lock, reset_after_fork
+from hetmem._threads import THREAD
 
-LOCK = threading.RLock()
-"""Guards the ordering and validity maps, task states, and the retiring of tickets."""
-CHANGED = threading.Condition(LOCK)
-"""Notified when a task is issued or a claim is released."""
+T = TypeVar("T")
 
-epoch = 0
-"""Rises after a host address has come to mean something else, or plans may have lapsed."""
-started = False
-forked = False
-exiting = False
+LOCK: Final[Lock] = new_lock()
+"""Guards the tracker, the pools' records and the state of tasks. No driver is called under it."""
+
+sleepers: Final[list[Any]] = []
 
 
-def check_not_forked() -> None:
-    if forked:
+class _State:
+    def __init__(self) -> None:
+        self.started = False
+        self.forked = False
+        self.exiting = False
+
+
+STATE: Final = _State()
+
+
+def check() -> None:
+    """Refuse work in a forked child, and end a daemon thread that works during exit."""
+    if STATE.forked:
         raise DeviceError(
             "hetmem was started before this process was forked, and drivers do not survive a "
             'fork. Start processes with "spawn": multiprocessing.get_context("spawn").'
         )
+    if STATE.exiting and not THREAD.serves:
+        raise SystemExit
 
 
-def new_epoch() -> None:
-    global epoch
-    with LOCK:
-        epoch += 1
+def wait_until(condition: Callable[[], object]) -> None:
+    """Sleep until a condition, which is tested under `LOCK`, holds.
+
+    `threading.Condition` will not do: an interrupt can leave its lock in the wrong state.
+    """
+    while True:
+        alarm = threading.Lock()
+        alarm.acquire()
+        with LOCK:
+            if condition():
+                return
+            sleepers.append(alarm)
+        # The time limit covers an interrupted waker, and a signal that a driver's thread got.
+        alarm.acquire(timeout=0.1)
+        check()
+
+
+def wake() -> None:
+    """Have the sleepers test their conditions again. Call under `LOCK`."""
+    while sleepers:
+        sleepers.pop().release()
+
+
+def reraise(error: Exception) -> NoReturn:
+    """Raise a plugin's exception as one of ours."""
+    ours = typed(error)
+    if ours is error:
+        raise error
+    raise ours from error
+
+
+def call_driver(function: Callable[..., T], *arguments: object) -> T:
+    check()
+    try:
+        return function(*arguments)
+    except Exception as error:
+        reraise(error)
 
 
 def _after_fork() -> None:
-    global forked
-    forked = started
-    LOCK._at_fork_reinit()  # type: ignore[attr-defined]
-    new_epoch()
+    STATE.forked = STATE.started
+    reset_after_fork(LOCK)
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-class _DriverErrors:
-    def __enter__(self) -> None:
-        check_not_forked()
-
-    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
-        if isinstance(error, Exception) and not isinstance(error, HetmemError):
-            raise typed(error) from error
-
-
-driver_call = _DriverErrors()
-"""Goes round a call into a plugin: refuses it after a fork, and types its errors."""
-
-
-class Helpers:
-    """Daemon threads, started on demand.
-
-    `concurrent.futures` will not do: it refuses work once the interpreter starts to exit, which
-    is just when queued work and write-backs have to finish.
-    """
-
-    def __init__(self, name: str, most: int) -> None:
-        self._name = name
-        self._most = most
-        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._lock = threading.Lock()  # guards the two counts
-        self._threads = 0
-        self._unfinished = 0
-
-    @property
-    def busy(self) -> bool:
-        return self._unfinished > 0
-
-    def submit(self, job: Callable[[], None]) -> None:
-        with self._lock:
-            self._unfinished += 1
-            grow = self._threads < min(self._unfinished, self._most)
-            self._threads += grow
-        self._jobs.put(job)
-        if grow:
-            try:
-                threading.Thread(target=self._serve, name=self._name, daemon=True).start()
-            except RuntimeError:
-                with self._lock:
-                    self._threads -= 1
-                if not self._threads:
-                    self._run_one()
-
-    def _serve(self) -> None:
-        while True:
-            self._run_one()
-
-    def _run_one(self) -> None:
-        try:
-            self._jobs.get()()
-        finally:
-            with self._lock:
-                self._unfinished -= 1

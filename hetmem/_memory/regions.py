@@ -73,6 +73,14 @@ def touches(segments: Region, start: int, stop: int) -> bool:
     return at < len(segments) and segments[at][0] < stop
 
 
+def is_simple(segments: Region, start: int, stop: int, most: int) -> bool:
+    """Whether at most so many segments, none of which repeats, reach into this range."""
+    first, last = bisect_right(segments, start, key=_stop), bisect_left(segments, stop, key=_start)
+    return last - first <= most and not any(
+        type(part[2]) is Repeat for part in segments[first:last]
+    )
+
+
 def covering(segments: Region, start: int, stop: int) -> Any:
     """The value of the one segment that holds this whole range, or None."""
     at = bisect_right(segments, start, key=_stop)

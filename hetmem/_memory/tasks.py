@@ -9,44 +9,50 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterable
-from itertools import count
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Final
 
-from hetmem._errors import AccessError
+from hetmem._errors import AccessError, is_interrupt
+from hetmem._locks import gate
 from hetmem._memory import process
-from hetmem._memory.lanes import Failure, Ticket
-from hetmem._memory.process import CHANGED, LOCK
+from hetmem._memory.process import LOCK, STATE
+from hetmem._memory.timeline import Failure, Timeline, Work
+from hetmem._threads import Helpers
 
-_awaited: dict[int, list[Task]] = {}
-"""What each blocked thread is waiting to see issued."""
-_serials = count()
-accessors: dict[Task, None] = {}
-"""The tasks that have a `holder`."""
+Holder = tuple[int, object]
+"""The thread, and the asyncio task if any, that will close an accessor."""
+
+_awaited: Final[dict[int, list[Any]]] = {}
+"""The tasks that each blocked thread is waiting to see issued."""
+ready: Final[deque[Any]] = deque()
+"""The tasks that were handed to the helpers, and that nothing holds back now."""
+issuers: Final = Helpers(32)
 
 
 class Backlog:
     """The unfinished tasks of one queue, and the failures that nobody has been told of."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_order: bool) -> None:
+        self.in_order = in_order
         self.tasks: dict[Task, None] = {}
         self.failures: dict[Failure, None] = {}
         self.last: Task | None = None
-        self.handed_on = 0
-        """How many tasks in a row have been left to helper threads."""
-
-    def add(self, task: Task) -> None:
-        self.tasks[task] = None
-        self.last = task
-        task.backlog = self
+        self.timeline: Timeline | None = None
+        """Where its brief work goes, so that chains which join are already in order."""
+        self.handed_on: list[Task] = []
+        self.issue_seconds = 0.0
+        """How long the last of those kept its helper."""
 
     def wait(self) -> None:
         if not self.tasks and not self.failures:  # a task leaves only after its failure is listed
             return
         with LOCK:
             tasks = list(self.tasks)
-        wait_issued(tasks)
-        for task in reversed(tasks):
-            task.settle()
+        with gate():
+            wait_issued(tasks)
+            for task in reversed(tasks):
+                task.settle()
         with LOCK:
             failures, self.failures = self.failures, {}
         for failure in failures:
@@ -54,145 +60,203 @@ class Backlog:
                 raise failure.report()
 
 
-class Task:
-    """All fields are guarded by `LOCK`."""
+class Task(Work):
+    """Its state is guarded by `LOCK`. Only the thread that issues it adds commands."""
 
-    __slots__ = (
-        "backlog",
-        "blockers",
-        "dependents",
-        "done",
-        "failure",
-        "holder",
-        "issued",
-        "on_failure",
-        "on_ready",
-        "serial",
-        "sources",
-        "tickets",
-    )
+    issued: bool = False
+    done: bool = False
+    failure: Failure | None = None
+    backlog: Backlog | None = None
+    timeline: Timeline | None = None
+    commands: int = 0
+    """How many may have reached the driver."""
+    keep: object = None
+    """What must outlive its commands."""
+    sources: list[Task] | None = None
+    """The tasks whose failure is this one's too."""
+    blockers: dict[Task, None] | None = None
+    """The predecessors that are not issued yet."""
+    dependents: list[Task] | None = None
+    holder: Holder | None = None
+    handed_on: bool = False
+    """Whether a helper thread is to issue it."""
 
-    def __init__(self) -> None:
-        self.serial = next(_serials)
-        self.issued = self.done = False
-        self.blockers: dict[Task, None] = {}
-        """The predecessors that are not issued yet."""
-        self.dependents: list[Task] = []
-        self.sources: list[Task] = []
-        """The tasks whose failure is this one's too."""
-        self.tickets: list[Ticket] = []
-        self.failure: Failure | None = None
-        self.holder: tuple[int, object] | None = None
-        """For an accessor: the thread, and the asyncio task if any, that will close it."""
-        self.backlog: Backlog | None = None
-        self.on_ready: Callable[[], None] | None = None
-        self.on_failure: Callable[[], None] | None = None
+    def begin(self, timeline: Timeline) -> None:
+        self.first = timeline.fences
+        self.timeline = timeline
 
-    def follow(self, others: Iterable[Task]) -> None:
-        for other in others:
-            if not other.issued and other not in self.blockers:
-                self.blockers[other] = None
-                other.dependents.append(self)
+    def launch(self, bound: object) -> None:
+        assert self.timeline is not None
+        with self.timeline.lock:
+            self.commands += 1
+            try:
+                self.timeline.launch(bound)
+            except Exception as error:
+                self._refused(error)
+
+    def _refused(self, error: Exception) -> None:
+        self.commands -= not is_interrupt(error)
+        process.reraise(error)
+
+    def call(self, command: Any, *arguments: object) -> None:
+        """Queue any other command of the timeline's stream."""
+        assert self.timeline is not None
+        with self.timeline.lock:
+            self.commands += 1
+            try:
+                command(*arguments)
+            except Exception as error:
+                self._refused(error)
+
+    def hold(self, thing: object) -> None:
+        self.keep = (self.keep, thing)
+
+    def sync(self, number: int = 0, brief: bool = False) -> None:
+        """Wait for a fence, or for all the commands so far, and raise if any has failed."""
+        timeline = self.timeline
+        assert timeline is not None
+        timeline.wait(number or timeline.seal(), brief)
+        if timeline.failure is not None and timeline.failed_at > self.first:
+            raise timeline.failure.report()
+
+    def follow(self, other: Task) -> None:
+        if not other.issued:
+            other.dependents = other.dependents or []
+            other.dependents.append(self)
+            self.blockers = self.blockers or {}
+            self.blockers[other] = None
+
+    def hand_on(self) -> None:
+        """Leave it to a helper, once nothing holds it back. Call under `LOCK`, then `dispatch`."""
+        self.handed_on = True
+        if not self.blockers:
+            ready.append(self)
+
+    def resume(self) -> None:
+        """Issue it, on a helper."""
 
     def mark_issued(self) -> None:
-        ready = []
-        with LOCK:
-            self.issued = True
-            self.holder = self.on_ready = None
-            accessors.pop(self, None)
-            for ticket in self.tickets:
-                if not ticket.retired:
-                    ticket.then += (self._finish,)
-            self._finish()
-            dependents, self.dependents = self.dependents, []
-            for other in dependents:
-                del other.blockers[self]
-                if not other.blockers and other.on_ready is not None:
-                    ready.append(other.on_ready)
-            CHANGED.notify_all()
-        for call in ready:
-            call()
+        """Call under `LOCK`, then `dispatch`. One with no timeline has waited for all before it."""
+        if self.timeline is None:
+            self.finish()
+        elif not self.number:
+            self.timeline.add(self)
+        self.issued = True
+        self.holder = None
+        if self.dependents is not None:
+            for other in self.dependents:
+                if other.blockers and self in other.blockers:
+                    del other.blockers[self]
+                    if other.handed_on and not other.blockers:
+                        ready.append(other)
+            self.dependents = None
+        if process.sleepers:
+            process.wake()
 
-    def _finish(self) -> None:
-        if self.done or not all(ticket.retired for ticket in self.tickets):
-            return
-        for source in self.sources:
-            # It ran before this task did, though its lane may not have been asked yet.
-            for ticket in source.tickets:
-                ticket.lane.poll(ticket.number)
-            source._finish()
-        if self.done:
-            return
-        parts: list[Task | Ticket] = [*self.sources, *self.tickets, self]
-        causes = [part.failure for part in parts if part.failure]
-        self.failure = causes[0] if causes else None
-        self.done = True
-        self.sources, self.tickets = [], []
-        backlog, on_failure = self.backlog, self.on_failure
-        self.backlog = self.on_failure = None
-        if backlog is not None:
-            if self.failure is not None and not self.failure.seen:
+    def finish(self) -> None:
+        timeline, backlog = self.timeline, self.backlog
+        if timeline is not None and timeline.failed_at > self.first:
+            self.failure = self.failure or timeline.failure
+        if self.sources is not None:
+            self.failure = self.failed_source() or self.failure
+        if self.failure is not None:
+            self.on_failure()
+            if backlog is not None and not self.failure.seen:
                 backlog.failures[self.failure] = None
+        self.issued = self.done = True
+        self.keep = self.sources = self.backlog = None
+        if backlog is not None:
             del backlog.tasks[self]
-        if self.failure is not None and on_failure is not None:
-            on_failure()
+
+    def failed_source(self) -> Failure | None:
+        if self.sources is not None:
+            for source in self.sources:
+                if source.failure is not None:
+                    return source.failure
+        return None
+
+    def on_failure(self) -> None:
+        """Called under `LOCK` as it finishes with a failure."""
 
     def poll(self) -> bool:
-        if self.issued and not self.done:
-            for ticket in self.tickets:
-                ticket.done()
-            with LOCK:
-                self._finish()
+        timeline = self.timeline
+        if self.issued and not self.done and timeline is not None and not STATE.forked:
+            timeline.fence(self.number)
+            timeline.poll()
         return self.done
 
-    def settle(self) -> None:
+    def settle(self, brief: bool = False) -> None:
         """Wait, whatever the outcome."""
-        if self.done:
-            return
         if not self.issued:
             wait_issued([self])
-        for ticket in reversed(self.tickets):
-            ticket.settle()
-        with LOCK:
-            self._finish()
+        if not self.done and self.timeline is not None:
+            self.timeline.wait(self.number, brief)
 
-    def wait(self) -> None:
-        self.settle()
+    def wait(self, brief: bool = False) -> None:
+        self.settle(brief)
         if self.failure is not None:
             raise self.failure.report()
 
+    def join(self) -> None:
+        """The user's wait."""
+        if self.done and self.failure is None:
+            return
+        with gate():
+            self.wait()
 
-def current_holder() -> tuple[int, object]:
+
+def dispatch() -> None:
+    """Have a helper take up the tasks that are ready."""
+    if ready:
+        issuers.submit(_resume_one)
+
+
+def _resume_one() -> None:
+    with LOCK:
+        task = ready.popleft() if ready else None
+    if task is not None:
+        dispatch()
+        task.resume()
+
+
+def current_holder() -> Holder:
     asyncio = sys.modules.get("asyncio")
-    running = asyncio is not None and asyncio._get_running_loop() is not None
+    running = asyncio is not None and asyncio._get_running_loop() is not None  # noqa: SLF001
     return threading.get_ident(), asyncio.current_task() if asyncio and running else None
 
 
 def wait_issued(tasks: list[Task]) -> None:
     """Block until these tasks are issued. Refuses a wait that could never end."""
-    process.check_not_forked()
-    thread = threading.get_ident()
-    with LOCK:
-        tasks = [task for task in tasks if not task.issued]
-        if not tasks:
-            return
-        refuse_endless_wait(tasks, lambda holder: holder[0] == thread or process.exiting)
-        _awaited[thread] = tasks
-        try:
-            for task in reversed(tasks):
-                while not task.issued:
-                    CHANGED.wait(0.25)
-        finally:
-            del _awaited[thread]
+    process.check()
+    unissued = [task for task in tasks if not task.issued]
+    if unissued:
+        _sleep_until_issued(unissued, threading.get_ident())
 
 
-def refuse_endless_wait(tasks: list[Task], is_mine: Callable[[tuple[int, object]], bool]) -> None:
+def _sleep_until_issued(tasks: list[Task], thread: int) -> None:
+    left = list(tasks)
+
+    def all_issued() -> bool:
+        while left and left[-1].issued:
+            left.pop()
+        return not left
+
+    try:
+        with LOCK:
+            _awaited[thread] = tasks
+            refuse_endless_wait(tasks, lambda holder: holder[0] == thread or STATE.exiting)
+        process.wait_until(all_issued)
+    finally:
+        _awaited.pop(thread, None)
+
+
+def refuse_endless_wait(tasks: list[Task], is_mine: Callable[[Holder], bool]) -> None:
     """Raise if the tasks wait for the caller's own accessor, directly or through other threads."""
     with LOCK:
         seen, stack = set(tasks), list(tasks)
         while stack:
             task = stack.pop()
-            behind = list(task.blockers)
+            behind = list(task.blockers or ())
             if task.holder is not None:
                 if is_mine(task.holder):
                     raise AccessError(

@@ -6,15 +6,13 @@ bytes that are in no place have no contents yet, or were discarded. Call under `
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-
 from hetmem._memory import regions
 from hetmem._memory.regions import Region
 
-HOST: Hashable = "host"
+HOST: object = "host"
 _ON_HOST = frozenset({HOST})
 
-Places = frozenset[Hashable]
+Places = frozenset[object]
 
 _places: list[regions.Segment] = []
 
@@ -31,7 +29,14 @@ def states(region: Region, *, bounded: bool = False) -> list[Places]:
     return [_read(value) for value in regions.values(_places, region, bounded=bounded)]
 
 
-def missing(region: Region, place: Hashable) -> Region:
+def few_states(start: int, stop: int, most: int) -> list[Places]:
+    """The states in a range, or none if it has more than `most` segments."""
+    return (
+        states(regions.span(start, stop)) if regions.is_simple(_places, start, stop, most) else []
+    )
+
+
+def missing(region: Region, place: object) -> Region:
     """The bytes that have contents, but not in this place."""
 
     def lacks(value: Places | None) -> bool | None:
@@ -41,7 +46,7 @@ def missing(region: Region, place: Hashable) -> Region:
     return regions.select(_places, region, lacks)
 
 
-def held(region: Region, place: Hashable, *, alone: bool = False) -> Region:
+def held(region: Region, place: object, *, alone: bool = False) -> Region:
     """The bytes that this place holds; with `alone`, that no other does."""
 
     def holds(value: Places | None) -> bool | None:
@@ -56,17 +61,17 @@ def empty(region: Region) -> Region:
     return regions.select(_places, region, lambda value: None if _read(value) else True)
 
 
-def add(region: Region, place: Hashable) -> None:
+def add(region: Region, place: object) -> None:
     regions.paint(_places, region, lambda value: _stored(_read(value) | {place}))
 
 
-def write(region: Region, place: Hashable | None) -> None:
+def write(region: Region, place: object) -> None:
     """This place alone holds the bytes; with None, no place does."""
     value = _stored(frozenset(() if place is None else (place,)))
     regions.paint(_places, region, lambda _: value)
 
 
-def drop(region: Region, place: Hashable, *, keep_last: bool = False) -> None:
+def drop(region: Region, place: object, *, keep_last: bool = False) -> None:
     """Take a place's copies away. What no other place holds falls to the host, or stays."""
 
     def without(value: Places | None) -> Places | None:

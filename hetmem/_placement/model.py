@@ -9,7 +9,21 @@ from typing import Literal, NamedTuple
 from hetmem._errors import OutOfMemoryError, UnsupportedError
 from hetmem._options import Placement
 from hetmem._placement.profile import Profile
-from hetmem._ring import DEPTH, LARGEST_RING, LARGEST_SLOT
+from hetmem._placement.tuning import (
+    ATOMIC_PENALTY,
+    CACHE_LINE,
+    CLOSE,
+    CLOSE_IF_UNKNOWN,
+    DEPTH,
+    IN_FLIGHT,
+    LARGEST_RING,
+    LARGEST_SLOT,
+    MOST_RIVALS,
+    MOST_WAVES,
+    NEAR_CACHE,
+    NEAR_CACHES,
+    WIDE_HALO,
+)
 from hetmem._units import size_text, time_text
 
 Route = Literal["copy", "zero_copy", "staged", "relayed"]
@@ -23,17 +37,6 @@ PLACEMENTS: dict[Route, Placement] = {
     "relayed": "stream",
 }
 _CUT: tuple[Route, ...] = ("staged", "relayed")
-_WIDE_HALO = 1024
-"""An array with a halo this wide, and a good part of its length, may be better placed whole."""
-_CLOSE, _CLOSE_IF_UNKNOWN = 2.0, 100.0
-_MOST_RIVALS = 3
-_ATOMIC_PENALTY = 100
-_BINDING = 40e-6
-"""About what it costs to bind a repeated launch anew."""
-_IN_FLIGHT = 6e-6
-"""Reads that would take the bus this long keep it busy, even from lines in a CPU's cache."""
-_MOST_WAVES = 16
-_LINE, _NEAR_CACHE, _NEAR_CACHES = 128, 16 << 10, 128
 
 
 class Array(NamedTuple):
@@ -73,6 +76,8 @@ class Array(NamedTuple):
     """The host's own time for moving it now, less what that is likely to save it later."""
     has_paid: bool = False
     """Whether its rent, with that of the launches expected, has reached the price of moving it."""
+    settled: Route | None = None
+    """Where earlier launches left it, if nothing since calls for another choice."""
 
 
 class Problem(NamedTuple):
@@ -89,8 +94,6 @@ class Problem(NamedTuple):
     unified: bool
     """Whether the device has no memory apart from the host's."""
     stages_in_place: bool
-    keeps_bindings: bool = True
-    """Whether a repeat that finds its arrays in the same blocks is spared binding them."""
 
 
 class Choice(NamedTuple):
@@ -104,7 +107,7 @@ class Choice(NamedTuple):
 
 def choose(problem: Problem, profile: Profile) -> list[Choice]:
     """The cheapest choice, then those close enough that only real launches can rank them."""
-    options = [_options(array, problem) for array in problem.arrays]
+    options = [[a.settled] if a.settled else _options(a, problem) for a in problem.arrays]
     for array, routes in zip(problem.arrays, options, strict=True):
         if not routes:
             raise UnsupportedError(
@@ -129,29 +132,11 @@ def choose(problem: Problem, profile: Profile) -> list[Choice]:
             f"one block. Raise memory_limit, free allocations, or {way_out}."
         )
     best = found[0]
-    unshared = _unshared(problem, profile, options, best) if problem.unified else []
-    if unshared or (problem.unified and all(route == "zero_copy" for route in best.routes)):
-        return [best, *[choice for choice in unshared if choice != best][:_MOST_RIVALS]]
+    if problem.unified and all(route == "zero_copy" for route in best.routes):
+        return [best]
     known = all(array.touches is not None for array in problem.arrays)
-    limit = best.seconds * (_CLOSE if known else _CLOSE_IF_UNKNOWN)
-    return [best, *[choice for choice in found[1:] if choice.seconds < limit][:_MOST_RIVALS]]
-
-
-def _unshared(
-    problem: Problem, profile: Profile, options: list[list[Route]], best: Choice
-) -> list[Choice]:
-    """Ways to do without sharing a few small plain arrays, which has each repeat bound anew."""
-    if not problem.keeps_bindings or any(array.stays for array in problem.arrays):
-        return []
-    shared = sum(array.nbytes for array in problem.arrays if array.to_share)
-    if not 0 < shared / profile.host_copy_rate < _BINDING:
-        return []
-    options = [
-        [route for route in routes if route != "zero_copy"] if array.to_share else [chosen]
-        for array, routes, chosen in zip(problem.arrays, options, best.routes, strict=True)
-    ]
-    found = _search(problem, profile, options) if all(options) else []
-    return [choice for choice in found if choice.seconds < inf]
+    limit = best.seconds * (CLOSE if known else CLOSE_IF_UNKNOWN)
+    return [best, *[choice for choice in found[1:] if choice.seconds < limit][:MOST_RIVALS]]
 
 
 def _options(array: Array, problem: Problem) -> list[Route]:
@@ -161,7 +146,7 @@ def _options(array: Array, problem: Problem) -> list[Route]:
         cut = ["staged", "relayed"] if problem.stages_in_place else ["relayed"]
     if array.placement in ("copy", "zero_copy"):
         return ["copy"] if array.placement == "copy" else in_place
-    if array.placement == "stream" and cut and array.halo_rows < max(_WIDE_HALO, problem.rows // 8):
+    if array.placement == "stream" and cut and array.halo_rows < max(WIDE_HALO, problem.rows // 8):
         return cut
     return [*in_place, "copy", *cut] if problem.unified else ["copy", *in_place, *cut]
 
@@ -219,10 +204,10 @@ def _bus_traffic(array: Array) -> float:
     traffic = _traffic(array)
     if array.writes:
         return traffic
-    if array.nbytes <= _NEAR_CACHE:
-        traffic = min(traffic, array.nbytes * _NEAR_CACHES)
-    if array.row_bytes and array.row_bytes * (array.halo_rows + 1) <= _LINE:
-        traffic = min(traffic, array.nbytes * (1 + array.row_bytes * array.halo_rows / _LINE))
+    if array.nbytes <= NEAR_CACHE:
+        traffic = min(traffic, array.nbytes * NEAR_CACHES)
+    if array.row_bytes and array.row_bytes * (array.halo_rows + 1) <= CACHE_LINE:
+        traffic = min(traffic, array.nbytes * (1 + array.row_bytes * array.halo_rows / CACHE_LINE))
     return traffic
 
 
@@ -234,7 +219,7 @@ def _bus(array: Array, unified: bool, profile: Profile) -> tuple[float, float]:
     reading, writing = traffic / profile.in_place_read_rate, traffic / profile.in_place_write_rate
     if array.atomic or not array.sequential:
         scattered = traffic / array.itemsize * profile.scatter_latency
-        reading = writing = max(reading, scattered * (_ATOMIC_PENALTY if array.atomic else 1))
+        reading = writing = max(reading, scattered * (ATOMIC_PENALTY if array.atomic else 1))
     if array.reads and array.writes:
         return reading / 2, writing / 2
     return (0.0, writing) if array.writes else (reading, 0.0)
@@ -323,8 +308,8 @@ def _pace(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> int:
     if any(array.atomic or array.touches is None or not array.sequential for array in across):
         return 0
     inputs = [array for array in across if array.reads]
-    wave = 1 << max(16, round(log2(profile.in_place_read_rate * _IN_FLIGHT)))
-    if not wave < sum(map(_bus_traffic, inputs)) <= _MOST_WAVES * wave:
+    wave = 1 << max(16, round(log2(profile.in_place_read_rate * IN_FLIGHT)))
+    if not wave < sum(map(_bus_traffic, inputs)) <= MOST_WAVES * wave:
         return 0
     return wave // min(8, *(array.itemsize for array in inputs))
 

@@ -49,7 +49,7 @@ class Profile:
 SHARED_MEMORY = Profile(
     launch_latency=40e-6,
     copy_latency=30e-6,
-    share_latency=5e-6,
+    share_latency=10e-6,
     scatter_latency=1e-9,
     upload_rate=8e9,
     download_rate=8e9,

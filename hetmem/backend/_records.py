@@ -57,7 +57,7 @@ class DeviceInfo:
     """The widest work-group on each axis, if that is less than `limits.group_size`."""
 
 
-@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
+@dataclass(frozen=True, eq=False)
 class Memory:
     """One block that a device can reach, aligned to 64 bytes or more if `allocate` made it."""
 
@@ -108,7 +108,7 @@ class Source:
     multiply-add, and with correctly rounded division and square root where the device has them."""
 
 
-@dataclass(frozen=True, kw_only=True, slots=True, weakref_slot=True)
+@dataclass(frozen=True, kw_only=True)
 class DeviceArray:
     """A strided array in a block, as it is imported from or exported to another library."""
 

@@ -11,28 +11,30 @@ from queue import SimpleQueue
 from typing import Any
 
 from hetmem._errors import DeviceError, is_interrupt
+from hetmem._locks import gate
+from hetmem._threads import THREAD
 from hetmem.backend._device import Fence, Stream
 
 _Errors = list[BaseException]
 """Holds the first error, if any, of the commands between two fences."""
 
 
-def _closed_gate() -> threading.Lock:
+def _closed_latch() -> threading.Lock:
     """A lock to wait for by `with`. An interrupt can break the wait of a `threading.Event`."""
-    gate = threading.Lock()
-    gate.acquire()
-    return gate
+    latch = threading.Lock()
+    latch.acquire()
+    return latch
 
 
 class _WorkerFence(Fence):
     def __init__(self, errors: _Errors) -> None:
         self._errors = errors
         self._reached = False
-        self._gate = _closed_gate()
+        self._latch = _closed_latch()
 
     def reach(self) -> None:
         self._reached = True
-        self._gate.release()
+        self._latch.release()
 
     def done(self) -> bool:
         return self._reached or sys.is_finalizing()
@@ -42,7 +44,7 @@ class _WorkerFence(Fence):
             return
         if sys.is_finalizing():
             raise DeviceError("the interpreter stopped before this work had ended")
-        with self._gate:
+        with self._latch:
             pass
 
     def wait(self) -> None:
@@ -65,17 +67,18 @@ class _Worker:
         """Start the thread, unless it has started or Python refuses it, as it does at exit."""
         # An interrupt in `Thread.start` can leave the new thread stuck, or its existence unknown.
         # Signal handlers run only on the main thread, so a bare thread makes that call.
-        gate = _closed_gate()
+        latch = _closed_latch()
         try:
-            _thread.start_new_thread(self._start_once, (gate,))
+            _thread.start_new_thread(self._start_once, (latch,))
         except RuntimeError as error:
             if is_interrupt(error):
                 raise
             return
-        with gate:
+        with latch:
             pass
 
-    def _start_once(self, gate: threading.Lock) -> None:
+    def _start_once(self, latch: threading.Lock) -> None:
+        THREAD.serves = True
         try:
             with self._lock:
                 if not self.serving:
@@ -84,13 +87,15 @@ class _Worker:
         except RuntimeError:
             pass
         finally:
-            gate.release()
+            latch.release()
 
     def _serve(self) -> None:
+        THREAD.serves = True
         while (item := self.commands.get()) is not self._stream:
             command, errors = item
             try:
-                command()
+                with gate():
+                    command()
             except BaseException as error:
                 if not errors:
                     errors.append(error)

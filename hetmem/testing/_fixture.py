@@ -22,7 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def _choose(selectors: str) -> list[str]:
-    from hetmem._runtime.discovery import find
+    from hetmem._api.discovery import find
 
     chosen: list[hm.Accelerator] = []
     for selector in filter(None, map(str.strip, selectors.split(","))):

@@ -61,7 +61,7 @@ class Subject:
     def __init__(self, accelerator: hm.Accelerator) -> None:
         self.acc = accelerator
         self.queue = accelerator.queue
-        self.device: Device = accelerator._engine.device
+        self.device: Device = accelerator.__hetmem__.device
         self.info = self.device.info
         self._programs: dict[str, Program] = {}
         self._blocks: list[Memory] = []

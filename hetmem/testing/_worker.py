@@ -13,7 +13,7 @@ import traceback
 from typing import Any
 
 import hetmem as hm
-from hetmem._runtime.discovery import find
+from hetmem._api.discovery import find
 from hetmem.testing._rule import NotApplicable, Violation
 from hetmem.testing._rules import RULES
 from hetmem.testing._subject import Subject

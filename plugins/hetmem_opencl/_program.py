@@ -22,10 +22,10 @@ from hetmem_opencl._errors import translate
 from hetmem_opencl._memory import Block
 
 # `pyopencl.Program.build` would keep a second disk cache, and turn build logs into warnings.
-_Program = cl._cl._Program  # noqa: SLF001, RUF100
-_build_program = _Program._build  # noqa: SLF001, RUF100
+_Program = cl._cl._Program  # noqa: SLF001
+_build_program = _Program._build  # noqa: SLF001
 # `Kernel.set_arg` reaches bytes only after it has failed to read them as each other sort of value.
-_set_bytes = cl.Kernel._set_arg_buf  # noqa: SLF001, RUF100
+_set_bytes = cl.Kernel._set_arg_buf  # noqa: SLF001
 
 _EXACT = "#pragma OPENCL FP_CONTRACT OFF\n#line 1\n"
 
@@ -50,7 +50,7 @@ def _build(context: Any, device: Any, source: Source, binary: bytes | None) -> A
     log = ""
     try:
         if source.language == "spirv":
-            program = cl._cl._create_program_with_il(context, text)  # noqa: SLF001, RUF100
+            program = cl._cl._create_program_with_il(context, text)  # noqa: SLF001
         else:
             program = _Program(context, ("" if source.native else _EXACT) + text.decode())
         try:

@@ -104,7 +104,7 @@ class SyclProgram(Program):
             if parameter == "value":
                 wrappers.append(wrapper := dpctl.RawKernelArg(argument))
                 # dpctl gives the handle no other name.
-                values.append(wrapper._ref)  # noqa: SLF001, RUF100
+                values.append(wrapper._ref)  # noqa: SLF001
             elif parameter == "local":
                 local += argument.nbytes
                 words = -(-argument.nbytes // 8)

@@ -12,8 +12,8 @@ import pytest
 from hetmem_cpu import hetmem_backend
 
 import hetmem as hm
+from hetmem._api.discovery import Finding
 from hetmem._cli import calibrate, doctor, main
-from hetmem._runtime.discovery import Finding
 
 COMMAND = [sys.executable, "-m", "hetmem"]
 NAME = "[red]:smile:[/x]\x1b[2J"

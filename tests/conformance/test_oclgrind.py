@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(
 OPTIONS = ["--data-races", "--uniform-writes", "--build-options", "-cl-opt-disable"]
 START = """
 import hetmem as hm
-from hetmem._runtime.discovery import find
+from hetmem._api.discovery import find
 (acc,) = (a for a in find("opencl").accelerators if "Oclgrind" in a.name)
 """
 KERNEL_RULES = """

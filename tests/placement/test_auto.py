@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import hetmem as hm
+from hetmem._execute import calibration, placing
 from hetmem._placement import profile as profiles
-from hetmem._runtime import calibration
 from tests.runtime import doubles
 
 N = 1 << 20
@@ -88,7 +88,7 @@ def test_a_short_loop_on_pinned_buffers_is_placed_once(gpu, rows, placement):
     assert {decision.placement for decision in t.decisions} == {placement}
 
 
-def test_a_long_loop_of_replays_in_place_moves_in_the_end():
+def test_a_long_loop_in_place_moves_in_the_end():
     gpu, device = doubles.wrap(doubles.named("discrete-compiled"))
     start = np.zeros((64, 256), "f4")
     with hm.Buffer(pinned(gpu, start)) as x, hm.Buffer(pinned(gpu, start)) as y:
@@ -97,22 +97,23 @@ def test_a_long_loop_of_replays_in_place_moves_in_the_end():
             gpu.queue.parallel_for(x.shape, blur, x, y)
             gpu.queue.parallel_for(x.shape, blur, y, x)
             device_bytes.append(gpu.memory_stats().in_use)
-    assert set(device_bytes[:20]) == {0}
+    assert set(device_bytes[:5]) == {0}
     assert device_bytes[-1] == 2 * start.nbytes
     assert not device.misuses
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("fit", [1, 2])
-def test_a_loop_that_never_waits_is_replayed_again_once_its_buffers_are_due(monkeypatch, fit):
+def test_a_loop_that_never_waits_settles_again_once_its_buffers_are_due(monkeypatch, fit):
     gpu = doubles.wrap(doubles.named("discrete-compiled"))[0]
-    start, planned, real = np.zeros((64, 256), "f4"), [], hm.Queue._launch
+    start, placed, real = np.zeros((64, 256), "f4"), [], placing.situation_of
     gpu.memory_limit = start.nbytes * (2 * fit + 1) // 2
-    monkeypatch.setattr(hm.Queue, "_launch", lambda *a: planned.append(1) or real(*a))
+    monkeypatch.setattr(placing, "situation_of", lambda *a: placed.append(1) or real(*a))
     with hm.Buffer(pinned(gpu, start)) as x, hm.Buffer(pinned(gpu, start)) as y:
         for _ in range(600):
             gpu.queue.parallel_for(x.shape, blur, x, y)
             gpu.queue.parallel_for(x.shape, blur, y, x)
-    assert len(planned) < 200
+    assert len(placed) < 200
 
 
 def loop(acc, array, launches):

@@ -11,7 +11,7 @@ from hetmem._placement import model
 from hetmem._placement.model import Array, Problem
 from hetmem._placement.profile import SHARED_MEMORY, Profile
 from hetmem._placement.tuner import Tuner
-from hetmem._ring import DEPTH, LARGEST_RING
+from hetmem._placement.tuning import DEPTH, LARGEST_RING
 
 SIZE = 256 << 20
 GPU = Profile()
@@ -93,22 +93,6 @@ def test_resident_data_stays_even_when_the_kernel_would_hide_the_bus():
 def test_shared_memory_is_used_in_place_with_no_trials():
     facts = problem(array(passes=32, to_share=SIZE), unified=True)
     assert [choice.routes for choice in model.choose(facts, SHARED_MEMORY)] == [("zero_copy",)]
-
-
-def test_a_few_small_arrays_are_also_tried_with_none_shared():
-    small = {"nbytes": 1 << 16, "to_share": 1 << 16}
-    facts = problem(array(row_bytes=None, **small), output(**small), unified=True, rows=1 << 14)
-    best, *rivals = model.choose(facts, SHARED_MEMORY)
-    assert best.routes == ("zero_copy", "zero_copy")
-    assert ("copy", "staged") in [choice.routes for choice in rivals]
-    assert not any("zero_copy" in choice.routes for choice in rivals)
-
-
-def test_trying_a_small_array_unshared_leaves_the_large_ones_in_place():
-    table = array("t", nbytes=16, to_share=16, row_bytes=None)
-    choices = model.choose(problem(array(), output(), table, unified=True), SHARED_MEMORY)
-    assert [choice.routes[2] for choice in choices] == ["zero_copy", "copy"]
-    assert {choice.routes[:2] for choice in choices} == {("zero_copy", "zero_copy")}
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,16 @@
 
 import os
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 import hetmem as hm
-from hetmem._memory import ordering, validity
-from hetmem._runtime import replay, rerun, residency
+from hetmem._execute.launch import Launch
+from hetmem._locks import is_compiled
+from hetmem._memory import ordering, tracker, validity
 from tests.runtime import doubles
 from tests.runtime.machine import machine_for
 
@@ -28,46 +30,64 @@ def run(first, examples, number=0, few_builds=False):
 
 
 @pytest.fixture
-def hits(monkeypatch):
-    """How often each fast path has run a launch."""
+def entries(monkeypatch):
+    """How many launches have entered the tracker recorded, and how many not."""
     counts = Counter()
 
-    def counted(kind, call):
-        def __call__(self, *args):
-            event = call(self, *args)
-            counts[kind.__name__] += event is not None
-            return event
+    def enter(job, real=Launch.enter):
+        unrecorded = real(job)
+        counts["unrecorded" if unrecorded else "recorded"] += 1
+        return unrecorded
 
-        return __call__
-
-    for kind in (replay.Replay, rerun.Rerun):
-        monkeypatch.setattr(kind, "__call__", counted(kind, kind.__call__))
+    if not is_compiled():
+        monkeypatch.setattr(Launch, "enter", enter)
     return counts
 
 
-def test_random_programs_agree_with_numpy(anywhere, hits):
-    run(anywhere, 5, few_builds=anywhere._engine.info.dialect is not None)
-    assert hits["Rerun"]
-    assert hits["Replay"] or anywhere._engine.info.dialect is None
+@pytest.fixture(params=["untraced", "traced"])
+def watched(request):
+    return hm.trace if request.param == "traced" else nullcontext
+
+
+def test_random_programs_agree_with_numpy(anywhere, entries, watched):
+    with watched():
+        run(anywhere, 3, watched is hm.trace, anywhere._engine.info.dialect is not None)
+    assert is_compiled() or (entries["recorded"] and entries["unrecorded"])
 
 
 @pytest.mark.long
 @pytest.mark.timeout(0)
-def test_random_programs_agree_with_numpy_for_long(anywhere, hits):
+def test_random_programs_agree_with_numpy_for_long(anywhere, watched):
     """HETMEM_TEST_STEPS steps on each accelerator. Run with -s to see the counts."""
     steps, number = Counter(), int(os.environ.get("HETMEM_TEST_SEED", "1"))
     while steps.total() < int(os.environ.get("HETMEM_TEST_STEPS", "100000")):
-        steps += run(anywhere, 20, number)
-        print(f"{anywhere.id}: seed {number}, {steps.total()} steps, fast paths {dict(hits)}")
+        with watched():
+            steps += run(anywhere, 20, number)
+        print(f"{anywhere.id}: seed {number}, {steps.total()} steps", flush=True)
         number += 1
 
 
 def a_write_leaves_other_copies_valid(monkeypatch):
-    def commit(operand, place, **_):
-        with residency.LOCK:
-            validity.add(operand.region, place or validity.HOST)
+    write = validity.write
 
-    monkeypatch.setattr(residency, "commit", commit)
+    def add(region, place):
+        (write if place in (None, validity.HOST) else validity.add)(region, place)
+
+    monkeypatch.setattr(validity, "write", add)
+
+
+def a_copy_leaves_a_storage_exclusive(monkeypatch):
+    monkeypatch.setattr(tracker, "copied", validity.add)
+
+
+def unrecorded_work_is_never_recorded(monkeypatch):
+    def enter(job, real=tracker.enter):
+        unrecorded = real(job)
+        if unrecorded:
+            job.accesses, job.before = {}, []
+        return unrecorded
+
+    monkeypatch.setattr(tracker, "enter", enter)
 
 
 def eviction_does_not_write_back(monkeypatch):
@@ -88,10 +108,13 @@ def readers_do_not_wait_for_writers(monkeypatch):
     monkeypatch.setattr(ordering, "look_up", forgetful)
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize(
     "sabotage",
     [
         a_write_leaves_other_copies_valid,
+        a_copy_leaves_a_storage_exclusive,
+        unrecorded_work_is_never_recorded,
         eviction_does_not_write_back,
         readers_do_not_wait_for_writers,
     ],

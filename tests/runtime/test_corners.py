@@ -107,3 +107,17 @@ def test_a_scalar_too_large_is_refused_before_it_is_queued(apart):
 def test_a_mistake_is_told_its_way_out(apart, mistake, way_out):
     with pytest.raises(TypeError, match=way_out):
         mistake(apart)
+
+
+@hm.kernel
+def reverse_into(i, table, y):
+    y[7 - i] = table[0]
+
+
+def test_stream_does_not_apply_to_an_allocation(anywhere):
+    with anywhere.allocate(8, "i4", cpu_access="none") as y:
+        table, found = hm.Constant(np.full(1, 5, "i4")), np.zeros(8, "i4")
+        for _ in range(3):
+            anywhere.queue.parallel_for(8, reverse_into, table, y, placement="stream")
+        anywhere.queue.copy(y, found)
+    assert found.tolist() == [5] * 8

@@ -4,12 +4,16 @@ import gc
 import pickle
 import sys
 import weakref
+from queue import SimpleQueue
+from threading import Event, get_ident
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import hetmem as hm
+from hetmem._execute import lifetime
+from hetmem._memory.process import LOCK
 from tests.runtime.work import delay, f, finish_program, increment, ints, slow_copy, start_program
 
 KINDS = ["device", "host", "shared"]
@@ -138,11 +142,53 @@ def test_launching_without_ever_waiting_keeps_memory_flat(acc):
     assert blocks[-1] - blocks[1] < 20_000
 
 
+@pytest.mark.interpreted
 def test_work_that_helpers_issue_does_not_pile_up(monkeypatch):
-    monkeypatch.setattr("hetmem._runtime.job._MOST_UNISSUED", 16)
+    monkeypatch.setattr("hetmem._execute.executor._MOST_HANDED_ON", 16)
     acc = hm.accelerator("cpu:1")
     queue, x, b = hm.Queue(acc), hm.Buffer(ints()), hm.Buffer(ints())
     hm.accelerator("cpu:0").queue.parallel_for(8, slow_copy, x, b, delay(acc, 0.5))
     events = [queue.parallel_for(8, increment, b, placement="stream") for _ in range(60)]
     assert sum(not event.done() for event in events) <= 17
     assert b[0] == 60
+
+
+def test_a_closed_buffer_keeps_no_host_memory(anywhere):
+    with hm.Buffer(shape=1024, dtype="i4") as b:
+        pages = weakref.ref(b._storage.owner)
+        anywhere.queue.parallel_for(1024, f, hm.Buffer(ints(1024)), b).wait()
+    del b
+    anywhere.trim()
+    assert pages() is None
+
+
+@pytest.mark.parametrize("where", ["under the lock", "on a stream's thread"])
+def test_a_buffer_that_is_collected_where_others_wait_is_closed_elsewhere(where, monkeypatch):
+    closers, collectors, close = SimpleQueue(), SimpleQueue(), lifetime.close
+    buffer = hm.Buffer(ints())
+    storage = buffer._storage
+
+    def watched_close(closed):
+        if closed is storage:
+            closers.put(get_ident())
+        close(closed)
+
+    monkeypatch.setattr(lifetime, "close", watched_close)
+    weakref.finalize(buffer, lambda: collectors.put(get_ident()))
+    if where == "under the lock":
+        with LOCK:
+            del buffer
+    else:
+        stream, dropped = hm.accelerator("cpu:1")._engine.device.create_stream(), Event()
+        stream.submit(dropped.wait)
+        stream.submit(buffer.__len__)  # the thread drops it between two commands
+        del buffer
+        dropped.set()
+    assert closers.get(timeout=30) != collectors.get(timeout=30)
+
+
+@pytest.mark.parametrize("dtype", ["i8", "c16", "f8,f8,f8"])
+def test_an_element_outlasts_the_operation_that_read_it(dtype):
+    array = np.arange(200).astype(dtype)
+    with hm.Buffer(array.copy()) as b:
+        assert [b[i] for i in range(200)] == list(array)

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hetmem as hm
-from hetmem._runtime.job import Job
+from hetmem._execute import executor
 from tests.runtime import doubles
 from tests.runtime.work import GIB, KIB, MIB, f, increment, ints, may_refuse, resident_bytes, room
 
@@ -84,9 +84,10 @@ def test_pinning_takes_little_more_than_was_asked():
         acc.trim()
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("base", ["discrete-host", "discrete-pinned"])
 def test_staging_does_not_grow_with_the_data(base, monkeypatch):
-    monkeypatch.setattr("hetmem._transfer.mover.LARGEST_SLOT", 64 * KIB)
+    monkeypatch.setattr("hetmem._execute.mover.LARGEST_SLOT", 64 * KIB)
     acc, device = doubles.wrap(doubles.named(base))
     source, found = ints(MIB), np.empty(MIB, "i4")
     with acc.allocate(MIB, "i4") as memory:
@@ -158,21 +159,20 @@ def test_threads_take_turns_when_only_one_repeat_on_plain_arrays_fits(anywhere):
         assert list(pool.map(work, range(4))) == [1, 3, 5, 7]
 
 
+@pytest.mark.interpreted
 def test_a_thread_that_has_issued_its_launch_holds_no_memory_back(monkeypatch):
     acc = doubles.wrap(hm.accelerator("cpu:1"))[0]
     acc.memory_limit = 40 * KIB
     x, y, u, v = (hm.Buffer(ints(4 * KIB)) for _ in range(4))
 
-    def release(job, real=Job.release):
+    def commit(job, real=executor.commit):
+        real(job)
         monkeypatch.undo()
-        try:
-            with ThreadPoolExecutor(1) as pool:
-                launch = hm.Queue(acc).parallel_for
-                pool.submit(lambda: launch(4 * KIB, f, u, v, placement="copy").wait()).result()
-        finally:
-            real(job)
+        with ThreadPoolExecutor(1) as pool:
+            launch = hm.Queue(acc).parallel_for
+            pool.submit(lambda: launch(4 * KIB, f, u, v, placement="copy").wait()).result()
 
-    monkeypatch.setattr(Job, "release", release)
+    monkeypatch.setattr(executor, "commit", commit)
     acc.queue.parallel_for(4 * KIB, f, x, y, placement="copy")
     assert (y[2], v[3]) == (5, 7)
 

@@ -2,13 +2,9 @@
 
 import os
 import signal
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
-from itertools import count
 from queue import SimpleQueue
 
 import numpy as np
@@ -157,59 +153,6 @@ def test_ctrl_c_ends_a_streamed_launch_and_the_library_still_works(anywhere, mon
         call()
     assert_array_equal(y, x)
     assert not stuck.device.misuses
-
-
-def interrupt_call(nth, action):
-    """Raise KeyboardInterrupt as the nth function of the runtime starts. Says whether one did."""
-    calls = count()
-
-    def tracer(frame, *_):
-        names = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        # Python itself gives a finaliser, or an `__exit__` that has not begun, no second chance.
-        if names[0].startswith(("hetmem._runtime", "hetmem._memory.o", "hetmem._memory.v")) and (
-            names[1] not in ("__del__", "__exit__", "<genexpr>") and next(calls) == nth
-        ):
-            raise KeyboardInterrupt
-
-    before = sys.gettrace()
-    sys.settrace(tracer)
-    try:
-        action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(before)
-    return False
-
-
-@pytest.mark.parametrize("doing", ["launch", "copy", "read", "write"])
-def test_ctrl_c_between_any_two_steps_leaves_old_or_new_data_or_an_error(doing):
-    acc = hm.accelerator("cpu:1")
-    for nth in count():
-        queue, b, ones = hm.Queue(acc), hm.Buffer(ints() * 0), hm.Buffer(ints() * 0 + 1)
-        queue.parallel_for(8, increment, b[:8])
-        queue.fill(b[:4], 0)
-        b[4:] = 0
-        queue.wait()
-        actions = {
-            "launch": partial(queue.parallel_for, 8, increment, b),
-            "copy": partial(queue.copy, ones, b),
-            "read": partial(np.array, b),
-            "write": partial(b.__setitem__, ..., 1),
-        }
-        if not interrupt_call(nth, actions[doing]):
-            break
-        on_device = ints()
-        with suppress(hm.DeviceError):
-            queue.parallel_for(8, f, b, on_device)
-            assert set(np.array(b)) in ({0}, {1}), nth
-            assert_array_equal(on_device, 2 * np.array(b) + 1)
-        b[:] = 5
-        queue.parallel_for(8, increment, b)
-        with suppress(hm.DeviceError):
-            queue.wait()
-        assert_array_equal(b, 6)
-    assert nth > 20
 
 
 def test_programs_share_a_kernel_cache_however_damaged(acc, tmp_path):

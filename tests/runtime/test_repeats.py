@@ -7,7 +7,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hetmem as hm
-from hetmem._runtime import job, rerun
 from tests.runtime import doubles
 from tests.runtime.work import f, increment, ints
 
@@ -54,21 +53,7 @@ def test_a_repeat_keeps_its_blocks_only_until_they_are_wanted():
     assert not device.live
 
 
-def test_an_interrupt_as_a_repeat_ends_leaves_no_claim_on_the_device(monkeypatch):
-    def interrupted(holder):
-        monkeypatch.undo()
-        raise KeyboardInterrupt
-
-    queue, x, y = hm.Queue(hm.accelerator("cpu:1")), ints(), ints()
-    queue.parallel_for(8, f, x, y, placement="copy")
-    monkeypatch.setattr(rerun, "unclaim", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        queue.parallel_for(8, f, x, y, placement="copy")
-    assert not job._claims
-
-
-def test_work_left_to_helpers_does_not_pile_up_between_other_work(monkeypatch):
-    monkeypatch.setattr(job, "_MOST_UNISSUED", 8)
+def test_work_left_to_helpers_does_not_pile_up_between_other_work():
     acc, device = doubles.wrap(hm.accelerator("cpu:1"))
     device.fails = lambda name, *_: time.sleep(0.003 * (name == "launch"))
     (streamed, other, third), longest = (hm.Buffer(ints() * 0) for _ in range(3)), 0

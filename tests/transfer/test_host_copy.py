@@ -3,21 +3,22 @@
 import os
 import subprocess
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hetmem._execute import host
 from hetmem._kernel.programs import read_binary, wrap_binary
-from hetmem._transfer import host
+from hetmem._plan.patterns import simplify
 
 COPIES = dict.fromkeys([host.copy, host._copy_with_numpy])
 
 
 def copy(function, target, source, threads, bypass):
-    run, axes, to, at = host.simplify(source.shape, source.itemsize, target.strides, source.strides)
+    run, axes, to, at = simplify(source.shape, source.itemsize, target.strides, source.strides)
     function(host.address(target) + to, host.address(source) + at, run, axes, threads, bypass, 50)
 
 
@@ -25,13 +26,11 @@ def test_the_c_helper_is_there_just_when_it_is_expected():
     assert host.COMPILED == (os.environ.get("HETMEM_EXPECT_NO_COMPILER") != "1")  # noqa: SIM300
 
 
-@pytest.mark.parametrize("find", dict.fromkeys([host.addresses_of, host._addresses_with_numpy]))
-def test_addresses_are_given_unless_an_output_is_read_only(find):
+@pytest.mark.parametrize("find", dict.fromkeys([host.address, host._address_with_numpy]))
+def test_the_address_of_any_array_is_found(find):
     frozen, dates = np.arange(8)[::-2], np.zeros((2, 3), "M8[s]").T
     frozen.flags.writeable = False
-    arguments = (frozen, 1.5, dates)
-    assert find(arguments, {0: False, 2: True}) == {0: frozen.ctypes.data, 2: dates.ctypes.data}
-    assert find(arguments, {2: False, 0: True}) is None
+    assert (find(frozen), find(dates)) == (frozen.ctypes.data, dates.ctypes.data)
 
 
 @pytest.mark.parametrize("function", COPIES)
@@ -64,22 +63,15 @@ def test_any_layout_is_copied_and_its_neighbours_are_not(
 
 @pytest.mark.parametrize("function", COPIES)
 def test_threads_can_copy_at_once(function):
-    wrong = []
-
     def work(seed):
         source, target = np.empty(1 << 19, "u8"), np.empty(1 << 19, "u8")
         for turn in range(40):
             source[:] = seed + turn
             copy(function, target, source, 4, turn % 2 == 0)
-            if (target != seed + turn).any():
-                wrong.append(turn)
+            assert (target == seed + turn).all()
 
-    threads = [threading.Thread(target=work, args=(1000 * n,)) for n in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert not wrong
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(0, 4000, 1000)))
 
 
 @pytest.mark.parametrize(
@@ -104,7 +96,8 @@ def test_threads_keep_to_the_affinity_mask_and_sleep_when_idle():
     program = """
 import os, time, numpy as np
 from pathlib import Path
-from hetmem._transfer import host
+from hetmem._execute import host
+from hetmem._plan.patterns import simplify
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 assert host.most_threads() == 1
 before = set(Path("/proc/self/task").iterdir())

@@ -1,0 +1,1 @@
+"""The classes that users see: their checks and messages, and little else."""

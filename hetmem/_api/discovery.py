@@ -1,0 +1,153 @@
+"""Finding plugins through their entry points, and accelerators through the plugins."""
+
+from __future__ import annotations
+
+import os
+import threading
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+from hetmem._api.accelerator import Accelerator
+from hetmem._errors import AcceleratorNotFoundError
+from hetmem._memory import process
+from hetmem.backend import INTERFACE_VERSION, Backend, _hook
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+_TYPES = ("discrete_gpu", "integrated_gpu", "cpu", "other")
+_lock = threading.RLock()  # guards `_findings`, so that a driver is started once
+_findings: dict[str, Finding] = {}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What one backend offers, or why it offers nothing."""
+
+    name: str
+    accelerators: tuple[Accelerator, ...] = ()
+    problem: str | None = None
+    notes: tuple[str, ...] = ()
+    priority: int = 0
+
+
+@cache
+def _entry_points() -> dict[str, list[EntryPoint]]:
+    """By name. Of several with one name, hetmem's own comes first."""
+    from importlib.metadata import entry_points
+
+    found: dict[str, dict[str, EntryPoint]] = {}
+    for point in sorted(
+        entry_points(group="hetmem"), key=lambda p: (_origin(p) != "hetmem", _origin(p))
+    ):
+        found.setdefault(point.name, {}).setdefault(point.value, point)
+    return {name: list(points.values()) for name, points in sorted(found.items())}
+
+
+def _origin(point: EntryPoint) -> str:
+    return point.dist.name if point.dist is not None else point.value
+
+
+def _describe(point: EntryPoint) -> Backend:
+    import pluggy
+
+    manager = pluggy.PluginManager("hetmem")  # one each, so that none can break another's call
+    manager.add_hookspecs(_hook)
+    manager.register(point.load(), point.name)
+    manager.check_pending()
+    backends = manager.hook.hetmem_backend()
+    if len(backends) != 1 or not isinstance(backends[0], Backend):
+        raise AcceleratorNotFoundError(
+            "its plugin must have one @hookimpl hetmem_backend() that returns a Backend."
+        )
+    if backends[0].interface > INTERFACE_VERSION:
+        raise AcceleratorNotFoundError(
+            f"its plugin wants interface {backends[0].interface}, and this hetmem has "
+            f"{INTERFACE_VERSION}. Upgrade hetmem."
+        )
+    return backends[0]
+
+
+def _start(name: str, point: EntryPoint) -> Finding:
+    if name in (part.strip() for part in os.environ.get("HETMEM_DISABLE", "").split(",")):
+        return Finding(name, problem="it is left out by HETMEM_DISABLE.")
+    doing = "load"
+    try:
+        backend = _describe(point)
+        doing, process.STATE.started = "list its devices", True
+        devices = backend.discover()
+        found = tuple(Accelerator(name, index, device) for index, device in enumerate(devices))
+        problem = None if found else "it found no device."
+        return Finding(name, found, problem, tuple(backend.notes()), backend.priority)
+    except AcceleratorNotFoundError as error:
+        return Finding(name, problem=str(error))
+    except (Exception, SystemExit) as error:
+        cause = f"{type(error).__name__}: {error}"
+        return Finding(
+            name,
+            problem=f"its plugin failed to {doing} ({cause}). Repair or uninstall "
+            f"{_origin(point)}, or set HETMEM_DISABLE={name}.",
+        )
+
+
+def find(name: str) -> Finding:
+    """Start one backend."""
+    process.check()
+    points = _entry_points().get(name)
+    if points is None:
+        installed = ", ".join(_entry_points()) or "none; install hetmem with pip"
+        return Finding(name, problem=f"no such backend is installed (installed: {installed}).")
+    with _lock:
+        if name not in _findings:
+            _findings[name] = _start(name, points[0])
+        return _findings[name]
+
+
+def survey() -> list[Finding]:
+    """Start every backend."""
+    findings = []
+    for name, (first, *others) in _entry_points().items():
+        findings.append(find(name))
+        findings += [
+            Finding(
+                name,
+                problem=f"the plugin {other.value} of {_origin(other)} repeats a name that "
+                f"{_origin(first)} has taken, and is left out. Rename its entry point.",
+            )
+            for other in others
+        ]
+    return findings
+
+
+def accelerators() -> list[Accelerator]:
+    """All that work, best first: discrete GPUs, integrated GPUs, CPU runtimes, the reference."""
+    ranked = [
+        ((finding.priority < 0, _TYPES.index(found.type), -finding.priority), found)
+        for finding in survey()
+        for found in finding.accelerators
+    ]
+    return [found for _, found in sorted(ranked, key=lambda item: item[0])]
+
+
+def accelerator(selector: str | None = None) -> Accelerator:
+    """The one named, as "cuda:0" or "sycl"; else that in HETMEM_ACCELERATOR; else the best."""
+    if selector is None:
+        selector = os.environ.get("HETMEM_ACCELERATOR", "").strip() or None
+    if selector is None:
+        for best in accelerators():
+            return best
+        problems = "".join(f"\n  {finding.name}: {finding.problem}" for finding in survey())
+        problems = problems or " No backend is registered: install hetmem with pip."
+        raise AcceleratorNotFoundError(f"no accelerator works.{problems}")
+    if not isinstance(selector, str):
+        raise TypeError(f'a selector is a string such as "cuda:0" or "sycl", not {selector!r}')
+    name, colon, _ = selector.partition(":")
+    finding = find(name)
+    for found in finding.accelerators:
+        if not colon or found.id == selector:
+            return found
+    offered = ", ".join(found.id for found in finding.accelerators)
+    raise AcceleratorNotFoundError(
+        f"no accelerator matches {selector!r}. {name}: {finding.problem or f'it offers {offered}.'}"
+    )

@@ -1,0 +1,40 @@
+"""NumPy arrays in memory that an accelerator reaches at full speed."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hetmem._api.accelerator import Accelerator
+from hetmem._api.discovery import accelerator
+from hetmem._api.handle import engine_of
+from hetmem._execute.lifetime import reserve
+from hetmem._locks import gate
+from hetmem._memory import process
+from hetmem._memory.layout import Layout, as_ndarray, dense_strides
+from hetmem._options import ShapeLike, as_dtype, as_shape
+
+
+def empty(
+    shape: ShapeLike, dtype: DTypeLike = float, on: Accelerator | None = None
+) -> np.ndarray[Any, Any]:
+    """An uninitialised ndarray in pooled, page-aligned memory, pinned for an accelerator."""
+    process.check()
+    lengths, element = as_shape(shape), as_dtype(dtype)
+    engine = engine_of(accelerator() if on is None else on)
+    nbytes = -(-prod(lengths) * element.itemsize // 64) * 64
+    with gate():
+        kind = engine.staging
+        owner, address = reserve(nbytes) if kind is None else engine.allocate_pages(nbytes, kind)
+    return as_ndarray(
+        Layout(address, lengths, dense_strides(lengths, element.itemsize), element), owner
+    )
+
+
+def empty_like(a: Any, on: Accelerator | None = None) -> np.ndarray[Any, Any]:
+    """`empty` with the shape and dtype of `a`."""
+    a = a if hasattr(a, "shape") and hasattr(a, "dtype") else np.asarray(a)
+    return empty(a.shape, a.dtype, on)

@@ -1,0 +1,87 @@
+"""Where work is submitted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NoReturn, Self
+
+from hetmem._api.event import Event
+from hetmem._api.handle import Handle, engine_of
+from hetmem._errors import HetmemError
+from hetmem._execute import copying
+from hetmem._execute.submit import launch
+from hetmem._kernel.language import Kernel
+from hetmem._kernel.native import NativeKernel
+from hetmem._memory.tasks import Backlog, Task
+from hetmem._options import Placement, ShapeLike
+
+After = Event | Iterable[Event]
+_NO_EVENTS = ()
+_new = object.__new__
+
+
+class Queue:
+    """Work for one accelerator, ordered by the data that it touches.
+
+    With `in_order`, it also keeps the order of submission.
+    """
+
+    def __init__(self, acc: Handle, in_order: bool = False) -> None:
+        self._engine = engine_of(acc)
+        self._backlog = Backlog(bool(in_order))
+
+    def parallel_for(
+        self,
+        extent: ShapeLike,
+        kernel: Kernel | NativeKernel,
+        *args: Any,
+        group: ShapeLike | None = None,
+        placement: Placement = "auto",
+        after: After = (),
+    ) -> Event:
+        """Run `kernel` once for each index of `extent`, the last part varying fastest."""
+        tasks = None if after is _NO_EVENTS else _tasks_of(after)
+        event = _new(Event)  # which spares the call of `__init__`
+        event.__hetmem__ = launch(
+            self._engine, self._backlog, extent, kernel, args, group, placement, tasks
+        )
+        return event
+
+    def copy(self, src: Any, dst: Any, after: After = ()) -> Event:
+        """Copy between any two of ndarray, Allocation and Buffer, of equal shape and dtype."""
+        return Event(copying.copy(self._engine, self._backlog, src, dst, _tasks_of(after)))
+
+    def fill(self, dst: Any, value: Any, after: After = ()) -> Event:
+        """Set every element of `dst` to one value."""
+        tasks = None if after is _NO_EVENTS else _tasks_of(after)
+        return Event(copying.fill(self._engine, self._backlog, dst, value, tasks))
+
+    def wait(self) -> None:
+        """Wait for all work so far, and raise the first failure that nothing has raised yet."""
+        self._backlog.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None and not issubclass(kind, Exception):
+            return
+        try:
+            self.wait()
+        except HetmemError:
+            if kind is None:
+                raise
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Queue cannot be pickled. Pass its accelerator's id, and make another.")
+
+    def __repr__(self) -> str:
+        return f"<hetmem.Queue on {self._engine.id}{', in order' * self._backlog.in_order}>"
+
+
+def _tasks_of(after: After) -> list[Task] | None:
+    events = list(after) if isinstance(after, Iterable) else [after] if after else []
+    for event in events:
+        if not isinstance(event, Event):
+            raise TypeError(f"after takes events, not {type(event).__name__}")
+    return [event.__hetmem__ for event in events] or None

@@ -1,0 +1,122 @@
+"""What buffers and allocations share: shape, indexing, and access."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hetmem._api.accessor import Accessor
+from hetmem._api.handle import Handle, engine_of
+from hetmem._execute import access, copying
+from hetmem._execute.arrays import plain
+from hetmem._execute.submit import not_at_home
+from hetmem._execute.views import select
+from hetmem._memory.operand import Operand
+from hetmem._memory.storage import Storage
+from hetmem._options import Mode, Placement, check_option
+
+_new = object.__new__
+
+
+class View:
+    """Some or all of a storage."""
+
+    __hetmem__: Operand
+    _base: Any = None
+    """The view that it was first made from, if any. Collecting that closes the storage."""
+
+    @property
+    def _storage(self) -> Storage:
+        assert self.__hetmem__.storage is not None
+        return self.__hetmem__.storage
+
+    def _check_cpu_access(self, mode: Mode) -> None:
+        """Raise if the host may not touch the memory so."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape: tuple[int, ...] = self.__hetmem__.shape
+        return shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = self.__hetmem__.dtype
+        return dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.__hetmem__.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.__hetmem__.nbytes
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a 0-d array")
+        return self.shape[0]
+
+    def access(
+        self,
+        mode: Mode = "read_write",
+        on: Handle | None = None,
+        placement: Placement = "auto",
+    ) -> Accessor:
+        """Declare a use, on the host or on an accelerator."""
+        check_option("mode", mode, Mode)
+        check_option("placement", placement, Placement)
+        self._storage.check_open()
+        engine = None if on is None else engine_of(on)
+        if engine is not None and self._storage.home not in (None, engine):
+            raise not_at_home(self._storage, engine)
+        return Accessor(self, mode, engine, placement, self._check_cpu_access)
+
+    def __getitem__(self, key: Any) -> Any:
+        """One element, read on the host; or a view, which moves nothing."""
+        operand, is_element = select(self.__hetmem__, key)
+        if is_element:
+            self._check_cpu_access("read")
+            return copying.read(operand)
+        view, base = _new(type(self)), self if self._base is None else self._base
+        view.__dict__ = {**self.__dict__, "__hetmem__": operand, "_base": base}
+        return view
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        view, _ = select(self.__hetmem__, key)
+        self._check_cpu_access("write")
+        view.check_writable("this buffer")
+        # Whatever can fail does so before the old contents are given up.
+        value = np.array(value) if isinstance(value, View) else value
+        if isinstance(value, np.ndarray):
+            access.make_current(plain(value))
+        if not (type(value) is np.ndarray and value.dtype == view.dtype):
+            converted = np.zeros(np.shape(np.asarray(value, view.dtype)), view.dtype)
+            converted[...] = value
+            value = converted
+        while value.ndim > len(view.shape) and len(value) == 1:
+            value = value[0, ...]
+        value = np.broadcast_to(value, view.shape)
+        mode: Mode = "discard_write" if view.dtype.names is None else "write"
+        access.use(view, mode, lambda array: array.__setitem__(..., value))
+
+    def __array__(
+        self, dtype: DTypeLike | None = None, copy: bool | None = None
+    ) -> np.ndarray[Any, Any]:
+        converts = dtype is not None and np.dtype(dtype) != self.dtype
+        if copy is False and converts:
+            raise ValueError(f"converting {self.dtype} to {dtype} needs a copy")
+        if not (copy or converts):
+            return self._as_array()
+        self._check_cpu_access("read")
+        result: np.ndarray[Any, Any] = access.use(
+            self.__hetmem__, "read", lambda array: np.array(array, dtype)
+        )
+        return result
+
+    def _as_array(self) -> np.ndarray[Any, Any]:
+        raise NotImplementedError
+
+    def _describe(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"

@@ -1,0 +1,68 @@
+"""Describing the arrays that users pass: ndarrays, whatever can be one, and other libraries'."""
+
+from __future__ import annotations
+
+from typing import Any, Final
+
+import numpy as np
+
+from hetmem._errors import UnsupportedError
+from hetmem._execute import host
+from hetmem._execute.engine import Engine
+from hetmem._execute.host_arrays import host_array, is_on_a_device
+from hetmem._memory.operand import Operand
+from hetmem._memory.pool import LEAST_FOUND, Site
+from hetmem._memory.process import call_driver
+from hetmem._options import MAX_RANK, as_dtype, check_rank
+from hetmem.backend import Span
+
+_FOREIGN_ADDRESSES: Final = 1 << 61
+_NUMERIC: Final[set[object]] = {np.dtype(code) for code in "?bhilqBHILQefdFD"}
+_NDARRAY: Final[Any] = np.ndarray
+_address: Final[Any] = host.address
+
+
+def plain(array: Any) -> Operand:
+    flags, address = array.flags, _address(array)
+    operand = Operand(
+        address, array.shape, array.strides, array.dtype, None, array, "plain", flags.writeable
+    )
+    if operand.nbytes >= LEAST_FOUND and not flags.owndata:
+        operand.borrowed = type(array.base) is not _NDARRAY or not array.base.flags.owndata
+    return operand
+
+
+def operand_of(value: Any, engine: Engine, name: object) -> Operand:
+    """`name` is for messages: a text, or an argument's position."""
+    if type(value) is _NDARRAY and value.dtype in _NUMERIC and value.ndim <= MAX_RANK:
+        return plain(value)
+    ours = getattr(value, "__hetmem__", None)
+    if isinstance(ours, Operand):
+        if ours.traits.mode:
+            raise TypeError(
+                f"{name} is a {type(value).__name__}, which only a kernel takes. "
+                "Pass an ndarray, a Buffer or an Allocation."
+            )
+        return ours
+    found = None if isinstance(value, _NDARRAY) else call_driver(engine.device.import_array, value)
+    if found is not None:
+        (memory, offset), dtype, shape = found.start, found.dtype, found.shape
+        if dtype not in _NUMERIC or len(shape) > MAX_RANK:
+            check_rank(len(shape))
+            as_dtype(dtype)
+        start = _FOREIGN_ADDRESSES + found.identity + offset
+        operand = Operand(
+            start, shape, found.strides, dtype, None, value, "foreign", not found.readonly
+        )
+        operand.site = Site(
+            engine.pool, Span(memory) if offset else found.start, found.identity, found
+        )
+        operand.site.on_device, operand.offset = True, offset
+        return operand
+    label = name if isinstance(name, str) else f"argument {name}"
+    if not isinstance(value, _NDARRAY) and is_on_a_device(value):
+        raise UnsupportedError(
+            f"{label} is a {type(value).__name__} on a device that {engine.id} cannot reach. "
+            "Use the accelerator that holds it, or copy it to the host."
+        )
+    return plain(host_array(value, label))

@@ -1,0 +1,61 @@
+"""All that the runtime keeps for one device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from hetmem._execute import checking
+from hetmem._execute.host import Copier
+from hetmem._execute.mover import Mover
+from hetmem._kernel.programs import Programs
+from hetmem._memory.pool import Pool, Site
+from hetmem._memory.storage import Space
+from hetmem._memory.timeline import Timelines
+from hetmem._placement.profile import SHARED_MEMORY, Profile
+from hetmem._plan.kernels import Target
+from hetmem._plan.records import Recipe
+from hetmem.backend import Device, DeviceInfo, MemoryKind
+
+
+class Engine(Space):
+    def __init__(
+        self, backend: str, index: int, device: Device, on_new_stream: Callable[[], None]
+    ) -> None:
+        name, timelines = f"{backend}:{index}", Timelines(device, on_new_stream)
+        super().__init__(name, Pool(name, device, timelines), timelines)
+        self.backend = backend
+        self.device = device
+        info: DeviceInfo = device.info
+        self.info = info
+        self.shares: bool = info.shares_host_memory
+        self.reaches_host = info.shares_host_memory or bool(info.kinds & {"host", "shared"})
+        self.unified = self.reaches_host and info.type in ("cpu", "integrated_gpu")
+        self.staging: MemoryKind | None = (
+            "host" if "host" in info.kinds else "pinned" if "pinned" in info.kinds else None
+        )
+        self.programs = Programs(backend, device)
+        self.target: Any = Target(
+            name, info, self.programs.get, self.unified, self.staging, checking.ENABLED
+        )
+        self.copier: Any = Copier(spins=info.type == "discrete_gpu")
+        self.mover = Mover(self.target, self.pool, self.copier)
+        self.profile: Any = SHARED_MEMORY if self.unified else Profile()
+        self.calibrated = False
+        self.calibrating = False
+        self.recipes: dict[object, list[Recipe]] = {}
+        """By signature, the newest first. Each holds its plans."""
+
+    def reachable(self, start: int, stop: int) -> Site | None:
+        """Host memory that kernels can use as it is, because it is pinned and mapped already."""
+        site = self.pool.pinned(start, stop)
+        return site if site is not None and site.mapped else None
+
+    def allocate_pages(
+        self, nbytes: int, kind: MemoryKind, write_combined: bool = False
+    ) -> tuple[Site, int]:
+        """Host-visible memory, and a page-aligned address in it."""
+        site = self.pool.allocate(nbytes, kind, write_combined)
+        if site.origin % 4096:
+            site = self.pool.allocate(nbytes + 4096, kind, write_combined)
+        return site, -(-site.origin // 4096) * 4096

@@ -1,0 +1,121 @@
+"""Strided copies between host addresses, in parallel: by the C helper, or else by NumPy."""
+
+from __future__ import annotations
+
+import os
+import threading
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hetmem._errors import is_interrupt
+from hetmem._memory.layout import Layout, as_ndarray
+from hetmem._plan.patterns import Pattern, Steps
+from hetmem._threads import Helpers
+
+_LEAST_PART = 1 << 20
+_helpers = Helpers(15)
+
+
+def _quota(root: Path, membership: Path) -> float:
+    """The tightest CPU quota of this process's control group and its parents, in CPUs."""
+    quotas = [float("inf")]
+    try:
+        groups = [line.split(":", 2)[-1] for line in membership.read_text().splitlines()]
+    except OSError as error:
+        if is_interrupt(error):
+            raise
+        groups = []
+    for group in {"/", *groups}:
+        for folder in (Path(group), *Path(group).parents):
+            inside = str(folder).lstrip("/")
+            first = root / "cpu" / inside
+            for files in (
+                [root / inside / "cpu.max"],
+                [first / "cpu.cfs_quota_us", first / "cpu.cfs_period_us"],
+            ):
+                try:
+                    quota, period = map(int, " ".join(f.read_text() for f in files).split())
+                except (OSError, ValueError) as error:  # absent, or "max"
+                    if is_interrupt(error):
+                        raise
+                    continue
+                if quota > 0 and period > 0:
+                    quotas.append(quota / period)
+    return min(quotas)
+
+
+@cache
+def usable_cpus() -> int:
+    """How many threads can really run: the affinity mask, within the container's quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, int(min(allowed or 1, _quota(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")))))
+
+
+def most_threads() -> int:
+    """A large team leaves one CPU to the driver's own threads."""
+    cpus = usable_cpus()
+    return min(cpus - 1 if cpus > 4 else cpus, 32)
+
+
+def _copy_with_numpy(
+    target: int, source: int, run: int, axes: Steps, threads: int, _bypass: bool, _spin: int, /
+) -> None:
+    unit = min(run & -run, 8)
+    shape, target_steps, source_steps = zip(*axes, (run // unit, unit, unit), strict=True)
+    dtype = np.dtype(f"u{unit}")
+    into = as_ndarray(Layout(target, shape, target_steps, dtype))
+    out_of = as_ndarray(Layout(source, shape, source_steps, dtype))
+    parts = max(1, min(threads, into.nbytes // _LEAST_PART, shape[0]))
+    open_parts = dict.fromkeys(range(parts))
+    locks = [threading.Lock() for _ in range(parts)]
+
+    def copy_part(part: int) -> None:
+        with locks[part]:
+            if part in open_parts:
+                rows = slice(shape[0] * part // parts, shape[0] * (part + 1) // parts)
+                into[rows] = out_of[rows]
+                open_parts.pop(part, None)
+
+    try:
+        for part in range(1, parts):
+            _helpers.submit(partial(copy_part, part))
+        for part in range(parts):
+            copy_part(part)
+    finally:
+        # Nothing here owns the memory, so no part may outlive the call.
+        open_parts = {}
+        for lock in locks:
+            with lock:
+                pass
+
+
+def _address_with_numpy(array: Any, /) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+try:
+    from hetmem._execute import _hostcopy
+
+    address, copy, COMPILED = _hostcopy.address, _hostcopy.copy, True
+except ImportError:
+    address, copy, COMPILED = _address_with_numpy, _copy_with_numpy, False
+
+
+class Copier:
+    """The host copy, as tuned for one accelerator."""
+
+    def __init__(self, spins: bool) -> None:
+        self.threads = most_threads()
+        # Between chunks, waking a thread costs more than its copy. But a spinning thread would
+        # take a core from a device that runs on the CPU.
+        self.spin = 1000 if spins else 0
+        self.bypass_from = max(self.threads, 4) << 18
+        """The size from which a copy into the user's memory would crowd the team's caches."""
+
+    def run(self, target: int, source: int, pattern: Pattern, bypass_cache: bool = False) -> None:
+        run, axes, target_shift, source_shift = pattern
+        target, source = target + target_shift, source + source_shift
+        copy(target, source, run, axes, self.threads, bypass_cache, self.spin)

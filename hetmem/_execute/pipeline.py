@@ -1,0 +1,192 @@
+"""Carrying a launch through scratch memory, a chunk at a time, on streams of its own."""
+
+from __future__ import annotations
+
+from typing import Any, Final
+
+import numpy as np
+
+from hetmem._errors import HetmemError
+from hetmem._execute import host
+from hetmem._execute.engine import Engine
+from hetmem._execute.executor import Operation
+from hetmem._execute.mover import bind, evaluate
+from hetmem._kernel.contract import FAULT_BYTES
+from hetmem._memory.pool import Site
+from hetmem._memory.process import reraise
+from hetmem._memory.tasks import Task
+from hetmem._placement.tuning import DEPTH
+from hetmem._plan.records import Commands, Frame, Recipe, Steps
+
+_BYPASS_RING_FROM: Final = 32 << 20
+_MOST_KEPT: Final = 256
+_copy: Final[Any] = host.copy
+
+
+class _Turn(Task):
+    """One of the chunks in flight: its stream, its scratch blocks, and what is to come out."""
+
+    fence: Any = None
+    outward: Any = ()
+
+    def __init__(self, sites: list[Site | None]) -> None:
+        self.sites = sites
+
+    def mark(self) -> Any:
+        """A bare fence costs less than a numbered one, and nothing else uses this stream."""
+        assert self.timeline is not None
+        try:
+            return self.timeline.stream.fence()
+        except Exception as error:
+            reraise(error)
+
+    def reach(self, fence: Any, brief: bool) -> None:
+        assert self.timeline is not None
+        if not brief:
+            self.timeline.reach(fence, False)
+        try:
+            fence.wait()
+        except Exception as error:
+            reraise(error)
+
+
+def carry(
+    job: Operation,
+    engine: Engine,
+    recipe: Recipe,
+    commands: Commands,
+    frame: Frame,
+    rows: int,
+    fault: Site | None,
+) -> None:
+    """Run to the end."""
+    extent, values, halos = frame.extent, frame.values, frame.halos
+    total: int = extent[0]
+    chunks = commands.chunks
+    count = -(-total // rows)
+    depth, pool = min(DEPTH, count), engine.pool
+    if recipe.foreign:
+        job.start(engine)
+        job.follow_others(job.operands)
+        job.sync()
+    job.wait_for_inputs()
+    job.timeline = None
+
+    steps = frame.steps
+    if steps is not None and (steps.commands is not commands or steps.rows != rows):
+        steps = None
+    scratch = (
+        steps.scratch if steps else evaluate(chunks.scratch, extent, values, halos, rows, depth)
+    )
+    ring_bytes: int = scratch[0]
+    areas = scratch[1]
+    ring = pool.allocate(ring_bytes, engine.staging) if ring_bytes and engine.staging else None
+    turns: list[_Turn] = []
+    relayed = False
+    for turn in range(depth):
+        sites = [*(job.sites or ()), fault]
+        for k, passing in enumerate(commands.passing):
+            if passing is None:
+                continue
+            if not passing.to_device:
+                sites[k] = ring
+            else:
+                own, relayed = passing.cut or not turn, True
+                sites[k] = pool.allocate(areas[k][2], "device") if own else turns[0].sites[k]
+        turns.append(_Turn(sites))
+    job.hold(ring)
+    blocks = [ring]
+    for task in turns:
+        blocks += task.sites
+    if steps is None or not steps.are_at(blocks):
+        steps = Steps(commands, rows, scratch, blocks)
+    for task in turns:
+        job.part(task, engine.timelines.borrow())
+
+    copier = engine.copier
+    threads, spin, address = copier.threads, copier.spin, 0 if ring is None else ring.origin
+    # A copy engine reads from memory faster than from the cores' caches.
+    bypass_in = not engine.unified and ring_bytes >= (1 << 20 if relayed else _BYPASS_RING_FROM)
+    written = 0
+    for k, slot in enumerate(recipe.slots):
+        written += job.operands[k].nbytes if slot.writes else 0
+    bypass_out = written >= copier.bypass_from
+    # A kernel that faults must not be followed by the download of what it left unwritten.
+    careful = not engine.mover.keeps_bound or fault is not None
+    in_turn = count > 1 and chunks.in_turn
+    brief = not careful and recipe.operations is not None and recipe.operations < 1e8 * count
+    launched: list[Any] = []
+
+    for number in range(count + depth):
+        task, first = turns[number % depth], number * rows
+        if task.fence is not None:
+            if in_turn and not careful:
+                task.reach(launched.pop(0), brief)
+            task.reach(task.fence, brief)
+            if task.timeline is not None and not task.timeline.idle:
+                task.sync()  # the mover's staging has fences of its own
+            task.fence = task.keep = None
+            for target, source, run, axes in task.outward:
+                _copy(target, source, run, axes, threads, bypass_out, spin)
+        if number >= count:
+            continue
+        if number < len(steps.launches):
+            step, bound = steps.launches[number]
+        else:
+            place = (rows, number % depth, first, min(rows, total - first))
+            step = evaluate(chunks.chunk, extent, values, task.sites, halos, areas, address, *place)
+            bound = bind(step[2])
+            if not careful and count <= _MOST_KEPT:
+                steps.launches.append((step, bound))
+        inward, uploads, launch, downloads, task.outward = step
+        for target, source, run, axes in inward:
+            _copy(target, source, run, axes, threads, bypass_in, spin)
+        assert task.timeline is not None
+        stream = task.timeline.stream
+        if uploads:
+            _transfer(task, engine, uploads)
+        if launched and not careful:
+            task.call(stream.wait_for, launched[-1])
+        wrote = job.wrote
+        try:
+            job.wrote = True
+            task.launch(bound)
+        except HetmemError:
+            job.wrote = wrote
+            raise
+        if careful:
+            task.sync()
+            if fault is not None:
+                raise_fault(task, launch, fault)
+        elif in_turn:
+            launched.append(task.mark())
+        if downloads:
+            _transfer(task, engine, downloads)
+        task.fence = task.mark()
+
+    frame.steps = steps if len(steps.launches) == count else None
+    job.parts = job.keep = None
+    for task in reversed(turns):
+        assert task.timeline is not None
+        engine.timelines.spare.append(task.timeline)
+
+
+def _transfer(task: Task, engine: Engine, transfers: Any) -> None:
+    assert task.timeline is not None
+    for transfer in transfers:
+        if len(transfer) == 3:
+            task.call(task.timeline.stream.copy, *transfer)
+        else:
+            engine.mover.move(task, *transfer)
+
+
+def raise_fault(task: Task, launch: Any, fault: Site | None) -> None:
+    """In checked mode, wait for a launch and raise what it has reported."""
+    code = launch[0].code
+    if code is not None and code.reports_faults and fault is not None and task.timeline is not None:
+        task.hold(report := np.zeros(FAULT_BYTES, np.uint8))
+        task.call(task.timeline.stream.copy, fault.span, host.address(report), FAULT_BYTES)
+        task.sync()
+        error = code.fault(report.tobytes())
+        if error is not None:
+            raise error

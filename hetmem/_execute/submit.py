@@ -1,0 +1,184 @@
+"""From a call of `parallel_for` to its launch: the signature, the recipe, and the frame."""
+
+from __future__ import annotations
+
+from typing import Any, Final
+
+import numpy as np
+
+from hetmem._execute import copying, lifetime
+from hetmem._execute.arrays import operand_of
+from hetmem._execute.engine import Engine
+from hetmem._execute.executor import Operation, submit
+from hetmem._execute.launch import Launch
+from hetmem._locks import gate
+from hetmem._memory.operand import Operand
+from hetmem._memory.process import LOCK
+from hetmem._memory.storage import Storage
+from hetmem._memory.tasks import Backlog, Task
+from hetmem._options import as_shape
+from hetmem._plan.frame import WEAK, LocalArray
+from hetmem._plan.recipe import make_recipe
+from hetmem._plan.records import Recipe
+
+_MOST_SIGNATURES: Final = 1024
+_MOST_RECIPES: Final = 32
+_SCALARS: Final[set[object]] = {*WEAK, *(np.dtype(code).type for code in "?bhilqBHILQefdgFDG")}
+_VIEWS: Final[set[object]] = set()
+"""The types that have been seen to describe themselves."""
+_NDARRAY: Final[Any] = np.ndarray
+_NUMBERS: Final[Any] = (*WEAK, np.generic)
+
+
+def launch(
+    engine: Engine,
+    backlog: Backlog,
+    extent: object,
+    kernel: object,
+    args: Any,
+    group: object,
+    placement: object,
+    after: Any,
+) -> Task:
+    with gate():
+        lengths = _lengths(extent, "extent")
+        group = None if group is None else _lengths(group, "group")
+        first: int = lengths[0] if lengths else 0
+        signature: list[object] = [kernel, group, placement, len(lengths), first.bit_length()]
+        values: list[Any] = []
+        arrays: list[Any] | None = None
+        for value in args:
+            kind: object = type(value)
+            if kind not in _SCALARS:
+                ours = getattr(value, "__hetmem__", None) if kind in _VIEWS else None
+                value = ours if ours is not None else _describe(value, engine, len(values))
+                if isinstance(value, Operand):
+                    kind = value.kind
+                    if value.storage is None and value.site is None and value.owner is not None:
+                        arrays = [*(arrays or ()), value.owner]
+                        value.owner = None  # a frame outlasts its call, and must not keep them
+                    if value.home is not None and value.home is not engine:
+                        raise _elsewhere(value, engine, len(values))
+                    if value.storage is not None and value.storage.closed:
+                        value.storage.check_open()
+                else:
+                    kind = value if isinstance(value, LocalArray) else type(value)
+            signature.append(kind)
+            values.append(value)
+
+        key: object = tuple(signature)
+        try:
+            recipes = engine.recipes.get(key)
+        except TypeError:  # what cannot be hashed is no kernel or placement, as the recipe will say
+            recipes = None
+        frame, k = None, 0
+        while frame is None and recipes is not None and k < len(recipes):
+            recipe, k = recipes[k], k + 1
+            frame = recipe.frame(lengths, values)
+        if frame is None:
+            arguments: Any = (kernel, lengths, group, placement, values)
+            recipe = make_recipe(engine.target, engine.profile, *arguments)
+            _remember(engine, key, recipe)
+            frame = recipe.frame(lengths, values)
+            assert frame is not None
+
+        if recipe.stale and not recipe.empty:
+            call = (lengths, kernel, values, group, placement, arrays)
+            return _with_snapshots(engine, backlog, recipe, call, after)
+        job = Operation([], []) if recipe.empty else Launch(engine, recipe, frame, arrays)
+        job.blocking = recipe.blocking
+        try:
+            submit(job, backlog, after)
+        finally:
+            if job.shares:
+                engine.pool.collect()  # the driver is to let go of the user's arrays at once
+        return job
+
+
+def _lengths(value: Any, name: str) -> Any:
+    if type(value) is int:
+        if 0 <= value < 1 << 61:
+            return (value,)
+    elif type(value) is tuple:
+        for length in value:
+            if type(length) is not int or not 0 <= length < 1 << 61:
+                break
+        else:
+            return value
+    lengths = as_shape(value, name)
+    if any(length >= 1 << 61 for length in lengths):
+        if name == "extent" and 0 in lengths:
+            return (0,) * len(lengths)
+        raise ValueError(f"{name} {lengths} has more than 2**48 items. Use a smaller one.")
+    return lengths
+
+
+def _describe(value: Any, engine: Engine, position: int) -> Any:
+    if type(value) is not _NDARRAY:
+        ours = getattr(value, "__hetmem__", None)
+        if isinstance(ours, (Operand, LocalArray)):
+            _VIEWS.add(type(value))
+            return ours
+        if isinstance(value, _NUMBERS):
+            if not isinstance(value, np.generic):
+                return next(kind(value) for kind in WEAK if isinstance(value, kind))
+            if value.dtype.kind in "biufc":
+                return value.dtype.type(value)
+    return operand_of(value, engine, position)
+
+
+def _elsewhere(operand: Operand, engine: Engine, position: int) -> ValueError:
+    if operand.storage is not None and operand.storage.home not in (None, engine):
+        return not_at_home(operand.storage, engine)
+    return ValueError(
+        f"argument {position} is an accessor for another accelerator than {engine.id}. "
+        "Leave out on=, or use that accelerator's queue."
+    )
+
+
+def not_at_home(storage: Storage, engine: Engine) -> ValueError:
+    assert storage.home is not None
+    return ValueError(
+        f"this allocation is on {storage.home.id}, so {engine.id} cannot use it. "
+        "Copy it with queue.copy, or use a Buffer."
+    )
+
+
+def _remember(engine: Engine, key: object, recipe: Recipe) -> None:
+    with LOCK:
+        if key not in engine.recipes and len(engine.recipes) >= _MOST_SIGNATURES:
+            del engine.recipes[next(iter(engine.recipes))]
+        engine.recipes[key] = [recipe, *engine.recipes.get(key, ())][:_MOST_RECIPES]
+
+
+class _Given:
+    """An argument that has been described already."""
+
+    def __init__(self, described: object) -> None:
+        self.__hetmem__ = described
+
+
+def _with_snapshots(
+    engine: Engine, backlog: Backlog, recipe: Recipe, call: Any, after: Any
+) -> Task:
+    """Inputs that overlap an output are read from copies, as in NumPy."""
+    extent, kernel, values, group, placement, arrays = call
+    made: list[Any] = []
+    try:
+        for name, positions in recipe.stale:
+            old = values[positions[0]]
+            old.owner = arrays if old.traits.source == "plain" else old.owner
+            why = f"`{name}` overlaps an output"
+            snapshot = copying.snapshot(engine, backlog, after, old, why, False, made)
+            for position in positions:
+                traits = values[position].traits
+                # Placement does not apply to an allocation, and so not to its snapshot.
+                free = traits.source not in ("plain", "foreign", "follows")
+                values[position] = snapshot.but(traits.mode, "any" if free else traits.placement)
+        for value in values:
+            if isinstance(value, Operand) and value.storage is None and value.site is None:
+                value.owner = (value.owner, arrays)
+        args = [_Given(v) if isinstance(v, Operand | LocalArray) else v for v in values]
+        return launch(engine, backlog, extent, kernel, args, group, placement, after)
+    finally:
+        lifetime.close_all(made)

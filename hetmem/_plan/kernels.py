@@ -1,0 +1,260 @@
+"""A kernel, generated or native, as plans see it: its use of each array, and its driver launch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hetmem._errors import UnsupportedError
+from hetmem._kernel import ir
+from hetmem._kernel.analysis import analyse
+from hetmem._kernel.contract import (
+    Alias,
+    Analysis,
+    ArgumentType,
+    ArrayLayout,
+    ArrayType,
+    Call,
+    Code,
+    Options,
+    ScalarType,
+    Shape,
+    Usage,
+)
+from hetmem._kernel.emit import generate
+from hetmem._kernel.language import Kernel
+from hetmem._kernel.native import NativeCode
+from hetmem._kernel.symbolic import Applied, Int, Opaque, estimate
+from hetmem._units import size_text
+from hetmem.backend import DeviceInfo, LocalBytes, Program, Source, Span, Triple
+
+_MOST_CONSTANTS = 8
+
+
+class Target(NamedTuple):
+    """A device, as plans see it."""
+
+    id: str
+    info: DeviceInfo
+    compile: Callable[[Source], Program]
+    unified: bool
+    """Whether it has no memory apart from the host's."""
+    staging: str | None
+    checked: bool
+
+
+class Compiled(NamedTuple):
+    program: Program
+    code: Code | None
+
+
+class Typed:
+    """A kernel for one device and one set of argument types. Its methods take traced numbers."""
+
+    name: str
+    parameters: tuple[str, ...]
+    is_native = False
+
+    def __init__(self, target: Target, types: tuple[ArgumentType, ...], call: Call) -> None:
+        self.target, self.types, self.group = target, types, call.group
+        self.local_sizes: dict[int, int] = {}
+        self.spilled: set[int] = set()
+        """The constant arrays that do not fit in constant memory."""
+        room, count = target.info.limits.constant_memory, 0
+        for position, kind in enumerate(types):
+            if isinstance(kind, ArrayType) and kind.space != "global":
+                nbytes = prod(call.shapes[position]) * kind.dtype.itemsize
+                if kind.space == "local":
+                    self.local_sizes[position] = -(-nbytes // 16) * 16
+                elif (rounded := max(256, 1 << estimate(nbytes - 1).bit_length())) > room or (
+                    count == _MOST_CONSTANTS
+                ):
+                    self.spilled.add(position)
+                else:  # a driver counts the whole block, which may be rounded up
+                    room, count = room - rounded, count + 1
+
+    def analyse(self, call: Call) -> Analysis:
+        """Also raises `OverflowError` for a Python int that its use cannot hold."""
+        raise NotImplementedError
+
+    def launch(
+        self, call: Call, first: int, rows: int, options: Options, spans: Sequence[Any]
+    ) -> Any:
+        """The `Compiled` program, and the arguments of its `bind`.
+
+        `spans` are in order of position, followed by a fault block if the target is checked.
+        """
+        raise NotImplementedError
+
+    def _check_limits(self, static_local_bytes: int) -> None:
+        (where, info, *_), group = self.target, self.group
+        needed = static_local_bytes + sum(self.local_sizes.values())
+        if needed > info.limits.local_memory:
+            raise UnsupportedError(
+                f"kernel `{self.name}` needs {size_text(needed)} of local memory; {where} "
+                f"has {size_text(info.limits.local_memory)}. Use a smaller group."
+            )
+        self._check_group(info.limits.group_size)
+        widest = info.max_group
+        if group and widest and any(n > most for n, most in zip(group[::-1], widest, strict=False)):
+            raise UnsupportedError(
+                f"group {group} is too wide for {where}, whose widest is "
+                f"{widest[: len(group)][::-1]}. Put the longer side last."
+            )
+
+    def _check_group(self, most: int) -> None:
+        if self.group is not None and prod(self.group) > most:
+            raise UnsupportedError(
+                f"a group of {prod(self.group)} items is too large for kernel `{self.name}` "
+                f"on {self.target.id}, which allows {most}. Use a smaller group."
+            )
+
+    def _compile(self, source: Source, code: Code | None) -> Compiled:
+        program = self.target.compile(source)
+        self._check_group(program.max_group_size)
+        return Compiled(program, code)
+
+
+class Generated(Typed):
+    def __init__(
+        self, kernel: Kernel, target: Target, types: tuple[ArgumentType, ...], call: Call
+    ) -> None:
+        super().__init__(target, types, call)
+        self._spec = spec = kernel.__hetmem__(len(call.extent), types, target.info.doubles)
+        self.name, self.parameters = spec.name, spec.parameters
+        if spec.uses_groups and call.group is None:
+            raise ValueError(
+                f"kernel `{self.name}` uses work-groups or local memory, so it needs `group=`, "
+                "which must divide the extent. Round the extent up and guard the accesses, with "
+                "barriers outside the guard."
+            )
+        self._check_limits(spec.static_local_bytes)
+
+    def analyse(self, call: Call) -> Analysis:
+        ir.check_scalars(self._spec, call.scalars)
+        return analyse(self._spec, call)
+
+    def launch(
+        self, call: Call, first: int, rows: int, options: Options, spans: Sequence[Any]
+    ) -> Any:
+        code = generate(self._spec, self.target.info, call, options)
+        compiled, count = self._compile(code.source, code), len(options.layouts)
+        local = [LocalBytes(nbytes)] if (nbytes := code.local_bytes(call)) else []
+        values = Applied(code.encode, *code.fields(call, first, rows, options.layouts))
+        arguments = (*spans[:count], *local, *spans[count : count + code.reports_faults], values)
+        return (compiled, *code.grid(call, rows, compiled.program.max_group_size), arguments)
+
+
+class Native(Typed):
+    is_native = True
+
+    def __init__(
+        self, native: NativeCode, target: Target, types: tuple[ArgumentType, ...], call: Call
+    ) -> None:
+        super().__init__(target, types, call)
+        self.name, sources, modes = native
+        self.parameters = tuple(f"argument {n}" for n in range(len(types)))
+        if len(modes) != len(types):
+            raise TypeError(f"kernel `{self.name}` takes {len(modes)} arguments, not {len(types)}")
+        language = next((k for k in sources if k in target.info.languages), None)
+        if language is None:
+            raise UnsupportedError(
+                f"kernel `{self.name}` has source in {', '.join(sources)}; {target.id} "
+                f"takes {', '.join(sorted(target.info.languages)) or 'only @hm.kernel'}."
+            )
+        self._modes: dict[int, set[str]] = {}
+        spaces: list[Any] = []
+        for position, (kind, mode) in enumerate(zip(types, modes, strict=True)):
+            spaces.append("global" if isinstance(kind, Alias) else getattr(kind, "space", "value"))
+            if (mode is None) != (spaces[-1] in ("value", "local")):
+                wanted = "a scalar or hm.Local" if mode is None else "an array"
+                raise TypeError(f"argument {position} of kernel `{self.name}` must be {wanted}")
+            if isinstance(kind, ArrayType) and not kind.dtype.isnative:
+                raise TypeError(
+                    f"argument {position} of kernel `{self.name}` has dtype {kind.dtype}, whose "
+                    "byte order native code cannot read. Convert it with astype()."
+                )
+            if mode is not None:
+                first = kind.position if isinstance(kind, Alias) else position
+                self._modes.setdefault(first, set()).add(mode)
+        self.spilled.clear()  # the source, not hetmem, says where each pointer points
+        self._check_limits(0)
+        self._source = Source(
+            name=self.name,
+            language=language,
+            parameters=tuple(spaces),
+            text=sources[language],
+            native=True,
+        )
+
+    def analyse(self, call: Call) -> Analysis:
+        for position, value in call.scalars.items():
+            weak = self.types[position] == ScalarType(np.dtype(np.int64), True)
+            if weak and isinstance(value, Int) and not -1 << 63 <= value < 1 << 63:
+                raise OverflowError(
+                    f"argument {position} of kernel `{self.name}` is passed as int64, which cannot "
+                    "hold it. Pass a NumPy scalar of the type that the kernel declares."
+                )
+        usages = {
+            position: Usage(
+                reads=bool(modes & {"read", "read_write"}),
+                writes=modes != {"read"},
+                atomic=False,
+                overwrites=modes == {"discard_write"},
+                halo=None,
+                touches=None,
+                sequential=True,
+            )
+            for position, modes in self._modes.items()
+        }
+        return Analysis(usages, None, frozenset())
+
+    def launch(
+        self, call: Call, first: int, rows: int, options: Options, spans: Sequence[Any]
+    ) -> Any:
+        compiled = self._compile(self._source, None)
+        pointers = _pointers(options.layouts, spans)
+        arguments: list[object] = []
+        for position, kind in enumerate(self.types):
+            if isinstance(kind, ScalarType):
+                arguments.append(Applied(_bytes_of, call.scalars[position], kind.dtype))
+            elif position in self.local_sizes:
+                arguments.append(LocalBytes(max(self.local_sizes[position], 16)))
+            else:
+                arguments.append(pointers[kind.position if isinstance(kind, Alias) else position])
+        grid = lru_cache(64)(partial(self._grid, compiled.program.max_group_size))
+        return (compiled, *(Applied(grid, part, call.extent) for part in (0, 1)), tuple(arguments))
+
+    def _grid(self, max_group_size: int, part: int, extent: Shape) -> Triple:
+        """The groups if `part` is 0, else the group."""
+        extent, info = extent[::-1], self.target.info
+        if self.group is not None:
+            group = list(self.group[::-1])
+        else:  # native code has no guard, so the group must divide the extent
+            group, room = [], min(256, max_group_size)
+            for length, widest in zip(extent, info.max_group or (room,) * 3, strict=False):
+                group.append(next(n for n in range(min(room, widest), 0, -1) if length % n == 0))
+                room //= group[-1]
+        groups = [length // n for length, n in zip(extent, group, strict=True)]
+        if any(n > most for n, most in zip(groups, info.max_groups, strict=False)):
+            raise UnsupportedError(
+                f"kernel `{self.name}` needs {tuple(groups[::-1])} groups; {self.target.id} allows "
+                f"{info.max_groups[: len(groups)][::-1]}. Use a larger group, or fewer axes."
+            )
+        x, y, z, *_ = (*(group if part else groups), 1, 1)
+        return x, y, z
+
+
+def _pointers(layouts: Mapping[int, ArrayLayout], spans: Sequence[Opaque]) -> dict[int, Applied]:
+    return {
+        position: Applied(Span, Opaque(f"{span.source}.memory"), layout.offset)
+        for (position, layout), span in zip(layouts.items(), spans, strict=False)
+    }
+
+
+def _bytes_of(value: Any, dtype: np.dtype[Any]) -> bytes:
+    return np.array(value, dtype).tobytes()

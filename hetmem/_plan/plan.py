@@ -1,0 +1,175 @@
+"""Placing a recipe's arrays: the model's choices, the commands of each, and the reasons."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any
+
+from hetmem._memory.layout import Shape
+from hetmem._memory.operand import Operand
+from hetmem._placement import facts, model
+from hetmem._placement.facts import Situation
+from hetmem._placement.model import Array, Choice, Problem, Route
+from hetmem._placement.profile import Profile
+from hetmem._placement.tuner import Tuner
+from hetmem._placement.tuning import DEPTH, FIRST_TRIAL, PINNING_RATE
+from hetmem._plan.chunks import MOST_LAUNCHED, Chunks, Passing, reach, stored_shape
+from hetmem._plan.records import Commands, Frame, Plan, Recipe, Slot
+from hetmem._units import time_text
+
+Situations = Sequence[Situation | None]
+"""One for each slot: None if its array is empty or another library's."""
+
+
+def facts_of(
+    slot: Slot, operand: Operand, halo: tuple[int, int] | None, scale: float, room: int
+) -> Array:
+    """`scale` is how many times more items the launch has than the one that was traced."""
+    usage, shape, strides, size = slot.usage, operand.shape, operand.strides, operand.dtype.itemsize
+    stored = stored_shape(shape, strides)
+    nbytes, row_bytes, halo_rows = prod(stored) * size, None, 0
+    if halo is not None and stored[:1] == shape[:1] != ():
+        row_bytes, halo_rows = prod(stored[1:]) * size, halo[1] - halo[0]
+    if _spreads(operand):
+        nbytes = operand.stop - operand.start
+        if row_bytes and not usage.wraps:
+            row_bytes = abs(strides[0]) or size
+            halo_rows += reach(shape[1:], strides[1:], size)[1] // row_bytes
+        elif 2 * nbytes <= room:  # rows that wrap cannot share bytes in a slot
+            row_bytes = None
+    steps = [abs(step) for count, step in zip(shape, strides, strict=True) if count > 1 and step]
+    return Array(
+        name=slot.name,
+        nbytes=nbytes,
+        itemsize=size,
+        reads=usage.reads,
+        writes=usage.writes,
+        atomic=usage.atomic,
+        overwrites=usage.overwrites,
+        touches=usage.touches and usage.touches * scale,
+        # Neighbours on the last axis must share cache lines, as they are or once packed.
+        sequential=usage.sequential and (not steps or steps[-1] == min(steps)),
+        placement=slot.placement,
+        row_bytes=row_bytes,
+        halo_rows=halo_rows,
+        device_bytes=0 if slot.keeps and operand.traits.source == "device" else nbytes,
+    )
+
+
+def _spreads(operand: Operand) -> bool:
+    """Whether packing would repeat more bytes than it leaves out, as with a sliding window."""
+    stored = prod(stored_shape(operand.shape, operand.strides)) * operand.dtype.itemsize
+    return bool(operand.stop - operand.start < stored)
+
+
+def reprice(recipe: Recipe, profile: Profile) -> None:
+    """Take up a profile."""
+    recipe.plans, recipe.tuners = {}, {}
+    for slot in recipe.slots:
+        if slot.movable and slot.placement == "auto":
+            array = facts.situated(slot.facts, facts.IN_PLACE)
+            slot.rent = model.rent(array, recipe.kernel.target.unified, profile)
+            slot.price = model.price(array, profile)
+
+
+def problem_of(recipe: Recipe, frame: Frame, situations: Situations, room: int) -> Problem:
+    extent, values, halos = frame.extent, frame.values, frame.halos
+    target, group, scale = recipe.kernel.target, recipe.kernel.group, prod(extent) / recipe.items
+    arrays, debts = [], []
+    for slot, halo, where in zip(recipe.slots, halos, situations, strict=True):
+        if where is not None:
+            array = facts_of(slot, values[slot.position], halo or slot.usage.halo, scale, room)
+            arrays.append(facts.situated(array, where))
+            debts.append(where.owes)
+    return Problem(
+        kernel=recipe.kernel.name,
+        where=target.id,
+        arrays=facts.priced(arrays, debts, room),
+        rows=extent[0],
+        row_multiple=group[0] if group else 1,
+        operations=recipe.operations and recipe.operations * scale,
+        room=room,
+        max_allocation=target.info.limits.max_allocation,
+        unified=target.unified,
+        stages_in_place=target.staging == "host",
+    )
+
+
+def make_plan(recipe: Recipe, problem: Problem, situations: Situations, profile: Profile) -> Plan:
+    """All the plans of a recipe that have the same rivals share what their trials show."""
+    choices = model.choose(problem, profile)
+    plan = Plan(problem, choices, situations, None)
+    if len(choices) > 1:
+        known = all(array.touches is not None for array in problem.arrays)
+        costs = [_first_cost(problem, choice, choices[0]) for choice in choices] if known else []
+        key = (situations, *(choice.routes for choice in choices))
+        plan.tuner = recipe.tuners.setdefault(key, Tuner(len(choices), costs))
+    return plan
+
+
+def _first_cost(problem: Problem, choice: Choice, best: Choice) -> float:
+    pinned = sum(
+        min(array.nbytes, DEPTH * choice.chunk_rows * (array.row_bytes or array.nbytes))
+        for array, route in zip(problem.arrays, choice.routes, strict=True)
+        if route == "staged" or (route != "zero_copy" and not array.direct)
+    )
+    return FIRST_TRIAL + pinned / PINNING_RATE + choice.seconds - best.seconds
+
+
+def routes_of(plan: Plan, number: int) -> list[Route | None]:
+    """For each slot."""
+    routes = iter(plan.choices[number].routes)
+    return [None if where is None else next(routes) for where in plan.situations]
+
+
+def chunk_rows(recipe: Recipe, plan: Plan, number: int, extent: Shape) -> int:
+    """A launch of another length than the plan's has as many chunks."""
+    total = extent[0]
+    rows: int = plan.choices[number].chunk_rows
+    step: int = plan.problem.row_multiple
+    if total != plan.problem.rows:
+        step *= 1024 if rows >= step * 16384 else 1  # keeps every chunk's start aligned
+        rows = -(-total // (step * -(-plan.problem.rows // rows))) * step
+    if recipe.splits:
+        rows = min(rows, max(1, MOST_LAUNCHED // (step * prod(extent[1:]))) * step)
+    return min(rows, total)
+
+
+def commands_of(
+    recipe: Recipe, plan: Plan, number: int, values: Sequence[Any], written: Mapping[int, Any]
+) -> Commands:
+    """`written` is for checked mode's interpreter, whose commands then serve one call only."""
+    routes, passing = routes_of(plan, number), []
+    for slot, route, where in zip(recipe.slots, routes, plan.situations, strict=True):
+        passes = route not in (None, "zero_copy") and not (route == "copy" and where.keeps)
+        cut = route != "copy"
+        spread = passes and _spreads(values[slot.position]) and not recipe.kernel.is_native
+        spread = spread and not (cut and slot.usage.wraps)
+        passing.append(Passing(cut, route != "staged", where.direct, spread) if passes else None)
+    key = (tuple(routes), tuple(passing), plan.choices[number].pace)
+    commands = None if written else recipe.commands.get(key)
+    if commands is None:
+        chunks = Chunks(recipe.kernel, recipe.slots, *key, written)
+        commands = Commands(routes, passing, chunks, recipe.splits or any(passing))
+    if not written:
+        plan.commands[number] = commands = recipe.commands.setdefault(key, commands)
+    return commands
+
+
+def reasons(plan: Plan, number: int, problem: Problem, profile: Profile) -> list[str]:
+    """For each of the problem's arrays."""
+    found, tuner = model.explain(problem, profile, plan.choices[number]), plan.tuner
+    timings = [
+        f"{_label(choice)} {time_text(seconds)}"
+        for n, choice in enumerate(plan.choices)
+        if tuner is not None and (seconds := tuner.time(n)) is not None
+    ]
+    if len(timings) > 1 and tuner is not None and not tuner.learning:
+        return [f"{reason}; timed: {', '.join(timings)}" for reason in found]
+    return [reason + "; a trial, as the estimates are close" * bool(number) for reason in found]
+
+
+def _label(choice: Choice) -> str:
+    names = {**model.PLACEMENTS, "relayed": "stream through the device"}
+    return " + ".join(dict.fromkeys(names[route] for route in choice.routes))

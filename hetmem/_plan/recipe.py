@@ -1,0 +1,106 @@
+"""Tracing a call into the recipe that serves all calls like it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from hetmem._kernel.contract import Alias, ArgumentType, Call
+from hetmem._kernel.language import Kernel
+from hetmem._kernel.native import NativeKernel
+from hetmem._kernel.symbolic import Trace, estimate, value_of
+from hetmem._memory.layout import Shape
+from hetmem._memory.tracker import READS, WRITES
+from hetmem._options import Placement, check_option
+from hetmem._placement.profile import Profile
+from hetmem._plan.chunks import MOST_LAUNCHED
+from hetmem._plan.frame import read_call, type_of
+from hetmem._plan.kernels import Generated, Native, Target, Typed
+from hetmem._plan.plan import facts_of, reprice
+from hetmem._plan.records import Recipe
+from hetmem._plan.slots import check_use, find_aliases, guard_overlaps, make_slot
+
+_MOST_ITEMS = 1 << 48
+_BRIEF_OPERATIONS = 1e8
+_PLANNED_EXACTLY = 128 << 20
+"""Beside a launch on more bytes than this, planning it for its exact sizes costs little."""
+
+
+def make_recipe(
+    target: Target,
+    profile: Profile,
+    kernel: object,
+    extent: Shape,
+    group: Shape | None,
+    placement: Placement,
+    values: Sequence[Any],
+) -> Recipe:
+    check_option("placement", placement, Placement)
+
+    def typed(types: tuple[ArgumentType, ...], call: Call) -> Typed:
+        if isinstance(kernel, NativeKernel):
+            return Native(kernel.__hetmem__, target, types, call)
+        if isinstance(kernel, Kernel):
+            return Generated(kernel, target, types, call)
+        raise TypeError(f"{kernel!r} is not a kernel. Decorate the function with @hm.kernel.")
+
+    trace, types = Trace("extent, values"), tuple(map(type_of, values))
+    call = read_call(trace, extent, group, types, values)
+    _check_extent(call.extent, group)
+    code = typed(types, call)
+    analysis = code.analyse(call)
+    for position, usage in analysis.usages.items():
+        check_use(trace, code, position, values[position], usage)
+    names = find_aliases(values)
+    aliases = {other: Alias(first) for first, (_, *others) in names.items() for other in others}
+    if aliases:
+        types = tuple(aliases.get(position, kind) for position, kind in enumerate(types))
+        code = typed(types, call := read_call(trace, extent, group, types, values))
+        analysis = code.analyse(call)
+    slots = [
+        make_slot(trace, code, call, values, positions, analysis.usages[first], placement)
+        for first, positions in names.items()
+    ]
+    stale = [(slot.name, names[slot.first]) for slot in guard_overlaps(trace, slots, names, values)]
+    modes = [READS * (not slot.usage.overwrites) + WRITES * slot.writes for slot in slots]
+
+    recipe, traits = Recipe(code, slots, modes, stale), [values[s.position].traits for s in slots]
+    recipe.blocking = any(each.source in ("plain", "foreign") for each in traits)
+    recipe.foreign = any(each.source == "foreign" for each in traits)
+    recipe.empty = not all(call.extent)
+    recipe.splits = not code.is_native and prod(call.extent) > MOST_LAUNCHED
+    recipe.items, recipe.operations = estimate(prod(call.extent)) or 1, analysis.operations
+    compiled = target.info.dialect is not None and not target.checked
+    recipe.brief = compiled and (analysis.operations or _BRIEF_OPERATIONS) < _BRIEF_OPERATIONS
+    most = sum(1 << each.size_class for each in traits)
+    if most <= min(_PLANNED_EXACTLY, target.info.limits.max_allocation):
+        recipe.ample = 0 if any(t.order == "overlapping" for t in traits) else 4 * most + (1 << 16)
+    for slot in slots:
+        slot.facts = facts_of(slot, values[slot.position], slot.usage.halo, 1.0, 1 << 62)
+    reprice(recipe, profile)
+    recipe.fits = trace.compile(tuple(slot.halo if slot.halo_varies else None for slot in slots))
+    for slot in slots:
+        slot.halo = None
+    return recipe
+
+
+def _check_extent(extent: Shape, group: Shape | None) -> None:
+    shown = tuple(map(value_of, extent))
+    if not 1 <= len(extent) <= 3:
+        raise ValueError(
+            f"an extent has 1 to 3 parts, not {len(extent)}. Reshape the arrays, or loop over the "
+            "other axes in the kernel."
+        )
+    if prod(extent) > _MOST_ITEMS:
+        raise ValueError(f"extent {shown} has more than 2**48 items. Split the launch.")
+    if group is None:
+        return
+    if len(group) != len(extent) or 0 in group:
+        raise ValueError(f"group {group} needs a positive size for each part of extent {shown}")
+    if any(length % size for length, size in zip(extent, group, strict=True)):
+        rounded = tuple(-(-n // size) * size for n, size in zip(shown, group, strict=True))
+        raise ValueError(
+            f"group {group} does not divide extent {shown}. Round the extent up to {rounded} and "
+            "guard the accesses, with barriers outside the guard."
+        )

@@ -1,0 +1,186 @@
+"""The records of a planned launch. The executor reads them at every call."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any, Final
+
+from hetmem._memory.operand import Operand
+from hetmem._memory.pool import Site
+from hetmem._memory.timeline import Cost
+from hetmem._options import Placement
+from hetmem._placement.history import History
+from hetmem._placement.tuner import Tuner
+
+_MOST_FRAMES: Final = 4
+
+
+class Slot:
+    """One distinct array of a launch."""
+
+    usage: Any = None
+    """The kernel's `Usage`, for the call that was traced. With no `halo`, it cannot be cut."""
+    halo: Any = None
+    halo_varies: bool = False
+    placement: Placement = "auto"
+    note: str = ""
+    """The reason for its placement, if that is always the same."""
+    movable: bool = True
+    misfit: str | None = None
+    """Why the kernel cannot use its host memory as that lies."""
+    alignment: int = 1
+    """Of its offset in a block."""
+    keeps: bool = False
+    """Whether the kernel can use a replica of it."""
+    settles_on_device: bool = False
+    """Whether the launch takes it as it finds it there. So too for `settles_in_place`."""
+    settles_in_place: bool = False
+    facts: Any = None
+    """For the cost model, but for where its data is."""
+    rent: float = 0.0
+    """What a launch loses by using a buffer in place, if it is free to move."""
+    price: float = 0.0
+    """The rent that pays for its transfers."""
+
+    def __init__(
+        self, first: int, position: int, name: str, writes: bool, earlier: deque[History]
+    ) -> None:
+        self.first = first
+        """The position under which the kernel knows it."""
+        self.position = position
+        """The position of the argument that stands for it."""
+        self.name = name
+        self.writes = writes
+        self.plain: list[object] = [None] * 3
+        """The situation of a dense plain array that is pageable, pinned, or pinned and mapped."""
+        self.earlier = earlier
+        """The last buffers first used here. Their launch counts predict a new buffer's."""
+
+
+class Commands:
+    """One way to run a launch, as formulas in the frame's numbers. `chunks` has the details."""
+
+    def __init__(self, routes: list[Any], passing: list[Any], chunks: Any, chunked: bool) -> None:
+        self.routes = routes
+        """For each slot. So too for `passing`."""
+        self.passing = passing
+        self.chunks = chunks
+        self.whole = chunks.whole
+        self.chunked = chunked
+        """Whether it is carried a chunk at a time, or else is one `whole` launch."""
+        self.cost = Cost()
+
+
+class Plan:
+    """The model's choices for a recipe whose data lies in one way, the best first."""
+
+    def __init__(
+        self, problem: Any, choices: list[Any], situations: Any, tuner: Tuner | None
+    ) -> None:
+        self.problem = problem
+        self.choices = choices
+        self.situations = situations
+        self.tuner = tuner
+        """None if there is one choice."""
+        self.rows: int = problem.rows
+        self.chunk_rows: list[int] = [choice.chunk_rows for choice in choices]
+        self.commands: list[Commands | None] = [None] * len(choices)
+        self.guesses = any(array.touches is None and array.off_device for array in problem.arrays)
+        """Whether the data decides how much of an array on the host is touched."""
+
+
+class Steps:
+    """What the formulas of some commands gave for a frame whose arrays are at `sites`."""
+
+    def __init__(self, commands: Commands, rows: int, scratch: Any, sites: list[Any]) -> None:
+        self.commands = commands
+        self.rows = rows
+        self.scratch = scratch
+        self.spans: list[object] = [None if site is None else site.span for site in sites]
+        self.launches: list[Any] = []
+        """The driver's launch, or for each chunk that and its transfers."""
+
+    def are_at(self, sites: list[Site | None]) -> bool:
+        for k, site in enumerate(sites):
+            if (None if site is None else site.span) is not self.spans[k]:
+                return False
+        return True
+
+
+class Frame:
+    """One call's numbers: its extent, its `values` as `frame` describes them, and its halos."""
+
+    steps: Steps | None = None
+
+    def __init__(self, extent: Any, values: list[Any], halos: Any) -> None:
+        self.extent = extent
+        self.values = values
+        self.halos = halos
+
+    def is_of(self, extent: Any, values: list[Any]) -> bool:
+        """Whether a call of its signature has the same numbers, and the same storages."""
+        for k, theirs in enumerate(values):
+            ours = self.values[k]
+            if ours is not theirs and not (
+                isinstance(ours, Operand)
+                and isinstance(theirs, Operand)
+                and ours.address == theirs.address
+                and ours.storage is theirs.storage
+                and ours.shape == theirs.shape
+                and ours.strides == theirs.strides
+            ):
+                return False
+        return extent is self.extent or bool(extent == self.extent)
+
+
+class Recipe:
+    """What a kernel does with its arguments, for all the calls of one signature that `fits` takes.
+
+    `fits` gives the slots' halos, or None.
+    """
+
+    fits: Any = None
+    blocking: bool = False
+    """Whether the call waits, since it is given a plain or a foreign array."""
+    foreign: bool = False
+    empty: bool = False
+    brief: bool = False
+    """Whether it is known to end so soon that an interrupt can wait for it."""
+    splits: bool = False
+    """Whether it has too many items for one driver launch."""
+    ample: int = 0
+    """With this much room, one plan serves all its calls. If 0, plans are for exact sizes."""
+    items: int = 1
+    operations: float | None = None
+
+    def __init__(self, kernel: Any, slots: list[Slot], modes: list[int], stale: list[Any]) -> None:
+        self.kernel = kernel
+        self.slots = slots
+        self.modes = modes
+        self.stale = stale
+        """The name and the positions of each input that overlaps an output."""
+        self.cost = Cost()
+        """That of the commands that ran last."""
+        self._frames: list[Frame] = []
+        self._oldest = 0
+        self.plans: dict[object, Plan] = {}
+        self.commands: dict[object, Commands] = {}
+        self.tuners: dict[object, Any] = {}
+
+    def frame(self, extent: Any, values: list[Any]) -> Frame | None:
+        """The frame of a call that it takes. A loop's last few are kept, to spare the formulas."""
+        for frame in self._frames:
+            if frame.is_of(extent, values):
+                return frame
+        halos = self.fits(extent, values)
+        if halos is None:
+            return None
+        frame = Frame(extent, values, halos)
+        if self.foreign or self.stale:  # its operands hold the user's arrays, or are replaced
+            return frame
+        if len(self._frames) < _MOST_FRAMES:
+            self._frames.append(frame)
+        else:
+            self._frames[self._oldest] = frame
+            self._oldest = (self._oldest + 1) % _MOST_FRAMES
+        return frame

@@ -1,1 +1,0 @@
-"""Accelerator, Allocation, Buffer, Accessor and Queue: the lower layers, put together."""

@@ -1,1 +1,0 @@
-"""Moving bytes fast: the parallel host copy, staging, and strided packing."""
