@@ -52,6 +52,9 @@ class Build(build_ext):
             debug_level="0",
             group_name="hetmem._launch_path",
         )
+        shared = self.distribution.ext_modules[0]
+        shared.sources.append("hetmem/_multiply.c")
+        shared.define_macros.append(("PyNumber_Multiply", "hetmem_multiply"))
         second = build_ext(self.distribution)
         second.inplace, second.build_lib = self.inplace, self.build_lib
         second.ensure_finalized()

@@ -19,6 +19,9 @@ from hetmem.backend import Span
 _FOREIGN_ADDRESSES: Final = 1 << 61
 _NUMERIC: Final[set[object]] = {np.dtype(code) for code in "?bhilqBHILQefdFD"}
 _NDARRAY: Final[Any] = np.ndarray
+FOREIGN_TYPES: Final[set[object]] = set()
+"""The types that have been seen to be device arrays."""
+_MOST_SITES: Final = 256
 _address: Final[Any] = host.address
 
 
@@ -29,6 +32,41 @@ def plain(array: Any) -> Operand:
     )
     if operand.nbytes >= LEAST_FOUND and not flags.owndata:
         operand.borrowed = type(array.base) is not _NDARRAY or not array.base.flags.owndata
+    return operand
+
+
+class Foreign:
+    """The owner of another library's device array: the user's object, and what the plugin made."""
+
+    def __init__(self, value: object, found: object) -> None:
+        self.value = value
+        self.found = found
+
+
+def foreign(value: Any, engine: Engine) -> Operand | None:
+    found = call_driver(engine.device.import_array, value)
+    if found is None:
+        return None
+    (memory, offset), dtype, shape = found.start, found.dtype, found.shape
+    if dtype not in _NUMERIC or len(shape) > MAX_RANK:
+        check_rank(len(shape))
+        as_dtype(dtype)
+    identity: int = found.identity
+    start, owner = _FOREIGN_ADDRESSES + identity + offset, Foreign(value, found)
+    operand = Operand(
+        start, shape, found.strides, dtype, None, owner, "foreign", not found.readonly
+    )
+    # A bare pointer keeps nothing alive, so its site can last, and frames that name it with it.
+    key: object = (identity, memory.handle, memory.nbytes) if type(memory.handle) is int else None
+    site = engine.foreign_sites.get(key)
+    if site is None:
+        site = Site(engine.pool, Span(memory), identity, None if key else found)
+        site.on_device = True
+        if key is not None:
+            if len(engine.foreign_sites) >= _MOST_SITES:
+                engine.foreign_sites = {}
+            engine.foreign_sites[key] = site
+    operand.site, operand.offset = site, offset
     return operand
 
 
@@ -44,21 +82,10 @@ def operand_of(value: Any, engine: Engine, name: object) -> Operand:
                 "Pass an ndarray, a Buffer or an Allocation."
             )
         return ours
-    found = None if isinstance(value, _NDARRAY) else call_driver(engine.device.import_array, value)
-    if found is not None:
-        (memory, offset), dtype, shape = found.start, found.dtype, found.shape
-        if dtype not in _NUMERIC or len(shape) > MAX_RANK:
-            check_rank(len(shape))
-            as_dtype(dtype)
-        start = _FOREIGN_ADDRESSES + found.identity + offset
-        operand = Operand(
-            start, shape, found.strides, dtype, None, value, "foreign", not found.readonly
-        )
-        operand.site = Site(
-            engine.pool, Span(memory) if offset else found.start, found.identity, found
-        )
-        operand.site.on_device, operand.offset = True, offset
-        return operand
+    theirs = None if isinstance(value, _NDARRAY) else foreign(value, engine)
+    if theirs is not None:
+        FOREIGN_TYPES.add(type(value))
+        return theirs
     label = name if isinstance(name, str) else f"argument {name}"
     if not isinstance(value, _NDARRAY) and is_on_a_device(value):
         raise UnsupportedError(

@@ -108,7 +108,7 @@ class _Copy(_Write):
             self.wait_for_inputs()
         else:
             self.start(runner)
-            self.follow_others(self.operands)
+            self.follow_others([target.owner, source.owner])
         if to is None:
             self.write_on_host(self, runner or engine, start)
         else:
@@ -183,8 +183,7 @@ class _Fill(_Write):
         offset = placed.offset if site.on_device else placed.address - site.origin
         strides = placed.packed if site.on_device else placed.strides
         self.start(to)
-        if target.site is not None:
-            self.follow_others(self.operands)
+        self.follow_others(target.owner)
         self.atomic = bool(target.standing()) and target.order == "C"
         self.write(self, to.mover.fill, self, site, placed, strides, offset, self.value)
 

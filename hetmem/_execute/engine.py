@@ -41,6 +41,7 @@ class Engine(Space):
         self.copier: Any = Copier(spins=info.type == "discrete_gpu")
         self.mover = Mover(self.target, self.pool, self.copier)
         self.profile: Any = SHARED_MEMORY if self.unified else Profile()
+        self.foreign_sites: dict[object, Site] = {}
         self.calibrated = False
         self.calibrating = False
         self.recipes: dict[object, list[Recipe]] = {}

@@ -9,16 +9,17 @@ can reach, then brings it to a sound end, and no new work enters until that is d
 
 from __future__ import annotations
 
-import traceback
 from _thread import start_new_thread
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from threading import get_ident
 from time import perf_counter
 from typing import Any, Final, TypeVar
 
 from hetmem._errors import DeviceError, HetmemError, OutOfMemoryError, is_interrupt
 from hetmem._execute import checking, tracing
+from hetmem._execute.arrays import Foreign
 from hetmem._locks import gate
 from hetmem._memory import process, tasks, tracker
 from hetmem._memory.operand import Operand
@@ -68,6 +69,10 @@ class Operation(Job):
     concluding: bool = False
     retries: bool = True
     """Whether it is tried again, with no other thread issuing, if memory runs short."""
+    arrays: list[Any] | None = None
+    """The owners of the plain and foreign operands of a launch, whose frame does not hold them."""
+    patience: float = inf
+    """How long an interrupted call waits for commands that may write the caller's arrays."""
     parts: list[Task] | None = None
     """Its transfers and chunks that run on other timelines."""
     uploads: list[Task] | None = None
@@ -181,12 +186,14 @@ class Operation(Job):
             timeline.follow(other, number)
         return timeline
 
-    def follow_others(self, operands: list[Operand]) -> None:
-        """Hold its commands until other libraries' work on their arrays has ended."""
+    def follow_others(self, owner: object) -> None:
+        """Hold its commands until other libraries' work on an owner's arrays has ended."""
         assert self.timeline is not None
-        for operand in operands:
-            if operand.site is not None:
-                self.call(self.timeline.stream.follow, operand.owner)
+        if isinstance(owner, Foreign):
+            self.call(self.timeline.stream.follow, owner.value)
+        elif isinstance(owner, list):
+            for each in owner:
+                self.follow_others(each)
 
     def part(self, task: Task, timeline: Timeline) -> Task:
         task.begin(timeline)
@@ -289,6 +296,8 @@ def _attend(job: Operation, concludes: bool = False) -> None:
                 _recover_stranded(job, error)
             if not is_interrupt(error):
                 _await_recovery(job)
+            elif any(operand.storage is None for operand in job.operands):
+                _await_recovery(job, perf_counter() + job.patience)
         raise
 
 
@@ -449,9 +458,11 @@ def alone(attempt: Callable[[], T]) -> T:
 # Failure and interrupts.
 
 
-def _await_recovery(job: Job | None) -> None:
+def _await_recovery(job: Job | None, deadline: float = inf) -> None:
     """Wait until one job, or with None every job, is stranded no longer."""
-    process.wait_until(lambda: not stranded if job is None else job not in stranded)
+    process.wait_until(
+        lambda: (not stranded if job is None else job not in stranded) or perf_counter() > deadline
+    )
 
 
 def _failure_of(error: BaseException, seen: bool) -> Failure:
@@ -482,7 +493,9 @@ def _recover_stranded(job: Operation, error: BaseException) -> None:
 
 def _clear_frames(error: BaseException) -> None:
     """A notebook keeps its last exception, whose frames would keep device memory in use."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
+    entry = error.__traceback__
+    while entry is not None:
+        frame, entry = entry.tb_frame, entry.tb_next
         if frame.f_globals.get("__name__", "").startswith("hetmem."):
             with suppress(RuntimeError):  # it is still running
                 frame.clear()

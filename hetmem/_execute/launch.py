@@ -57,7 +57,6 @@ class Launch(Operation):
     def __init__(
         self, engine: Engine, recipe: Recipe, frame: Frame, arrays: list[Any] | None
     ) -> None:
-        """`arrays` are the plain ones, which the frame does not hold."""
         super().__init__([frame.values[slot.position] for slot in recipe.slots], recipe.modes)
         self.engine = engine
         self.recipe = recipe
@@ -245,7 +244,7 @@ class Launch(Operation):
             frame.steps = steps if self.engine.mover.keeps_bound and fault is None else None
         self.start(self.engine)
         if recipe.foreign:
-            self.follow_others(self.operands)
+            self.follow_others(self.arrays)
         self.atomic = not self.changes or self._is_current()
         self.brief, self.wrote = recipe.brief, True
         try:

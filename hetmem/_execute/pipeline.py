@@ -20,6 +20,7 @@ from hetmem._plan.records import Commands, Frame, Recipe, Steps
 
 _BYPASS_RING_FROM: Final = 32 << 20
 _MOST_KEPT: Final = 256
+_LONGEST_CHUNKS: Final = 0.5
 _copy: Final[Any] = host.copy
 
 
@@ -67,10 +68,12 @@ def carry(
     depth, pool = min(DEPTH, count), engine.pool
     if recipe.foreign:
         job.start(engine)
-        job.follow_others(job.operands)
+        job.follow_others(job.arrays)
         job.sync()
     job.wait_for_inputs()
     job.timeline = None
+    if count > 1:
+        job.patience = _LONGEST_CHUNKS
 
     steps = frame.steps
     if steps is not None and (steps.commands is not commands or steps.rows != rows):

@@ -7,7 +7,7 @@ from typing import Any, Final
 import numpy as np
 
 from hetmem._execute import copying, lifetime
-from hetmem._execute.arrays import operand_of
+from hetmem._execute.arrays import FOREIGN_TYPES, foreign, operand_of
 from hetmem._execute.engine import Engine
 from hetmem._execute.executor import Operation, submit
 from hetmem._execute.launch import Launch
@@ -51,10 +51,11 @@ def launch(
             kind: object = type(value)
             if kind not in _SCALARS:
                 ours = getattr(value, "__hetmem__", None) if kind in _VIEWS else None
+                ours = foreign(value, engine) if ours is None and kind in FOREIGN_TYPES else ours
                 value = ours if ours is not None else _describe(value, engine, len(values))
                 if isinstance(value, Operand):
                     kind = value.kind
-                    if value.storage is None and value.site is None and value.owner is not None:
+                    if value.storage is None and value.owner is not None:
                         arrays = [*(arrays or ()), value.owner]
                         value.owner = None  # a frame outlasts its call, and must not keep them
                     if value.home is not None and value.home is not engine:
@@ -167,7 +168,7 @@ def _with_snapshots(
     try:
         for name, positions in recipe.stale:
             old = values[positions[0]]
-            old.owner = arrays if old.traits.source == "plain" else old.owner
+            old.owner = arrays if old.storage is None else old.owner
             why = f"`{name}` overlaps an output"
             snapshot = copying.snapshot(engine, backlog, after, old, why, False, made)
             for position in positions:
@@ -176,8 +177,8 @@ def _with_snapshots(
                 free = traits.source not in ("plain", "foreign", "follows")
                 values[position] = snapshot.but(traits.mode, "any" if free else traits.placement)
         for value in values:
-            if isinstance(value, Operand) and value.storage is None and value.site is None:
-                value.owner = (value.owner, arrays)
+            if isinstance(value, Operand) and value.storage is None:
+                value.owner = [value.owner, arrays]
         args = [_Given(v) if isinstance(v, Operand | LocalArray) else v for v in values]
         return launch(engine, backlog, extent, kernel, args, group, placement, after)
     finally:

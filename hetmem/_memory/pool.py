@@ -111,7 +111,10 @@ class Pool:
     def pinned(self, start: int, stop: int, borrowed: bool = True) -> Site | None:
         """The pool's block that holds a range. With `borrowed`, another library's will do."""
         starts, sites = self._on_host
-        at: int = bisect_right(starts, start)
+        at, end = 0, len(starts)
+        while at < end:  # compiled, this is quicker than `bisect`
+            middle = (at + end) >> 1
+            at, end = (at, middle) if start < starts[middle] else (middle + 1, end)
         if at and stop <= sites[at - 1].origin + sites[at - 1].span[0].nbytes:
             return sites[at - 1]
         if not borrowed or stop - start < LEAST_FOUND or self._shares_all:

@@ -69,8 +69,14 @@ def values(segments: Region, region: Region, *, bounded: bool = False) -> list[A
 
 def touches(segments: Region, start: int, stop: int) -> bool:
     """Whether any segment reaches into this range."""
-    at = bisect_right(segments, start, key=_stop)
-    return at < len(segments) and segments[at][0] < stop
+    at, end = 0, len(segments)
+    while at < end:  # compiled, this is quicker than `bisect`
+        middle = (at + end) >> 1
+        low, high, _ = segments[middle]
+        if low < stop and start < high:
+            return True
+        at, end = (at, middle) if start < high else (middle + 1, end)
+    return False
 
 
 def is_simple(segments: Region, start: int, stop: int, most: int) -> bool:

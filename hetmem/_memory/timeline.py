@@ -14,7 +14,7 @@ from hetmem._locks import new_lock
 from hetmem._memory import process
 from hetmem._memory.process import LOCK, call_driver
 from hetmem._threads import Helpers
-from hetmem.backend import Device, Fence
+from hetmem.backend import Device, Fence, WorkerStream
 
 LONG: Final = 5e-4
 """Work of this many seconds gets a fence of its own, and is worth overlapping with other work."""
@@ -89,7 +89,9 @@ class Timeline:
         """The last fence that failed."""
         self.busy_until = 0
         """The fence after the last long work."""
-        self._shares_cpu = device.info.type != "discrete_gpu"
+        # A stream that Python runs needs the GIL, which a long spin would keep from it.
+        in_python = device.info.dialect is None or isinstance(self.stream, WorkerStream)
+        self._shares_cpu = in_python or device.info.type != "discrete_gpu"
         # An interpreter reports each launch's faults, which must not spoil its neighbours.
         self._fence_every = 0.0 if device.info.dialect is None else LONG
         self._works: deque[Work] = deque()

@@ -20,7 +20,7 @@ IN_FLIGHT: Final = 6e-6
 MOST_WAVES: Final = 16
 """A launch that reads more than this many times that much gains nothing by pacing."""
 
-MOVING: Final = 1e-4
+MOVING: Final = 6e-5
 """The host's own time for moving a buffer to a device, and in the end back."""
 HABIT: Final = 2
 """What has happened this many times in a row is expected to happen again."""

@@ -126,6 +126,7 @@ class Frame:
                 and isinstance(theirs, Operand)
                 and ours.address == theirs.address
                 and ours.storage is theirs.storage
+                and ours.site is theirs.site
                 and ours.shape == theirs.shape
                 and ours.strides == theirs.strides
             ):
@@ -176,7 +177,7 @@ class Recipe:
         if halos is None:
             return None
         frame = Frame(extent, values, halos)
-        if self.foreign or self.stale:  # its operands hold the user's arrays, or are replaced
+        if self.stale or (self.foreign and _holds_arrays(values)):
             return frame
         if len(self._frames) < _MOST_FRAMES:
             self._frames.append(frame)
@@ -184,3 +185,10 @@ class Recipe:
             self._frames[self._oldest] = frame
             self._oldest = (self._oldest + 1) % _MOST_FRAMES
         return frame
+
+
+def _holds_arrays(values: list[Any]) -> bool:
+    for value in values:
+        if isinstance(value, Operand) and value.site is not None and value.site.keep is not None:
+            return True
+    return False

@@ -205,7 +205,8 @@ class Storm:
         written = dict.fromkeys(call.writes for call in calls if call.writes)
         used = dict.fromkeys(name for call in calls for name in call.uses)
         finished = cut_short.after(self.model) if cut_short else self.model
-        if self.random.random() < 0.5:
+        # A second interrupt ends the call's wait for the kernel that uses its plain arrays.
+        if self.random.random() < 0.5 or len(self.alarm.places) > 1:
             self.drain()
         for name in used | dict.fromkeys(BUFFERS + ALLOCATIONS):
             states = self.model[name], finished[name]

@@ -141,3 +141,25 @@ def test_daemon_threads_that_are_launching_do_not_break_exit(tmp_path, acc):
         time.sleep(0.05)
         """
     finish_program(start_program(tmp_path, acc, program))
+
+
+def test_an_interrupted_launch_does_not_write_a_plain_array_later(tmp_path, acc):
+    if not acc.supports_cpu_shared_memory:
+        pytest.skip("it shares no memory with the CPU")
+    program = """
+        import signal, time
+
+        x, y = (hm.empty(8, "i4", on=acc) for _ in "xy")
+        x[:], rounds = 1, delay(acc, 0.4)
+        acc.queue.parallel_for(8, slow_copy, x, y, rounds, placement="zero_copy")
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        try:
+            acc.queue.parallel_for(8, slow_copy, x, y, rounds, placement="zero_copy")
+            time.sleep(5)
+        except KeyboardInterrupt:
+            y[:] = 7
+        acc.queue.wait()
+        assert (y == 7).all()
+        """
+    finish_program(start_program(tmp_path, acc, program))
