@@ -36,6 +36,8 @@ T = TypeVar("T")
 CHECKED: Final[bool] = checking.ENABLED
 _TRACES: Final[list[Any]] = tracing.active
 _MOST_HANDED_ON: Final = 8
+PATIENCE: Final = 0.5
+"""How long an interrupted call waits for the end of a few chunks, or of a write-back."""
 
 stranded: Final[dict[Job, None]] = {}
 

@@ -11,6 +11,7 @@ import warnings
 import weakref
 from _thread import start_new_thread
 from functools import partial
+from time import perf_counter
 from typing import Any, Final
 
 import numpy as np
@@ -19,7 +20,7 @@ from hetmem import _threads
 from hetmem._errors import AccessError, HetmemError, OutOfMemoryError, is_interrupt
 from hetmem._execute import checking, executor, host, residency
 from hetmem._execute.engine import Engine
-from hetmem._execute.executor import CHECKED, HostOperation, Operation, submit
+from hetmem._execute.executor import CHECKED, PATIENCE, HostOperation, Operation, submit
 from hetmem._locks import gate, is_held
 from hetmem._memory import ordering, process, tasks, tracker
 from hetmem._memory.operand import Operand, whole_of
@@ -114,6 +115,13 @@ def close(storage: Storage | None) -> None:
                 _write_back_and_close(storage)
             with LOCK:
                 tracker.close(storage)
+        except BaseException as error:
+            if storage.exposed and is_interrupt(error) and not STATE.exiting:
+                # Left open, it would write back whenever it was collected, over newer data.
+                start_new_thread(_collect, (storage, True))
+                deadline = perf_counter() + (0.0 if is_second_interrupt(error) else PATIENCE)
+                process.wait_until(lambda: storage.closed or perf_counter() > deadline)
+            raise
         finally:
             for pool in pools:
                 pool.collect()

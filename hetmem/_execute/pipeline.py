@@ -9,7 +9,7 @@ import numpy as np
 from hetmem._errors import HetmemError
 from hetmem._execute import host
 from hetmem._execute.engine import Engine
-from hetmem._execute.executor import Operation
+from hetmem._execute.executor import PATIENCE, Operation
 from hetmem._execute.mover import bind, evaluate
 from hetmem._kernel.contract import FAULT_BYTES
 from hetmem._memory.pool import Site
@@ -20,7 +20,6 @@ from hetmem._plan.records import Commands, Frame, Recipe, Steps
 
 _BYPASS_RING_FROM: Final = 32 << 20
 _MOST_KEPT: Final = 256
-_LONGEST_CHUNKS: Final = 0.5
 _copy: Final[Any] = host.copy
 
 
@@ -73,7 +72,7 @@ def carry(
     job.wait_for_inputs()
     job.timeline = None
     if count > 1:
-        job.patience = _LONGEST_CHUNKS
+        job.patience = PATIENCE
 
     steps = frame.steps
     if steps is not None and (steps.commands is not commands or steps.rows != rows):

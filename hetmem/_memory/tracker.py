@@ -341,6 +341,7 @@ def close(storage: Storage) -> None:
     if issuing or storage.mapped:
         record_all()
     storage.closed = True
+    process.wake()
     if not storage.unissued:
         release(storage)
 
@@ -439,12 +440,13 @@ def remove(storage: Storage, site: Site) -> None:
     """Stop using a site. Commands and exported views keep its memory while they need it."""
     if storage.resident is site:
         forget_standing(storage)
-    if isinstance(site, Replica):
-        if storage.mapped:
-            _changing(region := site.region)
-            validity.drop(region, site)
-        site.space.replicas.pop(site, None)
+    evictable: Any = site.space.replicas if isinstance(site, Replica) else {}
+    if isinstance(site, Replica) and storage.mapped:
+        _changing(region := site.region)
+        validity.drop(region, site)
     storage.sites = [other for other in storage.sites if other is not site]
+    if site in evictable:  # one step with the last, or a replica could never be evicted
+        del evictable[site]
 
 
 def note_use(operand: Operand, site: Site | None, writes: bool, settles: bool) -> None:

@@ -21,12 +21,15 @@ from random import Random
 import numpy as np
 
 import hetmem as hm
+from hetmem._memory import tracker
 from tests.runtime.submissions import (
     ACTIONS,
     ALLOCATIONS,
     BUFFERS,
     HOST_ARRAYS,
     LARGE,
+    PINNED,
+    PLAIN,
     SMALL,
     Workbench,
 )
@@ -148,7 +151,7 @@ class Storm:
         random.seed(f"{self.seed} {number}")
         traced, tight = random.random() < 0.25, random.random() < 0.25
         self.story = [f"round {number} of seed {self.seed}: {kind}, {traced=}, {tight=}"]
-        calls = ACTIONS[kind](self.bench)
+        calls, live = ACTIONS[kind](self.bench), set(tracker.live)
         if tight:
             # Three of the four small buffers fit, or a quarter of a large array.
             room = LARGE if kind.startswith("large") else 3 * 4 * SMALL
@@ -164,6 +167,9 @@ class Storm:
         del results
         if self.alarm.places and any(call.has_block for call in calls):
             gc.collect()  # This closes what a skipped `__exit__` left open.
+            # After a second interrupt, a buffer may still be closing on another thread.
+            while len(self.alarm.places) > 1 and any(s.wraps for s in set(tracker.live) - live):
+                gc.collect()
         gc.unfreeze()
         if self.alarm.places:
             self.hits[kind] += len(self.alarm.places)
@@ -180,6 +186,8 @@ class Storm:
             self.recover(kind, calls[:done], calls[done] if done < len(calls) else None)
         if tight:
             self.acc.memory_limit = None
+        for name in PLAIN + PINNED:
+            assert np.array_equal(self.bench.arrays[name], self.model[name]), f"{name} is wrong"
 
     def attempt(self, calls, key, interrupted):
         random, longest = self.random, self._seconds.get(key) or self._seconds.get(key[0], 1e-3)
