@@ -76,8 +76,8 @@ def mark(region: Region, written: bool) -> None:
         shadow.view(shadow.written, piece)[...] = written
 
 
-def written_mask(storage: Storage | None, layout: Layout) -> Bytes | None:
-    """For the interpreter: which elements have been written, unless all have."""
+def written_mask(storage: Storage | None, layout: Layout) -> Any:
+    """For the interpreter: which elements have been written, or None if all have."""
     if storage is None or storage.shadow is None:
         return None
     mask = storage.shadow.view(storage.shadow.written, layout)

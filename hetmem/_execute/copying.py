@@ -226,6 +226,8 @@ class _Read(Operation):
         self.wait_for_inputs()
         self.timeline = None
         host.copy(source.address, staging, nbytes, (), 1, False, 0)
+        if CHECKED:
+            checking.accept(source.region)
         if self.observer is not None:
             self.observer.moved(engine.id, "host", nbytes, "the host reads it", began)
 

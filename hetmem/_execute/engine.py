@@ -15,7 +15,7 @@ from hetmem._memory.timeline import Timelines
 from hetmem._placement.profile import SHARED_MEMORY, Profile
 from hetmem._plan.kernels import Target
 from hetmem._plan.records import Recipe
-from hetmem.backend import Device, DeviceInfo, MemoryKind
+from hetmem.backend import Device, MemoryKind
 
 
 class Engine(Space):
@@ -26,11 +26,11 @@ class Engine(Space):
         super().__init__(name, Pool(name, device, timelines), timelines)
         self.backend = backend
         self.device = device
-        info: DeviceInfo = device.info
+        info: Any = device.info  # untyped, so that a plugin's 1 will do for True
         self.info = info
-        self.shares: bool = info.shares_host_memory
-        self.reaches_host = info.shares_host_memory or bool(info.kinds & {"host", "shared"})
-        self.unified = self.reaches_host and info.type in ("cpu", "integrated_gpu")
+        self.shares = bool(info.shares_host_memory)
+        self.reaches_host = self.shares or bool(info.kinds & {"host", "shared"})
+        self.unified: bool = self.reaches_host and info.type in ("cpu", "integrated_gpu")
         self.staging: MemoryKind | None = (
             "host" if "host" in info.kinds else "pinned" if "pinned" in info.kinds else None
         )

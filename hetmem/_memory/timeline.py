@@ -14,7 +14,7 @@ from hetmem._locks import new_lock
 from hetmem._memory import process
 from hetmem._memory.process import LOCK, call_driver
 from hetmem._threads import Helpers
-from hetmem.backend import Device, Fence, WorkerStream
+from hetmem.backend import Device, WorkerStream
 
 LONG: Final = 5e-4
 """Work of this many seconds gets a fence of its own, and is worth overlapping with other work."""
@@ -69,7 +69,7 @@ class _Mark:
         self.number = number
         self.total = total
         self.began = began
-        self.fence: Fence | None = None
+        self.fence: Any = None  # untyped, or compiled code would check what a plugin returns
         self.failure: Failure | None = None
         self.follows: dict[Timeline, int] | None = None
 
@@ -161,7 +161,7 @@ class Timeline:
                 if fence is not None:
                     call_driver(self.stream.wait_for, fence)
 
-    def fence(self, number: int) -> Fence | None:
+    def fence(self, number: int) -> Any:
         mark = self._mark(number)
         return None if mark is None else mark.fence
 
@@ -219,7 +219,7 @@ class Timeline:
             waited = mark.fence is not None and self.reach(mark.fence, brief and oldest)
             self.poll(mark.number, waited and oldest)
 
-    def reach(self, fence: Fence, brief: bool) -> bool:
+    def reach(self, fence: Any, brief: bool) -> bool:
         """Block, and say whether there was need. An interrupt ends a wait that is not `brief`."""
         if fence.done():
             return False
@@ -266,14 +266,14 @@ def _failure(error: Exception) -> Failure:
     return Failure(typed(error))
 
 
-def _block(fence: Fence) -> None:
+def _block(fence: Any) -> None:
     try:
         fence.wait()
     except Exception as error:
         _failure(error)  # the fence raises it again for whoever retires it
 
 
-def _block_on_a_helper(fence: Fence) -> None:
+def _block_on_a_helper(fence: Any) -> None:
     """A driver's wait does not return for a signal."""
     reached = threading.Lock()
     reached.acquire()

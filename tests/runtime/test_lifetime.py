@@ -162,6 +162,7 @@ def test_a_closed_buffer_keeps_no_host_memory(anywhere):
     assert pages() is None
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("where", ["under the lock", "on a stream's thread"])
 def test_a_buffer_that_is_collected_where_others_wait_is_closed_elsewhere(where, monkeypatch):
     closers, collectors, close = SimpleQueue(), SimpleQueue(), lifetime.close
