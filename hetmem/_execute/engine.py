@@ -15,7 +15,7 @@ from hetmem._memory.timeline import Timelines
 from hetmem._placement.profile import SHARED_MEMORY, Profile
 from hetmem._plan.kernels import Target
 from hetmem._plan.records import Recipe
-from hetmem.backend import Device, MemoryKind
+from hetmem.backend import Device, DeviceInfo, MemoryKind
 
 
 class Engine(Space):
@@ -27,7 +27,7 @@ class Engine(Space):
         self.backend = backend
         self.device = device
         info: Any = device.info  # untyped, so that a plugin's 1 will do for True
-        self.info = info
+        self.info: DeviceInfo = info
         self.shares = bool(info.shares_host_memory)
         self.reaches_host = self.shares or bool(info.kinds & {"host", "shared"})
         self.unified: bool = self.reaches_host and info.type in ("cpu", "integrated_gpu")

@@ -188,14 +188,15 @@ class Operation(Job):
             timeline.follow(other, number)
         return timeline
 
-    def follow_others(self, owner: object) -> None:
-        """Hold its commands until other libraries' work on an owner's arrays has ended."""
+    def follow_others(self, owner: object) -> bool:
+        """Hold its commands until other libraries' work on an owner's arrays has ended.
+
+        Says whether the stream has waited for all their work, on any array.
+        """
         assert self.timeline is not None
         if isinstance(owner, Foreign):
-            self.call(self.timeline.stream.follow, owner.value)
-        elif isinstance(owner, list):
-            for each in owner:
-                self.follow_others(each)
+            return self.call(self.timeline.stream.follow, owner.value) is True
+        return isinstance(owner, list) and any(self.follow_others(each) for each in owner)
 
     def part(self, task: Task, timeline: Timeline) -> Task:
         task.begin(timeline)
@@ -391,7 +392,7 @@ def _run_checked(job: Operation) -> None:
         if o in (job.accesses or ())
     ]
     for operand, mode in uses:
-        if mode & READS or job.backlog is not None:
+        if (mode & READS or job.backlog is not None) and not job.concluding:
             checking.verify(operand.region, job.line)
     _run(job)
     if job.timeline is not None:

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any, Final, NoReturn
 
 from hetmem._errors import AccessError, is_interrupt
 from hetmem._locks import gate
@@ -94,17 +94,17 @@ class Task(Work):
             except Exception as error:
                 self._refused(error)
 
-    def _refused(self, error: Exception) -> None:
+    def _refused(self, error: Exception) -> NoReturn:
         self.commands -= not is_interrupt(error)
         process.reraise(error)
 
-    def call(self, command: Any, *arguments: object) -> None:
+    def call(self, command: Any, *arguments: object) -> object:
         """Queue any other command of the timeline's stream."""
         assert self.timeline is not None
         with self.timeline.lock:
             self.commands += 1
             try:
-                command(*arguments)
+                return command(*arguments)
             except Exception as error:
                 self._refused(error)
 

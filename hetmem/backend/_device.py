@@ -105,10 +105,11 @@ class Stream(ABC):
         """
         raise UnsupportedError("this device does not copy rectangles")
 
-    def follow(self, foreign: object) -> None:
+    def follow(self, foreign: object) -> bool | None:
         """Hold later commands until other libraries' queued work on `foreign` has ended.
 
         `foreign` is what `import_array` accepted or `export_array` returned. This may block.
+        Return True if it covers their work on every other array too.
         The default suits libraries that are synchronous.
         """
         return None

@@ -65,6 +65,8 @@ class CudaDevice(Device):
         self.context = Context(device)
         self._pinner = Pinner(self.context)
         self._importer = _exchange.Importer(self.context, ordinal)
+        # This saves a call for each foreign array of each launch.
+        self.import_array = self._importer.describe  # type: ignore[method-assign]
         self._allocations: dict[Memory, _Allocation] = {}
         self._shares: dict[Memory, list[Piece]] = {}
         ask = partial(attribute, device)

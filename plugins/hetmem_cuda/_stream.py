@@ -179,8 +179,9 @@ class CudaStream(Stream):
         if not fence.reached and self._direct.wait_event(self._stream, fence.event, 0):
             self._context.call_direct(self._direct.wait_event, self._stream, fence.event, 0)
 
-    def follow(self, foreign: object) -> None:
+    def follow(self, foreign: object) -> bool:
         # The exchange protocols name only a library's current stream, and its work on the array
         # may be on any other. All of those are in the primary context.
         if self._direct.synchronize_context(self._context.handle):
             self._context.call(cu.cuCtxSynchronize)
+        return True

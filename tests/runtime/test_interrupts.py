@@ -91,7 +91,7 @@ def orbit(i, x, y):
         state ^= state << np.uint32(13)
         state ^= state >> np.uint32(17)
         state ^= state << np.uint32(5)
-        y[i] = state
+        hm.atomic_add(y, i, state)  # A compiler may remove an endless loop with plain stores.
 
 def launch(x, y):
     acc.queue.parallel_for(1, orbit, x, y)
