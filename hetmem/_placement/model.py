@@ -179,10 +179,8 @@ def _search(problem: Problem, profile: Profile, options: list[list[Route]]) -> l
 def _transfer(nbytes: float, rate: float, direct: bool, profile: Profile) -> float:
     if not nbytes:
         return 0.0
-    if direct:
-        return profile.copy_latency + nbytes / rate
-    stages = sorted((nbytes / rate, nbytes / profile.host_copy_rate))
-    return profile.copy_latency + min(sum(stages), stages[1] + 2 * sqrt(stages[0] * 1e-5))
+    # Staging and the bus overlap, but they compete for the host's memory and so gain little by it.
+    return profile.copy_latency + nbytes / rate + (0 if direct else nbytes / profile.host_copy_rate)
 
 
 def moving_cost(array: Array, profile: Profile) -> float:
