@@ -268,7 +268,7 @@ class Coherence(RuleBasedStateMachine):
                 self.run_launch(launch, self.random.choice([1, 1, 7]))
 
     def iterate(self):
-        """A loop that leaves its data on the device, so that its launches are replayed."""
+        """A loop that leaves its data on the device, so that its launches find it settled."""
         queues = self.random.sample(
             self.queues[:2] + self.queues[4:], self.random.choice([1, 1, 2])
         )

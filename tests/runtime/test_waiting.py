@@ -146,7 +146,7 @@ class TestFailure:
         self.acc, self.device = doubles.wrap(anywhere)
         self.queue, self.array = self.acc.queue, ints(16)
         self.x, self.y = hm.Buffer(ints()), hm.Buffer(self.array)
-        for _ in range(3):  # so that the one that fails is a replay, where there are any
+        for _ in range(3):  # so that the one that fails finds its data settled
             self.launch()
         self.queue.wait()
         self.device.late = True
