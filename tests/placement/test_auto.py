@@ -1,5 +1,6 @@
 """Automatic placement through the runtime: history, learning, eviction and profiles."""
 
+import itertools
 import json
 import time
 from dataclasses import replace
@@ -177,7 +178,9 @@ def test_one_host_write_does_not_cost_a_second_upload():
     assert t.bytes_to_device == x.nbytes
 
 
-def test_a_data_dependent_kernel_is_timed_on_real_launches_and_runs_once_each(gpu):
+def test_a_data_dependent_kernel_is_timed_on_real_launches_and_runs_once_each(gpu, monkeypatch):
+    # On a busy machine the real clock drifts, and the trials start again.
+    monkeypatch.setattr("hetmem._execute.launch.perf_counter", itertools.count(0.0).__next__)
     x, y = pinned(gpu, np.arange(4096, dtype="f4")), hm.empty(4096, "i4", on=gpu)
     device = gpu._engine.device
     with hm.trace() as t:
