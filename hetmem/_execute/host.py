@@ -93,6 +93,7 @@ def _copy_with_numpy(
 
 
 def _address_with_numpy(array: Any, /) -> int:
+    array = array if isinstance(array, np.ndarray) else np.frombuffer(array, np.uint8)
     return int(array.__array_interface__["data"][0])
 
 

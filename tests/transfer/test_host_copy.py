@@ -1,5 +1,6 @@
 """The parallel host copy, in C and in NumPy."""
 
+import mmap
 import os
 import subprocess
 import sys
@@ -31,6 +32,8 @@ def test_the_address_of_any_array_is_found(find):
     frozen, dates = np.arange(8)[::-2], np.zeros((2, 3), "M8[s]").T
     frozen.flags.writeable = False
     assert (find(frozen), find(dates)) == (frozen.ctypes.data, dates.ctypes.data)
+    for raw in (b"abc", mmap.mmap(-1, 64)):
+        assert find(raw) == np.frombuffer(raw, "u1").ctypes.data
 
 
 @pytest.mark.parametrize("function", COPIES)
