@@ -1,5 +1,6 @@
 """An exception from a signal handler leaves the compiler as itself, and does no lasting harm."""
 
+import gc
 import itertools
 import sys
 import threading
@@ -31,12 +32,14 @@ def interrupted(run, point, error):
             raise error
 
     raised = []
+    gc.disable()  # It would run other tests' finalisers, and Hypothesis's callback.
     try:
         sys.setprofile(handler)
         try:
             run()
         finally:
             sys.setprofile(None)
+            gc.enable()
     except type(error) as caught:
         assert caught is error
         return True
