@@ -10,7 +10,7 @@ from collections import OrderedDict
 from typing import Any, Final, Literal
 
 from hetmem._errors import AccessError
-from hetmem._memory import regions
+from hetmem._memory import process, regions
 from hetmem._memory.layout import Box, Layout, footprint, region_of
 from hetmem._memory.pool import Pool, Site
 from hetmem._memory.regions import Region
@@ -165,5 +165,7 @@ class Storage:
 
     def check_open(self) -> None:
         if self.closed:
+            if process.STATE.exiting:
+                process.check()  # exit has closed it under a daemon thread, which ends quietly
             what = "buffer is closed" if self.home is None else "allocation has been freed"
             raise AccessError(f"this {what}. Use it before that, or make a new one.")

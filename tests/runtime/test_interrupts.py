@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import pytest
 
+import hetmem as hm
 from tests.runtime.work import finish_program, start_program
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -163,3 +164,18 @@ def test_an_interrupted_launch_does_not_write_a_plain_array_later(tmp_path, acc)
         assert (y == 7).all()
         """
     finish_program(start_program(tmp_path, acc, program))
+
+
+def test_a_daemon_thread_that_finds_its_buffer_closed_by_exit_ends_quietly(tmp_path):
+    program = """
+        import atexit, threading
+        from hetmem._execute import lifetime
+
+        y, closed = hm.Buffer(ints()), threading.Event()
+        launch = lambda: closed.wait() and acc.queue.parallel_for(8, increment, y)
+        thread = threading.Thread(target=launch, daemon=True)
+        thread.start()
+        atexit.register(lambda: (closed.set(), thread.join()))
+        lifetime.run_at_exit()  # which puts hetmem's handler first
+        """
+    finish_program(start_program(tmp_path, hm.accelerator("cpu:0"), program))
