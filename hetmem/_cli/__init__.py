@@ -22,6 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         finally:
             sys.stdout.flush()
     except KeyboardInterrupt:
+        # If it passed through an `exec`, as when a dataclass is made, Python has noted it as
+        # unhandled, and would end by SIGINT. The next `exec` clears that note.
+        exec("")
         return _INTERRUPTED
     except BrokenPipeError:
         # Python flushes once more at exit, and would complain there.

@@ -120,6 +120,7 @@ def close(storage: Storage | None) -> None:
                 # Left open, it would write back whenever it was collected, over newer data.
                 start_new_thread(_collect, (storage, True))
                 deadline = perf_counter() + (0.0 if is_second_interrupt(error) else PATIENCE)
+                pools = []  # a driver may not let go of memory until its kernels have ended
                 process.wait_until(lambda: storage.closed or perf_counter() > deadline)
             raise
         finally:

@@ -119,6 +119,16 @@ def test_a_closed_pipe_is_quiet(arguments):
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+def test_ctrl_c_within_an_exec_gives_the_same_status(tmp_path):
+    (tmp_path / "interrupted.py").write_text(
+        "from hetmem._cli import devices, main\n"
+        "devices.run = lambda args: exec('raise KeyboardInterrupt')\n"
+        "raise SystemExit(main(['devices']))\n"
+    )
+    done = subprocess.run([sys.executable, "-m", "interrupted"], cwd=tmp_path, capture_output=True)
+    assert (done.returncode, done.stderr) == (130, b"")
+
+
 def test_ctrl_c_is_quiet():
     arguments = ["compare", "--accelerator", "cpu:0", "--workload", "all"]
     with subprocess.Popen(

@@ -85,6 +85,14 @@ def test_ctrl_c_ends_a_loop_that_never_waits(tmp_path, acc):
 
 
 ENDLESS = """
+import os
+
+def interrupt(*_):
+    os.write(1, b"interrupted\\n")
+    raise KeyboardInterrupt
+
+signal.signal(signal.SIGINT, interrupt)
+
 @hm.kernel
 def orbit(i, x, y):
     state = x[i]
@@ -119,9 +127,12 @@ with hm.Buffer(endless) as x, hm.Buffer(out) as y:
 @pytest.mark.parametrize("program", [ON_PLAIN_ARRAYS, ON_BUFFERS], ids=["plain", "buffers"])
 def test_a_second_ctrl_c_ends_the_process_when_a_kernel_never_ends(tmp_path, acc, program):
     with running(tmp_path, acc, ENDLESS + program) as process:
-        for _ in range(2):
-            time.sleep(0.3)
-            process.send_signal(signal.SIGINT)
+        time.sleep(0.3)
+        process.send_signal(signal.SIGINT)
+        # Python takes two signals for one if the second comes before it has handled the first.
+        assert process.stdout.readline() == "interrupted\n"
+        time.sleep(0.5)
+        process.send_signal(signal.SIGINT)
         # If the first Ctrl-C was enough, the second may have met the interpreter as it shut down.
         assert_ends_by_ctrl_c(process)
 
