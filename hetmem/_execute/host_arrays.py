@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from hetmem._errors import is_interrupt
+from hetmem._execute import columns, refusals
 from hetmem._options import as_dtype, check_rank
 
 _HOST_DLPACK_DEVICES = (1, 3)
 
 
 def is_on_a_device(value: Any) -> bool:
+    if isinstance(value, type):
+        return False
+    if columns.is_arrow(value):  # its `__dlpack_device__` raises for nulls, and for most types
+        return not getattr(value, "is_cpu", True)
     if hasattr(value, "__dlpack_device__"):
         return value.__dlpack_device__()[0] not in _HOST_DLPACK_DEVICES
     interfaces = ("__cuda_array_interface__", "__sycl_usm_array_interface__")
@@ -22,8 +28,10 @@ def is_on_a_device(value: Any) -> bool:
 def host_array(value: Any, name: str) -> np.ndarray[Any, Any]:
     """The ndarray over an object's own memory; a read-only copy if it has none to offer."""
     if type(value) is not np.ndarray:
-        _refuse_more_than_bytes(value, name)
+        refusals.check_nothing_is_lost(value, name)
         value = _unwrap(value, name)
+    if value.dtype.hasobject:
+        raise refusals.holds_objects(value.dtype, name)
     as_dtype(value.dtype)
     check_rank(value.ndim)
     return _with_true_gaps(value) if value.dtype.isalignedstruct else value
@@ -39,34 +47,20 @@ def _with_true_gaps(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     return array.view(np.dtype({**fields, "itemsize": dtype.itemsize}))  # type: ignore[call-overload]
 
 
-def _refuse_more_than_bytes(value: Any, name: str) -> None:
-    kind = type(value)
-    if isinstance(value, np.ndarray):
-        if hasattr(kind, "mask") or kind.__array_ufunc__ is not np.ndarray.__array_ufunc__:
-            raise TypeError(
-                f"{name} is a {kind.__name__}, whose mask, units or other state would be lost. "
-                "Pass its plain data: np.asarray(a), or a.filled(value)."
-            )
-    elif kind.__module__.partition(".")[0] == "pandas":
-        dtypes = list(value.dtypes) if hasattr(value, "columns") else [getattr(value, "dtype", 0)]
-        for dtype in dtypes:
-            if not isinstance(getattr(dtype, "numpy_dtype", dtype), np.dtype) or (
-                hasattr(dtype, "na_value") and type(dtype).__name__ != "NumpyEADtype"
-            ):
-                raise TypeError(
-                    f"{name} has the pandas dtype {dtype}, whose missing values, categories or "
-                    "time zone would be lost. Convert it with to_numpy(dtype)."
-                )
-
-
 def _unwrap(value: Any, name: str) -> np.ndarray[Any, Any]:
     if isinstance(value, np.ndarray):
         return np.asarray(value)
+    if isinstance(value, type):
+        raise refusals.not_an_array(value, name)
     if is_on_a_device(value):
         raise TypeError(
             f"{name} is a {type(value).__name__} on a device, not host memory. Pass it straight "
             "to a kernel or to queue.copy."
         )
+    if columns.is_arrow(value) or columns.is_polars(value):
+        return _read_only(np.asarray(value))  # their memory is immutable, or shared unseen
+    if columns.is_pandas(value):
+        return _own_or_read_only(lambda: columns.from_pandas(value))
     if hasattr(value, "__dlpack__"):
         try:
             return np.from_dlpack(value)
@@ -77,14 +71,28 @@ def _unwrap(value: Any, name: str) -> np.ndarray[Any, Any]:
         if isinstance(value, np.generic):
             value = np.array(value)
             value.flags.writeable = False
-        array = np.asarray(value)
-        if array.size and not np.may_share_memory(array, np.asarray(value)):
-            array = array.view()
-            array.flags.writeable = False  # a copy: results written to it would be lost
-        return array
+        return _own_or_read_only(lambda: _converted(value, name))
     try:
         return np.asarray(memoryview(value))
     except TypeError:
-        raise TypeError(
-            f"{name} is a {type(value).__name__}, which is not an array. Use np.asarray() on it."
-        ) from None
+        raise refusals.not_an_array(value, name) from None
+
+
+def _converted(value: Any, name: str) -> np.ndarray[Any, Any]:
+    array = np.asanyarray(value)
+    refusals.check_nothing_is_lost(array, name)  # a variable in a file may give a masked array
+    return np.asarray(array)
+
+
+def _own_or_read_only(convert: Callable[[], np.ndarray[Any, Any]]) -> np.ndarray[Any, Any]:
+    """Results written to a copy would be lost. Two conversions that copy share no memory."""
+    array = convert()
+    if array.flags.writeable and array.size and not np.may_share_memory(array, convert()):
+        return _read_only(array)
+    return array
+
+
+def _read_only(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    array = array.view()
+    array.flags.writeable = False
+    return array
