@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from hetmem._api.event import Event
 from hetmem._api.views import View
-from hetmem._execute import access, lifetime
+from hetmem._execute import access, copying, lifetime
 from hetmem._execute.host_arrays import host_array
 from hetmem._options import ShapeLike, as_dtype, as_shape
 
@@ -20,16 +20,27 @@ class Buffer(View):
     """An array that any accelerator can use, kept coherent with the host array that it wraps.
 
     `Buffer(array)` wraps host memory without copying it. `Buffer(shape=..., dtype=...)` starts
-    with no contents.
+    with no contents, or with `fill` in every element. A fill is made where it is first needed,
+    so it is never transferred.
     """
 
     def __init__(
-        self, array: Any = None, *, shape: ShapeLike | None = None, dtype: DTypeLike | None = None
+        self,
+        array: Any = None,
+        *,
+        shape: ShapeLike | None = None,
+        dtype: DTypeLike | None = None,
+        fill: Any = None,
     ) -> None:
         if (array is None) == (shape is None) or (array is not None and dtype is not None):
             raise TypeError("Buffer takes either an array, or shape= and dtype=")
+        if array is not None and fill is not None:
+            raise TypeError("fill= goes with shape=. To fill a wrapped array, use queue.fill.")
+        element = None
         if array is None:
-            storage = lifetime.new_storage(as_shape(shape), as_dtype(dtype), "follows")
+            shape, dtype = as_shape(shape), as_dtype(dtype)
+            element = None if fill is None else copying.element_bytes(dtype, fill)
+            storage = lifetime.new_storage(shape, dtype, "follows")
         elif isinstance(array, Buffer):
             self.__dict__.update(array.__dict__, _base=array)
             self._storage.check_open()
@@ -41,6 +52,8 @@ class Buffer(View):
         else:
             storage = lifetime.wrap(host_array(array, "a buffer's array"))
         self.__hetmem__ = lifetime.open_storage(storage, self)
+        if element is not None:
+            lifetime.start_as(storage, element)
 
     def synchronize(self) -> None:
         """Wait for the work on this view, and write it back to the host array."""

@@ -1,18 +1,22 @@
-"""What buffers and allocations share: shape, indexing, and access."""
+"""What buffers and allocations share: shape, views, comparisons, and access."""
 
 from __future__ import annotations
 
-from typing import Any
+import operator
+import sys
+from collections.abc import Callable
+from math import prod
+from numbers import Number
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from hetmem._api.accessor import Accessor
 from hetmem._api.handle import Handle, engine_of
-from hetmem._execute import access, copying
+from hetmem._execute import access, copying, views
 from hetmem._execute.arrays import plain
 from hetmem._execute.submit import not_at_home
-from hetmem._execute.views import select
 from hetmem._memory.operand import Operand
 from hetmem._memory.storage import Storage
 from hetmem._options import Mode, Placement, check_option
@@ -50,6 +54,10 @@ class View:
         return len(self.__hetmem__.shape)
 
     @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
         return self.__hetmem__.nbytes
 
@@ -75,16 +83,76 @@ class View:
 
     def __getitem__(self, key: Any) -> Any:
         """One element, read on the host; or a view, which moves nothing."""
-        operand, is_element = select(self.__hetmem__, key)
+        operand, is_element = views.select(self.__hetmem__, key)
         if is_element:
             self._check_cpu_access("read")
             return copying.read(operand)
+        return self._view_of(operand)
+
+    def _view_of(self, operand: Operand) -> Self:
         view, base = _new(type(self)), self if self._base is None else self._base
         view.__dict__ = {**self.__dict__, "__hetmem__": operand, "_base": base}
         return view
 
+    @property
+    def T(self) -> Self:
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> Self:
+        """A view with the axes in this order, or with none given reversed."""
+        if _is_called_by_numpy():
+            return np.asarray(self).transpose(*axes)  # type: ignore[return-value]
+        return self._view_of(views.transpose(self.__hetmem__, axes))
+
+    def reshape(self, *shape: Any, order: Literal["C", "F", "A"] = "C") -> Self:
+        """A view of another shape. Raises `ValueError` where NumPy would copy."""
+        if _is_called_by_numpy():
+            return np.asarray(self).reshape(*shape, order=order)  # type: ignore[return-value]
+        return self._view_of(views.reshape(self.__hetmem__, shape, order))
+
+    def ravel(self, order: Literal["C", "F", "A", "K"] = "C") -> Self:
+        """A contiguous view with one axis. Raises `ValueError` where NumPy would copy."""
+        return self._view_of(views.ravel(self.__hetmem__, order))
+
+    def view(self, dtype: DTypeLike | None = None) -> Self:
+        """The same bytes as another dtype. One of another size changes the last axis."""
+        return self._view_of(views.retype(self.__hetmem__, self.dtype if dtype is None else dtype))
+
+    def __bool__(self) -> bool:
+        """The truth of the only element, or else whether the first axis has any length."""
+        return bool(self._only_element() if self.size == 1 else len(self))
+
+    def __eq__(self, other: object) -> Any:
+        return self._compare(operator.eq, other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compare(operator.ne, other)
+
+    def __lt__(self, other: object) -> Any:
+        return self._compare(operator.lt, other)
+
+    def __le__(self, other: object) -> Any:
+        return self._compare(operator.le, other)
+
+    def __gt__(self, other: object) -> Any:
+        return self._compare(operator.gt, other)
+
+    def __ge__(self, other: object) -> Any:
+        return self._compare(operator.ge, other)
+
+    __hash__ = object.__hash__
+
+    def _compare(self, relation: Callable[[Any, Any], Any], other: object) -> Any:
+        if isinstance(other, Number | np.bool_) and self.size == 1:
+            return relation(self._only_element(), other)
+        return NotImplemented
+
+    def _only_element(self) -> np.ndarray[Any, Any]:
+        """As an array of this shape. It is read as an element is, so that the data stays put."""
+        return np.full(self.shape, self[(0,) * self.ndim], self.dtype)
+
     def __setitem__(self, key: Any, value: Any) -> None:
-        view, _ = select(self.__hetmem__, key)
+        view, _ = views.select(self.__hetmem__, key)
         self._check_cpu_access("write")
         view.check_writable("this buffer")
         # Whatever can fail does so before the old contents are given up.
@@ -120,3 +188,9 @@ class View:
 
     def _describe(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+
+def _is_called_by_numpy() -> bool:
+    """`np.reshape` and `np.transpose` call the methods of those names, and are to give ndarrays."""
+    caller: str = sys._getframe(2).f_globals.get("__name__", "")  # noqa: SLF001
+    return caller.startswith("numpy.")

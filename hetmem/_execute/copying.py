@@ -241,19 +241,22 @@ def read(source: Operand) -> Any:
     return np.frombuffer(job.element, source.dtype)[0]
 
 
+def element_bytes(dtype: Any, value: Any) -> bytes:
+    """A fill's value, converted as an assignment in NumPy converts it."""
+    element = np.zeros((), dtype)
+    is_number = type(value) is int or type(value) is float
+    if not is_number and (value is None or (dtype.names is None and np.ndim(value))):
+        raise TypeError(f"fill takes one {dtype} value, not {value!r}. For an array, use copy.")
+    element[()] = value
+    return element.tobytes()
+
+
 def fill(engine: Engine, backlog: Backlog, dst: object, value: Any, after: Any) -> Task:
     with gate():
         target = operand_of(dst, engine, "dst")
         target.check_writable("dst")
-        element = np.zeros((), target.dtype)
-        is_number = type(value) is int or type(value) is float
-        if not is_number and (value is None or (element.dtype.names is None and np.ndim(value))):
-            raise TypeError(
-                f"fill takes one {element.dtype} value, not {value!r}. For an array, use copy."
-            )
-        element[()] = value
         job = _Fill(engine, [target], [WRITES])
-        job.value = element.tobytes()
+        job.value = element_bytes(target.dtype, value)
         submit(job, backlog, after)
         return job
 

@@ -74,9 +74,11 @@ def _situation_of(
         off_device = 0 if keeps else nbytes
         if residency.has_contents(operand):
             with LOCK:
-                off_host = regions.size(validity.missing(operand.region, HOST))
+                # A fill counts as off the host, so that a device with its own memory makes it.
+                lacks = validity.to_transfer if engine.unified else validity.missing
+                off_host = regions.size(lacks(operand.region, HOST))
                 if keeps:
-                    off_device = regions.size(validity.missing(operand.region, replica))
+                    off_device = regions.size(validity.to_transfer(operand.region, replica))
     if storage is not None and storage.residence != "follows":
         placement = "zero_copy" if storage.residence == "in_place" and not refusal else "copy"
     elif storage is not None and not lazily:

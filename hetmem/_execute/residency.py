@@ -15,7 +15,17 @@ from hetmem._execute import checking, host
 from hetmem._execute.engine import Engine
 from hetmem._execute.executor import CHECKED, Operation, submit
 from hetmem._memory import regions, tracker, validity
-from hetmem._memory.layout import Box, Layout, Shape, boxes, footprint, locate, locate_pieces
+from hetmem._memory.fills import Fill
+from hetmem._memory.layout import (
+    Box,
+    Layout,
+    Shape,
+    as_ndarray,
+    boxes,
+    footprint,
+    locate,
+    locate_pieces,
+)
 from hetmem._memory.operand import Operand, whole_of
 from hetmem._memory.pool import Site
 from hetmem._memory.process import LOCK
@@ -82,21 +92,33 @@ def download(job: Operation, region: Region, reason: str, implicit: bool = False
             lacking = tracker.lacking_on_host(region)
             if not lacking:
                 return
-            replica = next(iter(validity.states(lacking)[0]))
-            assert isinstance(replica, Replica)
-            part, task = validity.held(lacking, replica), Task()
-            task.keep = (replica, replica.storage.owner)
-        pieces, began, space = _pieces(part, replica.box), perf_counter(), replica.space
-        if implicit and job.observer is not None:
-            job.observer.permit(space.id, "host", _size(pieces), reason)
-        nbytes = _bring_home(job.part(task, space.timelines.choose()), replica, pieces)
-        task.keep = None
-        if job.observer is not None:
-            job.observer.moved(space.id, "host", nbytes, reason, began)
+            states = validity.states(lacking)
+            source: object = validity.fill_among(states) or next(iter(states[0]))
+            part, task = validity.held(lacking, source), Task()
+            if isinstance(source, Replica):
+                task.keep = (source, source.storage.owner)
+        if isinstance(source, Replica):
+            pieces, began, space = _pieces(part, source.box), perf_counter(), source.space
+            if implicit and job.observer is not None:
+                job.observer.permit(space.id, "host", _size(pieces), reason)
+            nbytes = _bring_home(job.part(task, space.timelines.choose()), source, pieces)
+            task.keep = None
+            if job.observer is not None:
+                job.observer.moved(space.id, "host", nbytes, reason, began)
+        else:
+            _fill_host(cast(Fill, source), part)
         with LOCK:
             tracker.copied(part, HOST)
         if CHECKED:
             checking.accept(part)
+
+
+def _fill_host(fill: Fill, region: Region) -> None:
+    for box in boxes(region):
+        piece = box.as_bytes()
+        for address, shape, strides, value in fill.runs(piece, piece.address, piece.strides):
+            word = np.dtype(f"u{len(value)}" if len(value) in (1, 2, 4, 8) else f"V{len(value)}")
+            as_ndarray(Layout(address, shape, strides, word))[...] = np.frombuffer(value, word)[0]
 
 
 def _bring_home(task: Task, replica: Replica, pieces: Pieces) -> int:
@@ -135,7 +157,7 @@ class _Upload(Task):
 
 
 def supply(job: Operation, operand: Operand, replica: Replica, reason: str) -> None:
-    """Queue the upload of what a replica lacks of an operand."""
+    """Queue the filling or the upload of what a replica lacks of an operand."""
     if not has_contents(operand):
         return
     with LOCK:
@@ -143,6 +165,14 @@ def supply(job: Operation, operand: Operand, replica: Replica, reason: str) -> N
     if not lacking:
         return
     job.wait_for(operand)
+    with LOCK:
+        fill = validity.fill_among(validity.states(lacking))
+    if fill is not None:
+        _fill_replica(job, fill, lacking, replica)
+        with LOCK:
+            lacking = validity.missing(operand.region, replica)
+        if not lacking:
+            return
     pieces = _pieces(lacking, replica.box)
     if _is_cheaper_whole(pieces, regions.size(operand.region)):
         lacking, pieces = operand.region, _pieces(operand.region, replica.box)
@@ -150,20 +180,43 @@ def supply(job: Operation, operand: Operand, replica: Replica, reason: str) -> N
     began, nbytes, space = perf_counter(), _size(pieces), replica.space
     if job.observer is not None:
         job.observer.permit("host", space.id, nbytes, reason)
-    timeline, upload, earlier = space.timelines.choose(), _Upload(replica, lacking), replica.upload
-    upload.seconds = nbytes / cast(Engine, space).profile.upload_rate
+    upload = _begin_upload(job, replica, lacking, nbytes / cast(Engine, space).profile.upload_rate)
+    _carry(upload, replica, pieces, False)
+    if job.observer is not None:
+        job.observer.moved("host", space.id, nbytes, reason, began)
+    _end_upload(job, upload, replica, lacking, HOST)
+
+
+def _fill_replica(job: Operation, fill: Fill, lacking: Region, replica: Replica) -> None:
+    """It fills over all that is lacking, which takes fewer commands than going round the rest."""
+    engine = cast(Engine, replica.space)
+    task = _begin_upload(job, replica, lacking, regions.size(lacking) / engine.profile.device_rate)
+    for piece, start, steps in _pieces(lacking, replica.box):
+        for offset, shape, strides, value in fill.runs(piece, start, steps):
+            target = Operand(0, shape, strides, np.dtype(f"V{len(value)}"), None)
+            engine.mover.fill(task, replica, target, target.strides, offset, value)
+    _end_upload(job, task, replica, lacking, fill)
+
+
+def _begin_upload(job: Operation, replica: Replica, region: Region, seconds: float) -> Task:
+    timeline, earlier = replica.space.timelines.choose(), replica.upload
+    upload = _Upload(replica, region)
+    upload.seconds = seconds
     job.part(upload, timeline)
     if earlier is not None and earlier.timeline is not None and not earlier.done:
         upload.sources = [earlier]
         timeline.follow(earlier.timeline, earlier.number)  # its bytes may be stale by now
-    _carry(upload, replica, pieces, False)
-    if job.observer is not None:
-        job.observer.moved("host", space.id, nbytes, reason, began)
+    return upload
+
+
+def _end_upload(
+    job: Operation, upload: Task, replica: Replica, region: Region, source: object
+) -> None:
     with LOCK:
         upload.mark_issued()
         replica.upload = upload
         job.draw_on(replica)
-        tracker.copied(validity.held(lacking, HOST), replica)
+        tracker.copied(validity.held(region, source), replica)
 
 
 def _carry(task: Task, replica: Replica, pieces: Pieces, to_host: bool) -> None:

@@ -1,12 +1,14 @@
 """Which places hold the newest copy of each byte, by its host address.
 
-A place is `HOST`, or a replica on a device. Bytes that nothing is known of are on the host;
-bytes that are in no place have no contents yet, or were discarded. Call under `LOCK`.
+A place is `HOST`, a replica on a device, or the `Fill` that a buffer started with. Bytes that
+nothing is known of are on the host; bytes that are in no place have no contents yet, or were
+discarded. Call under `LOCK`.
 """
 
 from __future__ import annotations
 
 from hetmem._memory import regions
+from hetmem._memory.fills import Fill
 from hetmem._memory.regions import Region
 
 HOST: object = "host"
@@ -44,6 +46,24 @@ def missing(region: Region, place: object) -> Region:
         return True if places and place not in places else None
 
     return regions.select(_places, region, lacks)
+
+
+def to_transfer(region: Region, place: object) -> Region:
+    """The missing bytes that must come from another memory, since no fill gives them."""
+
+    def lacks(value: Places | None) -> bool | None:
+        places = _read(value)
+        return True if places and place not in places and fill_among([places]) is None else None
+
+    return regions.select(_places, region, lacks)
+
+
+def fill_among(found: list[Places]) -> Fill | None:
+    for places in found:
+        for place in places:
+            if isinstance(place, Fill):
+                return place
+    return None
 
 
 def held(region: Region, place: object, *, alone: bool = False) -> Region:
