@@ -14,6 +14,7 @@ RELATIONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, op
 NUMBERS = [0, 1, -1, 2**70, True, 0.1, np.nan, np.float64(0.1), np.int8(1), np.True_, Fraction(1)]
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # NumPy warns of NaN against a Fraction
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
 @pytest.mark.parametrize("value", [np.uint8(0), np.float32(0.1), np.float64("nan"), np.int64(1)])
 def test_one_element_gives_numpys_answer(shape, value):
