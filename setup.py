@@ -18,7 +18,7 @@ LAUNCH_PATH = {
     "_memory": "process regions validity ordering timeline tasks pool storage operand tracker",
     "_plan": "records",
     "_execute": "engine executor submit launch placing pipeline copying residency mover arrays "
-    "views lifetime access",
+    "views lifetime access reports",
 }
 
 

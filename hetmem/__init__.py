@@ -19,6 +19,7 @@ if _typing.TYPE_CHECKING:
         DeviceError,
         HetmemError,
         KernelError,
+        KernelWarning,
         OutOfMemoryError,
         UnsupportedError,
     )
@@ -51,6 +52,7 @@ __all__ = [
     "Event",
     "HetmemError",
     "KernelError",
+    "KernelWarning",
     "Local",
     "NativeKernel",
     "OutOfMemoryError",
@@ -79,7 +81,7 @@ __all__ = [
 _MODULES = {
     "_errors": (
         "AcceleratorNotFoundError AccessError DeviceError "
-        "HetmemError KernelError OutOfMemoryError UnsupportedError"
+        "HetmemError KernelError KernelWarning OutOfMemoryError UnsupportedError"
     ),
     "_kernel.language": (
         "atomic_add atomic_max atomic_min barrier function group_id "

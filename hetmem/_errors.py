@@ -33,6 +33,10 @@ class DeviceError(HetmemError):
     """The driver reported a failure."""
 
 
+class KernelWarning(UserWarning):
+    """A kernel is legal, but probably wrong."""
+
+
 def is_interrupt(error: BaseException) -> bool:
     """Whether an exception came from a signal handler, and not from the code that it stopped."""
     if not isinstance(error, Exception):

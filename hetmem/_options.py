@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal, SupportsIndex, get_args
+from typing import Any, Literal, SupportsIndex, cast, get_args
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 Mode = Literal["read", "write", "read_write", "discard_write"]
 Placement = Literal["auto", "copy", "zero_copy", "stream"]
+AUTO = cast(Placement, "AUTO".lower())
+"""The default. It is not the same object as a caller's "auto", so the two can be told apart."""
 Kind = Literal["device", "host", "shared"]
 CpuAccess = Literal["none", "read", "write", "read_write"]
 ShapeLike = SupportsIndex | Sequence[SupportsIndex]

@@ -13,7 +13,7 @@ from hetmem._execute.submit import launch
 from hetmem._kernel.language import Kernel
 from hetmem._kernel.native import NativeKernel
 from hetmem._memory.tasks import Backlog, Task
-from hetmem._options import Placement, ShapeLike
+from hetmem._options import AUTO, Placement, ShapeLike
 
 After = Event | Iterable[Event]
 _NO_EVENTS = ()
@@ -36,14 +36,18 @@ class Queue:
         kernel: Kernel | NativeKernel,
         *args: Any,
         group: ShapeLike | None = None,
-        placement: Placement = "auto",
+        placement: Placement = AUTO,
         after: After = (),
+        **named: Any,
     ) -> Event:
-        """Run `kernel` once for each index of `extent`, the last part varying fastest."""
+        """Run `kernel` once for each index of `extent`, the last part varying fastest.
+
+        `args` and any other keywords are the kernel's.
+        """
         tasks = None if after is _NO_EVENTS else _tasks_of(after)
         event = _new(Event)  # which spares the call of `__init__`
         event.__hetmem__ = launch(
-            self._engine, self._backlog, extent, kernel, args, group, placement, tasks
+            self._engine, self._backlog, extent, kernel, args, named, group, placement, tasks
         )
         return event
 

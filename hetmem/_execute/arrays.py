@@ -7,7 +7,7 @@ from typing import Any, Final
 import numpy as np
 
 from hetmem._errors import UnsupportedError
-from hetmem._execute import host
+from hetmem._execute import columns, host
 from hetmem._execute.engine import Engine
 from hetmem._execute.host_arrays import host_array, is_on_a_device
 from hetmem._memory.operand import Operand
@@ -23,6 +23,11 @@ FOREIGN_TYPES: Final[set[object]] = set()
 """The types that have been seen to be device arrays."""
 _MOST_SITES: Final = 256
 _address: Final[Any] = host.address
+
+
+def is_plain(array: Any) -> bool:
+    """Whether an ndarray needs no closer look."""
+    return array.dtype in _NUMERIC and bool(array.ndim <= MAX_RANK)
 
 
 def plain(array: Any) -> Operand:
@@ -71,8 +76,8 @@ def foreign(value: Any, engine: Engine) -> Operand | None:
 
 
 def operand_of(value: Any, engine: Engine, name: object) -> Operand:
-    """`name` is for messages: a text, or an argument's position."""
-    if type(value) is _NDARRAY and value.dtype in _NUMERIC and value.ndim <= MAX_RANK:
+    """`name` is for messages."""
+    if type(value) is _NDARRAY and is_plain(value):
         return plain(value)
     ours = getattr(value, "__hetmem__", None)
     if isinstance(ours, Operand):
@@ -82,14 +87,14 @@ def operand_of(value: Any, engine: Engine, name: object) -> Operand:
                 "Pass an ndarray, a Buffer or an Allocation."
             )
         return ours
-    theirs = None if isinstance(value, _NDARRAY) else foreign(value, engine)
+    on_host = isinstance(value, _NDARRAY) or columns.is_arrow(value)
+    theirs = None if on_host else foreign(value, engine)
     if theirs is not None:
         FOREIGN_TYPES.add(type(value))
         return theirs
-    label = name if isinstance(name, str) else f"argument {name}"
     if not isinstance(value, _NDARRAY) and is_on_a_device(value):
         raise UnsupportedError(
-            f"{label} is a {type(value).__name__} on a device that {engine.id} cannot reach. "
+            f"{name} is a {type(value).__name__} on a device that {engine.id} cannot reach. "
             "Use the accelerator that holds it, or copy it to the host."
         )
-    return plain(host_array(value, label))
+    return plain(host_array(value, str(name)))

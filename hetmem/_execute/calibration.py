@@ -20,6 +20,7 @@ from hetmem._execute.mover import bind
 from hetmem._folders import cache_folder, fetch, store
 from hetmem._locks import gate
 from hetmem._memory.pool import Site
+from hetmem._memory.process import LOCK
 from hetmem._placement import profile as profiles
 from hetmem._placement.profile import SHARED_MEMORY, Profile
 from hetmem._plan import builtin
@@ -74,8 +75,11 @@ def ensure_profile(engine: Engine) -> Profile:
 
 def _adopt(engine: Engine, profile: Profile) -> None:
     engine.copier.threads = min(profile.threads, host.most_threads())
-    for recipes in list(engine.recipes.values()):
-        for recipe in recipes:
+    with LOCK:
+        forms = [form for held in list(engine.forms) if (form := held()) is not None]
+        known = [recipes for form in forms for recipes in form.recipes.values()]
+    for recipe in (recipe for recipes in known for recipe in recipes):
+        if recipe.kernel.target is engine.target:
             reprice(recipe, profile)
     engine.profile, engine.calibrated = profile, True
 

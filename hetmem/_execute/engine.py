@@ -8,13 +8,13 @@ from typing import Any
 from hetmem._execute import checking
 from hetmem._execute.host import Copier
 from hetmem._execute.mover import Mover
+from hetmem._execute.reports import Reports
 from hetmem._kernel.programs import Programs
 from hetmem._memory.pool import Pool, Site
 from hetmem._memory.storage import Space
 from hetmem._memory.timeline import Timelines
 from hetmem._placement.profile import SHARED_MEMORY, Profile
 from hetmem._plan.kernels import Target
-from hetmem._plan.records import Recipe
 from hetmem.backend import Device, DeviceInfo, MemoryKind
 
 
@@ -44,8 +44,9 @@ class Engine(Space):
         self.foreign_sites: dict[object, Site] = {}
         self.calibrated = False
         self.calibrating = False
-        self.recipes: dict[object, list[Recipe]] = {}
-        """By signature, the newest first. Each holds its plans."""
+        self.reports = Reports(device, self.pool)
+        self.forms: set[Any] = set()
+        """Weak references to the kernels that have recipes for it."""
 
     def reachable(self, start: int, stop: int) -> Site | None:
         """Host memory that kernels can use as it is, because it is pinned and mapped already."""

@@ -59,6 +59,8 @@ def _unwrap(value: Any, name: str) -> np.ndarray[Any, Any]:
         )
     if columns.is_arrow(value) or columns.is_polars(value):
         return _read_only(np.asarray(value))  # their memory is immutable, or shared unseen
+    if columns.is_pandas(value) and hasattr(value, "get_loc"):
+        return _read_only(columns.from_pandas(value))  # an index caches what it knows of its values
     if columns.is_pandas(value):
         return _own_or_read_only(lambda: columns.from_pandas(value))
     if hasattr(value, "__dlpack__"):

@@ -5,19 +5,18 @@ from __future__ import annotations
 from time import perf_counter
 from typing import Any, Final
 
-import numpy as np
-
-from hetmem._errors import HetmemError, OutOfMemoryError, UnsupportedError
-from hetmem._execute import checking, host, pipeline, placing, residency
+from hetmem._errors import HetmemError, KernelError, OutOfMemoryError, UnsupportedError
+from hetmem._execute import checking, pipeline, placing, residency
 from hetmem._execute.engine import Engine
 from hetmem._execute.executor import CHECKED, Operation
 from hetmem._execute.mover import bind, evaluate
-from hetmem._kernel.contract import FAULT_BYTES
+from hetmem._execute.reports import Report
 from hetmem._memory import tracker, validity
 from hetmem._memory.operand import Operand
 from hetmem._memory.pool import Site
 from hetmem._memory.process import LOCK
 from hetmem._memory.storage import CURRENT, EXCLUSIVE, Replica
+from hetmem._memory.timeline import Failure
 from hetmem._memory.tracker import READS
 from hetmem._memory.validity import HOST
 from hetmem._placement import facts
@@ -53,6 +52,8 @@ class Launch(Operation):
     changes: bool = False
     """Whether it changes where any data is valid."""
     measured: float = 0.0
+    reports: list[Report] | None = None
+    """One for each stream that it uses, if its kernel makes checks."""
 
     def __init__(
         self, engine: Engine, recipe: Recipe, frame: Frame, arrays: list[Any] | None
@@ -65,6 +66,14 @@ class Launch(Operation):
         self.seconds = recipe.cost.seconds
 
     def finish(self) -> None:
+        timeline = self.timeline
+        while self.reports:
+            error = self.reports[-1].fault()
+            if error is not None and self.failure is None:
+                self.failure = Failure(error)
+            if self.failure is not None or (timeline and timeline.failed_at > self.first):
+                self.reports[-1].used = True  # the copy that clears it or reads it may have failed
+            self.engine.reports.give_back(self.reports.pop())
         super().finish()
         self.frame, self.arrays, self.pinned = _NO_FRAME, None, None  # the event may outlive them
 
@@ -84,6 +93,9 @@ class Launch(Operation):
             placing.plan_for(self, engine, self.recipe, self.frame, situations, engine.room)
 
     def run(self) -> None:
+        if self.recipe.fault is not None:
+            self.failure = Failure(KernelError(self.recipe.fault))
+            return
         room, settles, shortage = -1, not CHECKED, ""
         while True:
             try:
@@ -213,11 +225,12 @@ class Launch(Operation):
             began, traffic = perf_counter(), self._traffic(commands, rows)
 
         frame = self.frame if settled else self._place(commands, room)
-        fault = self._fault_block() if CHECKED and self.engine.info.dialect is not None else None
+        if recipe.reports and not self.reports:
+            self.reports = [self.engine.reports.take()]
         if commands.chunked:
-            pipeline.carry(self, self.engine, recipe, commands, frame, rows, fault)
+            pipeline.carry(self, self.engine, recipe, commands, frame, rows, self.reports)
         else:
-            self._queue(commands, frame, fault)
+            self._queue(commands, frame, self.reports[0] if self.reports else None)
 
         if traffic is not None:
             for transfer in traffic:
@@ -233,27 +246,36 @@ class Launch(Operation):
         compiled: int = self.engine.programs.compiled
         return self.engine.pool.grown + compiled + len(self.recipe.commands)
 
-    def _queue(self, commands: Commands, frame: Frame, fault: Site | None) -> None:
-        """Launch with nothing passing through, and do not wait unless a fault must be read."""
-        recipe, steps, launch = self.recipe, frame.steps, None
-        sites = (self.sites or []) if fault is None else [*(self.sites or ()), fault]
+    def _queue(self, commands: Commands, frame: Frame, report: Report | None) -> None:
+        """Launch with nothing passing through, and do not wait."""
+        recipe, steps, sites = self.recipe, frame.steps, self.sites or []
         if steps is None or steps.commands is not commands or not steps.are_at(sites):
             steps = Steps(commands, 0, None, sites)
-            launch = evaluate(commands.whole, frame.extent, frame.values, sites)
-            steps.launches.append(bind(launch))
-            frame.steps = steps if self.engine.mover.keeps_bound and fault is None else None
+            frame.steps = steps if self.engine.mover.keeps_bound else None
+        bound = steps.bound.get(report)
+        if bound is None:
+            launch = evaluate(commands.whole, frame.extent, frame.values, [*sites, report])
+            steps.code = launch[0][1]
+            bound = steps.bound[report] = bind(launch)
         self.start(self.engine)
         if recipe.foreign:
             self.follow_others(self.arrays)
-        self.atomic = not self.changes or self._is_current()
+        if report is not None:
+            report.prepare(self, steps.code)
+        # Without the copy that follows it, a launch's fault would go unseen.
+        alone = report is None or not report.on_device
+        self.atomic = alone and (not self.changes or self._is_current())
         self.brief, self.wrote = recipe.brief, True
         try:
-            self.launch(steps.launches[0])
+            self.launch(bound)
         except HetmemError:
             self.atomic = self.wrote = False
             raise
-        if fault is not None:
-            pipeline.raise_fault(self, launch, fault)
+        if report is not None:
+            report.follow(self)
+            if CHECKED:
+                self.sync()
+                pipeline.raise_fault(report)
 
     def _is_current(self) -> bool:
         """Whether its outputs' old contents are where it writes, so that it may as well not run."""
@@ -384,16 +406,6 @@ class Launch(Operation):
                 mask: Any = checking.written_mask(operand.storage, operand.layout)
                 masks |= {} if mask is None else {slot.first: mask}
         return masks
-
-    def _fault_block(self) -> Site:
-        zeros, site = (
-            np.zeros(FAULT_BYTES, np.uint8),
-            self.engine.pool.allocate(FAULT_BYTES, "device"),
-        )
-        self.hold((zeros, site))
-        self.call(self.start(self.engine).stream.copy, host.address(zeros), site.span, FAULT_BYTES)
-        self.sync()
-        return site
 
 
 def _any_on_device(operands: list[Operand]) -> bool:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Final
 
-import numpy as np
-
 from hetmem._errors import HetmemError
 from hetmem._execute import host
 from hetmem._execute.engine import Engine
 from hetmem._execute.executor import PATIENCE, Operation
 from hetmem._execute.mover import bind, evaluate
-from hetmem._kernel.contract import FAULT_BYTES
+from hetmem._execute.reports import Report
 from hetmem._memory.pool import Site
 from hetmem._memory.process import reraise
 from hetmem._memory.tasks import Task
@@ -28,6 +26,7 @@ class _Turn(Task):
 
     fence: Any = None
     outward: Any = ()
+    report: Report | None = None
 
     def __init__(self, sites: list[Site | None]) -> None:
         self.sites = sites
@@ -57,9 +56,9 @@ def carry(
     commands: Commands,
     frame: Frame,
     rows: int,
-    fault: Site | None,
+    reports: list[Report] | None,
 ) -> None:
-    """Run to the end."""
+    """Run to the end. `reports` is made as long as there are chunks in flight."""
     extent, values, halos = frame.extent, frame.values, frame.halos
     total: int = extent[0]
     chunks = commands.chunks
@@ -86,7 +85,10 @@ def carry(
     turns: list[_Turn] = []
     relayed = False
     for turn in range(depth):
-        sites = [*(job.sites or ()), fault]
+        if reports is not None and len(reports) <= turn:
+            reports.append(engine.reports.take())
+        report = None if reports is None else reports[turn]
+        sites = [*(job.sites or ()), report]
         for k, passing in enumerate(commands.passing):
             if passing is None:
                 continue
@@ -96,6 +98,7 @@ def carry(
                 own, relayed = passing.cut or not turn, True
                 sites[k] = pool.allocate(areas[k][2], "device") if own else turns[0].sites[k]
         turns.append(_Turn(sites))
+        turns[-1].report = report
     job.hold(ring)
     blocks = [ring]
     for task in turns:
@@ -113,8 +116,8 @@ def carry(
     for k, slot in enumerate(recipe.slots):
         written += job.operands[k].nbytes if slot.writes else 0
     bypass_out = written >= copier.bypass_from
-    # A kernel that faults must not be followed by the download of what it left unwritten.
-    careful = not engine.mover.keeps_bound or fault is not None
+    # An interpreter that faults must not be followed by the download of what it left unwritten.
+    careful = not engine.mover.keeps_bound
     in_turn = count > 1 and chunks.in_turn
     brief = not careful and recipe.operations is not None and recipe.operations < 1e8 * count
     launched: list[Any] = []
@@ -128,6 +131,8 @@ def carry(
             if task.timeline is not None and not task.timeline.idle:
                 task.sync()  # the mover's staging has fences of its own
             task.fence = task.keep = None
+            if task.report is not None and not recipe.prints:  # or what it printed would be lost
+                raise_fault(task.report)
             for target, source, run, axes in task.outward:
                 _copy(target, source, run, axes, threads, bypass_out, spin)
         if number >= count:
@@ -149,6 +154,8 @@ def carry(
             _transfer(task, engine, uploads)
         if launched and not careful:
             task.call(stream.wait_for, launched[-1])
+        if task.report is not None:
+            task.report.prepare(task, launch[0][1])
         wrote = job.wrote
         try:
             job.wrote = True
@@ -156,10 +163,10 @@ def carry(
         except HetmemError:
             job.wrote = wrote
             raise
+        if task.report is not None:
+            task.report.follow(task)
         if careful:
             task.sync()
-            if fault is not None:
-                raise_fault(task, launch, fault)
         elif in_turn:
             launched.append(task.mark())
         if downloads:
@@ -182,13 +189,7 @@ def _transfer(task: Task, engine: Engine, transfers: Any) -> None:
             engine.mover.move(task, *transfer)
 
 
-def raise_fault(task: Task, launch: Any, fault: Site | None) -> None:
-    """In checked mode, wait for a launch and raise what it has reported."""
-    code = launch[0].code
-    if code is not None and code.reports_faults and fault is not None and task.timeline is not None:
-        task.hold(report := np.zeros(FAULT_BYTES, np.uint8))
-        task.call(task.timeline.stream.copy, fault.span, host.address(report), FAULT_BYTES)
-        task.sync()
-        error = code.fault(report.tobytes())
-        if error is not None:
-            raise error
+def raise_fault(report: Report) -> None:
+    error = report.fault()
+    if error is not None:
+        raise error

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, Final
 
 import numpy as np
 
 from hetmem._execute import copying, lifetime
-from hetmem._execute.arrays import FOREIGN_TYPES, foreign, operand_of
+from hetmem._execute.arrays import FOREIGN_TYPES, foreign, is_plain, operand_of, plain
 from hetmem._execute.engine import Engine
 from hetmem._execute.executor import Operation, submit
 from hetmem._execute.launch import Launch
+from hetmem._kernel.binding import is_compound
+from hetmem._kernel.forms import Binder
 from hetmem._locks import gate
 from hetmem._memory.operand import Operand
 from hetmem._memory.process import LOCK
 from hetmem._memory.storage import Storage
 from hetmem._memory.tasks import Backlog, Task
-from hetmem._options import as_shape
+from hetmem._options import AUTO, as_shape
 from hetmem._plan.frame import WEAK, LocalArray
 from hetmem._plan.recipe import make_recipe
 from hetmem._plan.records import Recipe
 
-_MOST_SIGNATURES: Final = 1024
+_MOST_SIGNATURES: Final = 256
 _MOST_RECIPES: Final = 32
 _SCALARS: Final[set[object]] = {*WEAK, *(np.dtype(code).type for code in "?bhilqBHILQefdgFDG")}
 _VIEWS: Final[set[object]] = set()
@@ -34,69 +37,120 @@ def launch(
     engine: Engine,
     backlog: Backlog,
     extent: object,
-    kernel: object,
+    kernel: Any,
     args: Any,
+    named: Any,
     group: object,
     placement: object,
     after: Any,
 ) -> Task:
     with gate():
-        lengths = _lengths(extent, "extent")
-        group = None if group is None else _lengths(group, "group")
-        first: int = lengths[0] if lengths else 0
-        signature: list[object] = [kernel, group, placement, len(lengths), first.bit_length()]
-        values: list[Any] = []
-        arrays: list[Any] | None = None
-        for value in args:
-            kind: object = type(value)
-            if kind not in _SCALARS:
-                ours = getattr(value, "__hetmem__", None) if kind in _VIEWS else None
-                ours = foreign(value, engine) if ours is None and kind in FOREIGN_TYPES else ours
-                value = ours if ours is not None else _describe(value, engine, len(values))
-                if isinstance(value, Operand):
-                    kind = value.kind
-                    if value.storage is None and value.owner is not None:
-                        arrays = [*(arrays or ()), value.owner]
-                        value.owner = None  # a frame outlasts its call, and must not keep them
-                    if value.home is not None and value.home is not engine:
-                        raise _elsewhere(value, engine, len(values))
-                    if value.storage is not None and value.storage.closed:
-                        value.storage.check_open()
-                else:
-                    kind = value if isinstance(value, LocalArray) else type(value)
-            signature.append(kind)
-            values.append(value)
-
-        key: object = tuple(signature)
+        lengths = lengths_of(extent, "extent")
+        group = None if group is None else lengths_of(group, "group")
         try:
-            recipes = engine.recipes.get(key)
-        except TypeError:  # what cannot be hashed is no kernel or placement, as the recipe will say
-            recipes = None
-        frame, k = None, 0
-        while frame is None and recipes is not None and k < len(recipes):
-            recipe, k = recipes[k], k + 1
-            frame = recipe.frame(lengths, values)
-        if frame is None:
-            arguments: Any = (kernel, lengths, group, placement, values)
-            recipe = make_recipe(engine.target, engine.profile, *arguments)
-            _remember(engine, key, recipe)
-            frame = recipe.frame(lengths, values)
-            assert frame is not None
+            flat: tuple[int, Any, Any, bool] | None = kernel.__hetmem__.flat
+        except AttributeError:
+            flat = None
+        fits = flat is not None and not named and len(args) == flat[0]
+        if flat is not None and fits and not (flat[3] and not flat[1].is_current()):
+            job = _launch(engine, backlog, lengths, flat[1], flat[2], args, group, placement, after)
+            if job is not None:
+                return job
 
-        if recipe.stale and not recipe.empty:
-            call = (lengths, kernel, values, group, placement, arrays)
-            return _with_snapshots(engine, backlog, recipe, call, after)
-        job = Operation([], []) if recipe.empty else Launch(engine, recipe, frame, arrays)
-        job.blocking = recipe.blocking
+        binder = getattr(kernel, "__hetmem__", None)
+        if not isinstance(binder, Binder):
+            raise TypeError(f"{kernel!r} is not a kernel. Decorate the function with @hm.kernel.")
+        own = ["group"] if group is not None else []
+        own += ["placement"] if placement is not AUTO else []
+        own += ["after"] if after else []
+        form, args = binder.bind(args, named, own)
+        args = [*args, *form.hidden_arguments()]
         try:
-            submit(job, backlog, after)
+            job = _launch(engine, backlog, lengths, form, None, args, group, placement, after)
         finally:
-            if job.shares:
-                engine.pool.collect()  # the driver is to let go of the user's arrays at once
+            if form.prints:  # its log is a plain array, so the launch has ended
+                print(form.printed(len(lengths), *args[-2:]), end="", flush=True)
+        assert job is not None
         return job
 
 
-def _lengths(value: Any, name: str) -> Any:
+def _launch(
+    engine: Engine,
+    backlog: Backlog,
+    lengths: Any,
+    form: Any,
+    guessed: Any,
+    args: Any,
+    group: object,
+    placement: object,
+    after: Any,
+) -> Task | None:
+    """`guessed` is the form's recipes if only the number of arguments chose it. It may be wrong.
+
+    The result is then None.
+    """
+    first: int = lengths[0] if lengths else 0
+    signature: list[object] = [engine, group, placement, len(lengths), first.bit_length()]
+    values: list[Any] = []
+    arrays: list[Any] | None = None
+    for value in args:
+        kind: object = type(value)
+        if kind not in _SCALARS:
+            ours = getattr(value, "__hetmem__", None) if kind in _VIEWS else None
+            ours = foreign(value, engine) if ours is None and kind in FOREIGN_TYPES else ours
+            if ours is not None:
+                value = ours
+            elif kind is _NDARRAY and is_plain(value):
+                value = plain(value)
+            elif guessed is not None and is_compound(value):
+                return None
+            else:
+                value = describe(value, engine, form.labels[len(values)])
+            if isinstance(value, Operand):
+                kind = value.kind
+                if value.storage is None and value.owner is not None:
+                    arrays = [*(arrays or ()), value.owner]
+                    value.owner = None  # a frame outlasts its call, and must not keep them
+                if value.home is not None and value.home is not engine:
+                    raise _elsewhere(value, engine, form.labels[len(values)])
+                if value.storage is not None and value.storage.closed:
+                    value.storage.check_open()
+            else:
+                kind = value if isinstance(value, LocalArray) else type(value)
+        signature.append(kind)
+        values.append(value)
+
+    key: object = tuple(signature)
+    known: dict[object, list[Recipe]] = form.recipes if guessed is None else guessed
+    try:
+        recipes = known.get(key)
+    except TypeError:  # what cannot be hashed is no placement, as the recipe will say
+        recipes = None
+    frame, k = None, 0
+    while frame is None and recipes is not None and k < len(recipes):
+        recipe, k = recipes[k], k + 1
+        frame = recipe.frame(lengths, values)
+    if frame is None:
+        arguments: Any = (form, lengths, group, placement, values)
+        recipe = make_recipe(engine.target, engine.profile, *arguments)
+        _remember(engine, form, key, recipe)
+        frame = recipe.frame(lengths, values)
+        assert frame is not None
+
+    if recipe.stale and not recipe.empty:
+        call = (lengths, form, values, group, placement, arrays)
+        return _with_snapshots(engine, backlog, recipe, call, after)
+    job = Operation([], []) if recipe.empty else Launch(engine, recipe, frame, arrays)
+    job.blocking = recipe.blocking
+    try:
+        submit(job, backlog, after)
+    finally:
+        if job.shares:
+            engine.pool.collect()  # the driver is to let go of the user's arrays at once
+    return job
+
+
+def lengths_of(value: Any, name: str) -> Any:
     if type(value) is int:
         if 0 <= value < 1 << 61:
             return (value,)
@@ -114,7 +168,8 @@ def _lengths(value: Any, name: str) -> Any:
     return lengths
 
 
-def _describe(value: Any, engine: Engine, position: int) -> Any:
+def describe(value: Any, engine: Engine, label: object) -> Any:
+    """An argument as a frame holds it."""
     if type(value) is not _NDARRAY:
         ours = getattr(value, "__hetmem__", None)
         if isinstance(ours, (Operand, LocalArray)):
@@ -125,14 +180,14 @@ def _describe(value: Any, engine: Engine, position: int) -> Any:
                 return next(kind(value) for kind in WEAK if isinstance(value, kind))
             if value.dtype.kind in "biufc":
                 return value.dtype.type(value)
-    return operand_of(value, engine, position)
+    return operand_of(value, engine, label)
 
 
-def _elsewhere(operand: Operand, engine: Engine, position: int) -> ValueError:
+def _elsewhere(operand: Operand, engine: Engine, label: str) -> ValueError:
     if operand.storage is not None and operand.storage.home not in (None, engine):
         return not_at_home(operand.storage, engine)
     return ValueError(
-        f"argument {position} is an accessor for another accelerator than {engine.id}. "
+        f"{label} is an accessor for another accelerator than {engine.id}. "
         "Leave out on=, or use that accelerator's queue."
     )
 
@@ -145,11 +200,13 @@ def not_at_home(storage: Storage, engine: Engine) -> ValueError:
     )
 
 
-def _remember(engine: Engine, key: object, recipe: Recipe) -> None:
+def _remember(engine: Engine, form: Any, key: object, recipe: Recipe) -> None:
+    """A kernel holds its own recipes, by signature and the newest first, so they go with it."""
     with LOCK:
-        if key not in engine.recipes and len(engine.recipes) >= _MOST_SIGNATURES:
-            del engine.recipes[next(iter(engine.recipes))]
-        engine.recipes[key] = [recipe, *engine.recipes.get(key, ())][:_MOST_RECIPES]
+        engine.forms.add(weakref.ref(form, engine.forms.discard))
+        if key not in form.recipes and len(form.recipes) >= _MOST_SIGNATURES:
+            del form.recipes[next(iter(form.recipes))]
+        form.recipes[key] = [recipe, *form.recipes.get(key, ())][:_MOST_RECIPES]
 
 
 class _Given:
@@ -161,9 +218,9 @@ class _Given:
 
 def _with_snapshots(
     engine: Engine, backlog: Backlog, recipe: Recipe, call: Any, after: Any
-) -> Task:
+) -> Task | None:
     """Inputs that overlap an output are read from copies, as in NumPy."""
-    extent, kernel, values, group, placement, arrays = call
+    extent, form, values, group, placement, arrays = call
     made: list[Any] = []
     try:
         for name, positions in recipe.stale:
@@ -180,6 +237,6 @@ def _with_snapshots(
             if isinstance(value, Operand) and value.storage is None:
                 value.owner = [value.owner, arrays]
         args = [_Given(v) if isinstance(v, Operand | LocalArray) else v for v in values]
-        return launch(engine, backlog, extent, kernel, args, group, placement, after)
+        return _launch(engine, backlog, extent, form, None, args, group, placement, after)
     finally:
         lifetime.close_all(made)

@@ -88,6 +88,8 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     **COMPARISONS,
     "power": _power,
     "complex": _complex,
+    "bits": lambda x: x.view(f"u{x.itemsize}"),
+    "from_bits": lambda x: x.view(f"f{x.itemsize}"),
     "erf": _elementwise(math.erf),
     "erfc": _elementwise(math.erfc),
     "tgamma": _elementwise(_gamma),

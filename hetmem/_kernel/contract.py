@@ -1,6 +1,6 @@
 """The records through which the runtime talks to the kernel compiler.
 
-A launch goes `Kernel.__hetmem__` -> `analysis.analyse` -> `emit.generate` -> `Code.encode`.
+A launch goes `PythonForm.specialise` -> `analysis.analyse` -> `emit.generate` -> `Code.encode`.
 Positions count a kernel's arguments from 0, leaving out the index.
 
 Extents, shapes, offsets, strides, origins and integer or bool scalars may be `symbolic.Int`s, and
@@ -21,7 +21,10 @@ from hetmem.backend import Source, Triple
 Shape = tuple[int, ...]
 Scalar = bool | int | float | complex | np.generic
 
-FAULT_BYTES = 64
+Check = tuple[int, int]
+"""The `id` of an `ir.Element` and one of its axes; or that of an `ir.Fail`, and 0."""
+
+REPORT_BYTES = 64
 
 
 class ArrayType(NamedTuple):
@@ -90,6 +93,12 @@ class Analysis:
     depends_on: frozenset[int]
     """The scalar arguments whose values this analysis, or generated code, may rely on. The
     same for every launch of a specialisation."""
+    checks: frozenset[Check] = field(default=frozenset(), compare=False)
+    """Those that are left to the kernel, since they may or may not pass."""
+    fault: str | None = field(default=None, compare=False)
+    """The message of a fault that the launch is sure to meet."""
+    obstacles: Mapping[int, Any] = field(default_factory=dict, compare=False)
+    """For an array with no halo: the `ir.Line` of a first subscript that prevents one."""
 
 
 class ArrayLayout(NamedTuple):
@@ -117,6 +126,8 @@ class Call:
     shapes: Mapping[int, Shape]
     """By position, for each `ArrayType`."""
     scalars: Mapping[int, Scalar]
+    report: Any = 0
+    """Where its report lies in the block of reports, and its lock in the block of locks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,7 +139,9 @@ class Options:
     later chunks differ only in `origin`, and in `offset` by a multiple of 64."""
     spilled: frozenset[int] = frozenset()
     """Constant arrays that lie in global memory after all."""
+    checks: frozenset[Check] = frozenset()
     checked: bool = False
+    """Whether to make every check, and in the interpreter, to look for races too."""
     written: Mapping[int, np.ndarray[Any, Any]] = field(default_factory=dict)
     """In checked mode, for arrays that may hold memory never written: a bool array of the same
     shape. The interpreter reports a load where it is False, and sets it at each store."""
@@ -140,8 +153,8 @@ class Code(Protocol):
     """A kernel ready for `Device.compile`. Equal sources are one object, whatever the launch.
 
     Its arguments are: a `Span` at offset 0 for each position in `Options.layouts`, ascending;
-    `LocalBytes` if `local_bytes` is not 0; if `reports_faults`, a `Span` of FAULT_BYTES zero
-    bytes; and last the `bytes` from `encode`.
+    `LocalBytes` if `local_bytes` is not 0; if `reports_faults`, the block of reports and that of
+    locks, each with REPORT_BYTES zeros at `Call.report`; and last the `bytes` from `encode`.
     """
 
     source: Source
@@ -168,4 +181,4 @@ class Code(Protocol):
         """
 
     def fault(self, report: bytes) -> KernelError | None:
-        """What a finished launch left in its fault block, as an error with the user's line."""
+        """What a finished launch left in its report, as an error with the user's line."""

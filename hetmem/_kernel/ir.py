@@ -14,7 +14,7 @@ The front end has done all that depends on Python or NumPy rules. So:
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, assert_never, cast
@@ -104,6 +104,9 @@ OPERATIONS: dict[str, int] = {  # name: number of operands
     "real": 1,
     "imag": 1,
     "complex": 2,
+    # The bits of any float, float16 too, as the unsigned integer of its size; and the reverse.
+    "bits": 1,
+    "from_bits": 1,
 }
 
 
@@ -127,7 +130,7 @@ class Array:
     """The user's name, for messages."""
     space: Literal["global", "constant", "local", "private"]
     dtype: DType
-    """As stored: perhaps a record, or byte-swapped."""
+    """As stored: perhaps a record, or byte-swapped. Dates and durations are int64."""
     ndim: int
     position: int | None
     """The argument's position, or None for `hm.local` and `hm.private`."""
@@ -230,7 +233,7 @@ class Subscript(NamedTuple):
 
 @dataclass(frozen=True)
 class Element:
-    """One number in memory: an array's element, or a field of it.
+    """One number in memory: an array's element, a field of it, or its real or imaginary part.
 
     Every index is an int64. A negative one counts from the end; outside [-length, length) is a
     fault. A bool in memory is one byte: any but 0 loads as True, and a store writes 0 or 1.
@@ -240,10 +243,10 @@ class Element:
     indices: tuple[Expression, ...]
     """One for each axis, so none for a 0-d array."""
     stored: DType
-    """One of `DTYPES`, in either byte order. It is `array.dtype`, unless that is a record."""
+    """One of `DTYPES`, in either byte order. For a whole element it is `array.dtype`."""
     line: Line
     offset: int = 0
-    """The field's place in its record, in bytes. It may be misaligned."""
+    """The number's place in its element, in bytes. It may be misaligned."""
     inner: tuple[Subscript, ...] = ()
 
 
@@ -292,6 +295,34 @@ class Barrier:
 
 
 @dataclass(frozen=True)
+class Fail:
+    """A fault. The launch raises, but the work-item may first go on, as after a bad subscript."""
+
+    line: Line
+    words: tuple[str, ...]
+    """What the work-item does wrong: raw text, with one of `values` between each two parts."""
+    values: tuple[Expression, ...] = ()
+    """At most two, each an int64."""
+    bounds: bool = False
+    """Whether it is a bounds check, which a kernel can do without."""
+
+    def message(self, kernel: str, item: Sequence[int], values: Sequence[int]) -> str:
+        numbers = [*map(str, values[: len(self.words) - 1]), ""]
+        text = "".join(word + number for word, number in zip(self.words, numbers, strict=True))
+        who = item[0] if len(item) == 1 else tuple(item)
+        return f"kernel `{kernel}`: work-item {who} {text}\n  {self.line}"
+
+
+def out_of_bounds(element: Element, axis: int) -> Fail:
+    """The fault of a bad subscript, whose values are the subscript and the axis's length."""
+    label = element.array.label
+    where = f"axis {axis} of `{label}`" if axis < element.array.ndim else f"a field of `{label}`"
+    advice = ". Guard the access with `if`, or make the extent smaller."
+    words = "uses index ", f", which is out of bounds for {where}, of length ", advice
+    return Fail(element.line, words, bounds=True)
+
+
+@dataclass(frozen=True)
 class If:
     condition: Expression
     then: Body
@@ -321,12 +352,12 @@ class While:
 
 @dataclass(frozen=True)
 class Break:
-    """Leaves the innermost loop. It never crosses the edge of a `Block`."""
+    """Leaves the innermost loop."""
 
 
 @dataclass(frozen=True)
 class Continue:
-    """Starts the innermost loop's next iteration. It never crosses the edge of a `Block`."""
+    """Starts the innermost loop's next iteration."""
 
 
 @dataclass(frozen=True)
@@ -336,7 +367,7 @@ class Return:
 
 @dataclass(frozen=True)
 class Block:
-    """The body of a helper that returns early. Other helpers leave no trace."""
+    """Statements that can be left early, such as the body of a helper with several returns."""
 
     name: str
     body: Body
@@ -344,14 +375,13 @@ class Block:
 
 @dataclass(frozen=True)
 class Leave:
-    """Jumps, out of any loops, to the end of the innermost `Block`, which has this name."""
+    """Jumps, out of any loops, to the end of the enclosing `Block` that has this name."""
 
     name: str
 
 
-Statement = (
-    Assign | Store | Atomic | Barrier | If | For | While | Break | Continue | Return | Block | Leave
-)
+Jump = Break | Continue | Return | Leave
+Statement = Assign | Store | Atomic | Barrier | Fail | If | For | While | Block | Jump
 Body = tuple[Statement, ...]
 
 
@@ -380,6 +410,12 @@ class Program:
     body: Body
     line: Line
     """The `def`."""
+    check_bounds: bool = True
+    fast_math: bool = False
+    warnings: tuple[tuple[str, Line], ...] = ()
+    """What is legal in it, but probably wrong."""
+    names: tuple[tuple[str, str], ...] = ()
+    """The user's variables, each with its types in words."""
 
 
 def convert(dtype: DType, value: Scalar) -> np.generic:
@@ -432,6 +468,8 @@ def children(node: Node) -> tuple[Node, ...]:
             return (node.condition, node.then, node.otherwise)
         case Store() | Atomic():
             return (node.value, node.element)
+        case Fail():
+            return node.values
         case If():
             return (node.condition, *node.then, *node.otherwise)
         case For():

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-import threading
+import hashlib
+import importlib
+import pickle
 from collections.abc import Callable
-from contextvars import copy_context
-from types import FunctionType
-from typing import TYPE_CHECKING, Any, TypeVar
+from types import FunctionType, MethodType
+from typing import Any, TypeVar, overload
 
 from hetmem._errors import KernelError
 from hetmem._kernel.intrinsics import (
@@ -23,11 +24,6 @@ from hetmem._kernel.intrinsics import (
     num_groups,
     private,
 )
-
-if TYPE_CHECKING:
-    from hetmem._kernel.contract import ArgumentType
-    from hetmem._kernel.frontend.capture import Definition
-    from hetmem._kernel.ir import Program
 
 __all__ = [
     "Kernel",
@@ -47,82 +43,133 @@ __all__ = [
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PICKLE_VERSION = 1
+State = tuple[tuple[Any, ...], ...]
 
 
 class Kernel(Launched):
     """A function that runs once for each index of an extent. `@hm.kernel` makes one."""
 
-    def __init__(self, function: Callable[..., object]) -> None:
-        from hetmem._kernel.frontend import capture, source
+    def __init__(self, function: Callable[..., object], **settings: bool) -> None:
+        from hetmem._kernel.frontend import capture, owners, source
 
         checked = _plain_function(function, "kernel")
-        text = source.find(checked)
-        self._start(checked.__code__.co_name, lambda: capture.capture(checked, text))
+        start = capture.Function.of(checked, source.find(checked))
+        self._start(start, owners.never_rebound(checked), settings)
         self.__doc__ = checked.__doc__
-        self.__wrapped__ = checked
 
-    def _start(self, name: str, capture: Callable[[], tuple[Definition, ...]]) -> None:
-        self.__name__ = name
-        self._capture = capture
-        self._programs: dict[object, Program] = {}
-        self._lock = threading.RLock()  # guards additions to _programs, and the fixing of _capture
+    def _start(self, start: Any, steady: set[str], settings: dict[str, bool]) -> None:
+        from hetmem._kernel import binding
+        from hetmem._kernel.frontend.definitions import Settings
 
-    def __hetmem__(self, rank: int, types: tuple[ArgumentType, ...], doubles: bool) -> Program:
-        """The kernel typed for these arguments, on a device with doubles or not."""
-        key = (rank, types, doubles)
-        if (program := self._programs.get(key)) is not None:
-            return program
-        from hetmem._kernel.frontend.program import build
+        self.__hetmem__ = binding.PythonBinder(binding.Origin(start, steady), Settings(**settings))
+        self.__name__ = self.__hetmem__.name
 
-        with self._lock:
-            if key not in self._programs:
-                definitions = self._capture()
-                # In a context of its own, an interrupt cannot leave NumPy's error state changed.
-                program = copy_context().run(build, definitions, rank, types, doubles)
-                # Only success fixes the globals, so a missing one can still be defined.
-                self._capture = lambda: definitions
-                self._programs[key] = program
-            return self._programs[key]
+    @property
+    def __wrapped__(self) -> FunctionType:
+        """The function, to run as plain Python."""
+        start = self.__hetmem__.origin.start
+        if isinstance(start, tuple):
+            raise AttributeError("an unpickled kernel has only its source")
+        return start.rebuilt()
+
+    def explain(self, extent: Any, /, *args: Any, on: Any = None, **named: Any) -> str:
+        """What `parallel_for` would make of these arguments, as text. Nothing runs.
+
+        It has each variable's types, each array's mode and whether it streams, the checks that
+        remain, and the generated source. `on` is an accelerator; by default, the best.
+        """
+        # Accelerators are a layer above kernels, so this is not imported until it is called.
+        text: str = importlib.import_module("hetmem._api.explain").explain(
+            self, extent, args, on, named
+        )
+        return text
+
+    def _definitions(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Its definitions, and all else that differs from a plain kernel's."""
+        binder = self.__hetmem__
+        with binder.origin.lock:
+            found = binder.origin.capture()
+            definitions = found.definitions()
+        more: dict[str, Any] = {}
+        if binder.settings != type(binder.settings)():
+            more["settings"] = binder.settings._asdict()
+        if found.arrays:
+            more["arrays"] = [(held.label, held.seen) for held in found.arrays]
+        return definitions, more
 
     def __repr__(self) -> str:
-        own = self._capture()[0]
+        own = self._definitions()[0][0]
         return f"<hetmem kernel {own.name}({', '.join(own.parameters)}) at {own.file}:{own.line}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (_PICKLE_VERSION, tuple(map(tuple, self._capture())))
+        definitions, more = self._definitions()
+        return _restore, (_PICKLE_VERSION, tuple(map(tuple, definitions)), *[more] * bool(more))
 
-    def __setstate__(self, definitions: tuple[Definition, ...]) -> None:
-        self._start(definitions[0].name, lambda: definitions)
+    def __setstate__(self, state: tuple[State, dict[str, Any]]) -> None:
+        from hetmem._kernel.frontend.capture import Held
+        from hetmem._kernel.frontend.definitions import Definition
 
-    def __dask_tokenize__(self) -> tuple[str, str]:
+        definitions, more = [Definition(*fields) for fields in state[0]], state[1]
+        arrays = [Held(*pair) for pair in more.get("arrays", ())]
+        self._start((definitions, arrays), set(), more.get("settings", {}))
+
+    def __dask_tokenize__(self) -> tuple[str, ...]:
+        definitions, more = self._definitions()
         # A notebook names its cells anew in each run, so the place is no part of the identity.
-        return "hetmem.Kernel", repr([d._replace(file="", line=0) for d in self._capture()])
+        token = "hetmem.Kernel", repr([d._replace(file="", line=0) for d in definitions])
+        return (*token, hashlib.sha256(pickle.dumps(more)).hexdigest()) if more else token
 
 
-def _restore(version: int, state: tuple[tuple[Any, ...], ...]) -> Kernel:
+def _restore(version: int, state: State, more: dict[str, Any] | None = None) -> Kernel:
     """What stored pickles call, so its name and module are part of their format."""
     if version != _PICKLE_VERSION:
         raise KernelError(
             f"this kernel was pickled in format {version}, and this hetmem reads format "
             f"{_PICKLE_VERSION}. Install the same version of hetmem on both sides."
         )
-    return _shared_kernel(state, repr(state))
+    if more and "arrays" in more:
+        return _restored(state, more)
+    settings = tuple((more or {}).get("settings", {}).items())
+    return _shared_kernel(state, settings, repr(state))
 
 
 @functools.lru_cache(maxsize=128)
-def _shared_kernel(state: tuple[tuple[Any, ...], ...], spelling: str) -> Kernel:
+def _shared_kernel(state: State, settings: tuple[tuple[str, bool], ...], spelling: str) -> Kernel:
     """One kernel for all the tasks that carry it. Equal states may differ, as 1 and 1.0 do."""
-    from hetmem._kernel.frontend.capture import Definition
+    return _restored(state, {"settings": dict(settings)})
 
-    definitions = tuple(Definition(*fields) for fields in state)
+
+def _restored(state: State, more: dict[str, Any]) -> Kernel:
     restored = Kernel.__new__(Kernel)
-    restored.__setstate__(definitions)
+    restored.__setstate__((state, more))
     return restored
 
 
-def kernel(function: Callable[..., object]) -> Kernel:
-    """Make a kernel of a function whose first parameter is the index."""
-    return Kernel(function)
+@overload
+def kernel(
+    function: Callable[..., object], *, check_bounds: bool = True, fast_math: bool = False
+) -> Kernel: ...
+@overload
+def kernel(
+    *, check_bounds: bool = True, fast_math: bool = False
+) -> Callable[[Callable[..., object]], Kernel]: ...
+def kernel(
+    function: Callable[..., object] | None = None,
+    *,
+    check_bounds: bool = True,
+    fast_math: bool = False,
+) -> Any:
+    """Make a kernel of a function whose first parameter is the index.
+
+    `check_bounds=False` drops the checks of subscripts inside the kernel. `fast_math=True` allows
+    fused multiply-add and the hardware's approximate functions.
+    """
+    settings = {"check_bounds": check_bounds, "fast_math": fast_math}
+    for name, value in settings.items():
+        if value not in (True, False):
+            raise TypeError(f"{name} is True or False, not {value!r}")
+    make = functools.partial(Kernel, check_bounds=bool(check_bounds), fast_math=bool(fast_math))
+    return make if function is None else make(function)
 
 
 def function(function: _Function) -> _Function:
@@ -134,6 +181,10 @@ def function(function: _Function) -> _Function:
 
 
 def _plain_function(function: object, decorator: str) -> FunctionType:
+    if isinstance(function, MethodType):
+        from hetmem._kernel.frontend.source import NO_METHODS
+
+        raise TypeError(f"@hm.{decorator} was given the method `{function.__name__}`. {NO_METHODS}")
     if not isinstance(function, FunctionType):
         raise TypeError(
             f"@hm.{decorator} takes a function made by `def`, not a {type(function).__name__}"

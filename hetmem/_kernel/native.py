@@ -3,19 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal
 
+from hetmem._kernel.forms import Binder, Form
 from hetmem._options import Mode, check_option
 
 Language = Literal["opencl-c", "cuda-c", "spirv"]
 
 
-class NativeCode(NamedTuple):
+class NativeForm(Form):
+    def __init__(self, code: NativeCode) -> None:
+        super().__init__(
+            tuple(f"argument {n} of kernel `{code.name}`" for n in range(len(code.modes)))
+        )
+        self.code = code
+
+
+@dataclass
+class NativeCode(Binder):
     """What a `NativeKernel` was made from, checked."""
 
     name: str
     sources: Mapping[Language, str | bytes]
     modes: tuple[Mode | None, ...]
+
+    def __post_init__(self) -> None:
+        self._form = NativeForm(self)
+        self.flat = len(self.modes), self._form, self._form.recipes, False
+
+    def bind(
+        self, args: Sequence[Any], named: Mapping[str, Any], own: Sequence[str]
+    ) -> tuple[Form, Sequence[Any]]:
+        if named:
+            raise TypeError(
+                f"the keyword argument `{next(iter(named))}` is unexpected: native kernel "
+                f"`{self.name}` takes its arguments by position"
+            )
+        if len(args) != (count := len(self.modes)):
+            raise TypeError(f"kernel `{self.name}` takes {count} arguments, not {len(args)}")
+        return self._form, args
 
 
 class NativeKernel:
@@ -45,8 +72,9 @@ class NativeKernel:
         self.__hetmem__ = NativeCode(name, dict(sources), tuple(modes))
 
     def __repr__(self) -> str:
-        name, sources, _ = self.__hetmem__
-        return f"<hetmem.NativeKernel {name} in {', '.join(sources)}>"
+        code = self.__hetmem__
+        return f"<hetmem.NativeKernel {code.name} in {', '.join(code.sources)}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return NativeKernel, tuple(self.__hetmem__)
+        code = self.__hetmem__
+        return NativeKernel, (code.name, code.sources, code.modes)

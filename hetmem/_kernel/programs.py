@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import threading
+import weakref
+from collections import deque
 
 from hetmem._errors import typed
 from hetmem._folders import cache_folder, fetch, store
 from hetmem.backend import Device, Program, Source
 
+_RECENT = 16
+"""How many are kept besides, for a kernel that a function defines anew at each call."""
 _MAGIC = b"hetmem-kernel-1\n"
 """A cache file is this line, the SHA-256 of the binary, and the binary."""
 
@@ -24,12 +28,15 @@ def wrap_binary(binary: bytes) -> bytes:
 
 
 class Programs:
+    """A program lasts while a kernel uses it. Kernels that come to one source share it."""
+
     def __init__(self, backend: str, device: Device) -> None:
         self.info = device.info
         self.compiled = 0
         self._identity = (backend, device.info.name, device.info.driver)
         self._device = device
-        self._programs: dict[Source, Program] = {}
+        self._programs: dict[Source, weakref.ref[Program]] = {}
+        self._recent: deque[Program] = deque(maxlen=_RECENT)
         self._locks: dict[Source, threading.RLock] = {}
         """Each is held while its source compiles. A signal handler may ask for the same source."""
 
@@ -37,11 +44,21 @@ class Programs:
         """Only a finished program is recorded, so an error or an interrupt leaves no trace."""
         if source.function is not None:
             return self._compile(source, None)
-        if source not in self._programs:
-            with self._locks.setdefault(source, threading.RLock()):
-                if source not in self._programs:
-                    self._programs.setdefault(source, self._load(source))
-        return self._programs[source]
+        with self._locks.setdefault(source, threading.RLock()):
+            held = self._programs.get(source)
+            if held is None or (program := held()) is None:
+                program = self._load(source)
+                self._programs[source] = weakref.ref(program)
+                self._forget_freed()
+        if not any(program is other for other in list(self._recent)):
+            self._recent.append(program)
+        return program
+
+    def _forget_freed(self) -> None:
+        for source, held in list(self._programs.items()):
+            if held() is None:
+                self._programs.pop(source, None)
+                self._locks.pop(source, None)
 
     def _load(self, source: Source) -> Program:
         self.compiled += 1

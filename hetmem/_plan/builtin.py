@@ -60,5 +60,6 @@ def _trace(
     }
     call = Call(extent=lengths, group=None, shapes=dict.fromkeys(layouts, lengths), scalars=scalars)
     spans = [Opaque(f"ends[{k}][0]") for k in layouts]
-    typed = Generated(builtin, target, tuple(types), call)
+    form, _ = builtin.__hetmem__.bind([0] * len(types), {}, ())
+    typed = Generated(form, target, tuple(types), call)
     return typed.launch(call, 0, lengths[0], Options(layouts=layouts), spans)

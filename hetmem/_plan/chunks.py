@@ -6,6 +6,7 @@ An array that is not cut goes in with the first chunk, and comes out with the la
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from math import prod
 from operator import index
@@ -129,7 +130,10 @@ class Chunks:
             written=self._written,
             pace=self._pace,
         )
-        spans = [Opaque(f"sites[{k}].span") for k in range(len(layouts) + 1)]
+        report = f"sites[{len(layouts)}]"
+        spans = [Opaque(f"sites[{k}].span") for k in range(len(layouts))]
+        spans += [Opaque(f"{report}.span"), Opaque(f"{report}.locks")]
+        call = replace(call, report=Opaque(f"{report}.offset"))
         return self._kernel.launch(call, first, count, options, spans)
 
     def _read(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 from hetmem._errors import UnsupportedError
 from hetmem._kernel import ir
 from hetmem._kernel.analysis import analyse
+from hetmem._kernel.binding import PythonForm
 from hetmem._kernel.contract import (
     Alias,
     Analysis,
@@ -19,6 +21,7 @@ from hetmem._kernel.contract import (
     ArrayLayout,
     ArrayType,
     Call,
+    Check,
     Code,
     Options,
     ScalarType,
@@ -26,7 +29,7 @@ from hetmem._kernel.contract import (
     Usage,
 )
 from hetmem._kernel.emit import generate
-from hetmem._kernel.language import Kernel
+from hetmem._kernel.frontend.calls import ONLY_IN_A_GROUP
 from hetmem._kernel.native import NativeCode
 from hetmem._kernel.symbolic import Applied, Int, Opaque, estimate
 from hetmem._units import size_text
@@ -58,9 +61,13 @@ class Typed:
     name: str
     parameters: tuple[str, ...]
     is_native = False
+    checks: frozenset[Check] = frozenset()
+    """Those that its analysis has left to the kernel."""
 
     def __init__(self, target: Target, types: tuple[ArgumentType, ...], call: Call) -> None:
         self.target, self.types, self.group = target, types, call.group
+        self._programs: dict[int, Program] = {}
+        """All that it has launched, since one must outlive its queued launches."""
         self.local_sizes: dict[int, int] = {}
         self.spilled: set[int] = set()
         """The constant arrays that do not fit in constant memory."""
@@ -86,7 +93,7 @@ class Typed:
     ) -> Any:
         """The `Compiled` program, and the arguments of its `bind`.
 
-        `spans` are in order of position, followed by a fault block if the target is checked.
+        `spans` are in order of position, followed by the blocks of reports and of locks.
         """
         raise NotImplementedError
 
@@ -115,37 +122,47 @@ class Typed:
 
     def _compile(self, source: Source, code: Code | None) -> Compiled:
         program = self.target.compile(source)
+        self._programs[id(program)] = program
         self._check_group(program.max_group_size)
         return Compiled(program, code)
 
 
 class Generated(Typed):
     def __init__(
-        self, kernel: Kernel, target: Target, types: tuple[ArgumentType, ...], call: Call
+        self, form: PythonForm, target: Target, types: tuple[ArgumentType, ...], call: Call
     ) -> None:
         super().__init__(target, types, call)
-        self._spec = spec = kernel.__hetmem__(len(call.extent), types, target.info.doubles)
+        self.spec = spec = form.specialise(
+            len(call.extent), types, target.info.doubles, call.shapes
+        )
         self.name, self.parameters = spec.name, spec.parameters
         if spec.uses_groups and call.group is None:
             raise ValueError(
                 f"kernel `{self.name}` uses work-groups or local memory, so it needs `group=`, "
                 "which must divide the extent. Round the extent up and guard the accesses, with "
-                "barriers outside the guard."
+                f"barriers outside the guard. {ONLY_IN_A_GROUP}"
             )
         self._check_limits(spec.static_local_bytes)
 
     def analyse(self, call: Call) -> Analysis:
-        ir.check_scalars(self._spec, call.scalars)
-        return analyse(self._spec, call)
+        ir.check_scalars(self.spec, call.scalars)
+        analysis = analyse(self.spec, call)
+        self.checks = analysis.checks
+        return analysis
 
     def launch(
         self, call: Call, first: int, rows: int, options: Options, spans: Sequence[Any]
     ) -> Any:
-        code = generate(self._spec, self.target.info, call, options)
+        code = generate(self.spec, self.target.info, call, replace(options, checks=self.checks))
         compiled, count = self._compile(code.source, code), len(options.layouts)
         local = [LocalBytes(nbytes)] if (nbytes := code.local_bytes(call)) else []
         values = Applied(code.encode, *code.fields(call, first, rows, options.layouts))
-        arguments = (*spans[:count], *local, *spans[count : count + code.reports_faults], values)
+        arguments = (
+            *spans[:count],
+            *local,
+            *spans[count : count + 2 * code.reports_faults],
+            values,
+        )
         return (compiled, *code.grid(call, rows, compiled.program.max_group_size), arguments)
 
 
@@ -156,10 +173,8 @@ class Native(Typed):
         self, native: NativeCode, target: Target, types: tuple[ArgumentType, ...], call: Call
     ) -> None:
         super().__init__(target, types, call)
-        self.name, sources, modes = native
+        self.name, sources, modes = native.name, native.sources, native.modes
         self.parameters = tuple(f"argument {n}" for n in range(len(types)))
-        if len(modes) != len(types):
-            raise TypeError(f"kernel `{self.name}` takes {len(modes)} arguments, not {len(types)}")
         language = next((k for k in sources if k in target.info.languages), None)
         if language is None:
             raise UnsupportedError(

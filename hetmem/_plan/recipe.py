@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from hetmem._kernel.binding import PythonForm
 from hetmem._kernel.contract import Alias, ArgumentType, Call
-from hetmem._kernel.language import Kernel
-from hetmem._kernel.native import NativeKernel
+from hetmem._kernel.forms import Form
+from hetmem._kernel.native import NativeForm
 from hetmem._kernel.symbolic import Trace, estimate, value_of
 from hetmem._memory.layout import Shape
 from hetmem._memory.tracker import READS, WRITES
-from hetmem._options import Placement, check_option
+from hetmem._options import AUTO, Placement, check_option
 from hetmem._placement.profile import Profile
 from hetmem._plan.chunks import MOST_LAUNCHED
 from hetmem._plan.frame import read_call, type_of
@@ -30,7 +31,7 @@ _PLANNED_EXACTLY = 128 << 20
 def make_recipe(
     target: Target,
     profile: Profile,
-    kernel: object,
+    form: Form,
     extent: Shape,
     group: Shape | None,
     placement: Placement,
@@ -39,11 +40,10 @@ def make_recipe(
     check_option("placement", placement, Placement)
 
     def typed(types: tuple[ArgumentType, ...], call: Call) -> Typed:
-        if isinstance(kernel, NativeKernel):
-            return Native(kernel.__hetmem__, target, types, call)
-        if isinstance(kernel, Kernel):
-            return Generated(kernel, target, types, call)
-        raise TypeError(f"{kernel!r} is not a kernel. Decorate the function with @hm.kernel.")
+        if isinstance(form, NativeForm):
+            return Native(form.code, target, types, call)
+        assert isinstance(form, PythonForm)
+        return Generated(form, target, types, call)
 
     trace, types = Trace("extent, values"), tuple(map(type_of, values))
     call = read_call(trace, extent, group, types, values)
@@ -58,8 +58,10 @@ def make_recipe(
         types = tuple(aliases.get(position, kind) for position, kind in enumerate(types))
         code = typed(types, call := read_call(trace, extent, group, types, values))
         analysis = code.analyse(call)
+    # The user's choice of placement is for the arrays that the user passed.
+    placements = [placement] * (len(values) - form.hidden) + [AUTO] * form.hidden
     slots = [
-        make_slot(trace, code, call, values, positions, analysis.usages[first], placement)
+        make_slot(trace, code, call, values, positions, analysis.usages[first], placements[first])
         for first, positions in names.items()
     ]
     stale = [(slot.name, names[slot.first]) for slot in guard_overlaps(trace, slots, names, values)]
@@ -68,6 +70,10 @@ def make_recipe(
     recipe, traits = Recipe(code, slots, modes, stale), [values[s.position].traits for s in slots]
     recipe.blocking = any(each.source in ("plain", "foreign") for each in traits)
     recipe.foreign = any(each.source == "foreign" for each in traits)
+    recipe.fault = analysis.fault
+    recipe.reports = target.info.dialect is not None and not code.is_native
+    recipe.reports &= bool(analysis.checks) or target.checked
+    recipe.prints = form.prints
     recipe.empty = not all(call.extent)
     recipe.splits = not code.is_native and prod(call.extent) > MOST_LAUNCHED
     recipe.items, recipe.operations = estimate(prod(call.extent)) or 1, analysis.operations

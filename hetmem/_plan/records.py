@@ -92,13 +92,17 @@ class Plan:
 class Steps:
     """What the formulas of some commands gave for a frame whose arrays are at `sites`."""
 
+    code: Any = None
+
     def __init__(self, commands: Commands, rows: int, scratch: Any, sites: list[Any]) -> None:
         self.commands = commands
         self.rows = rows
         self.scratch = scratch
         self.spans: list[object] = [None if site is None else site.span for site in sites]
         self.launches: list[Any] = []
-        """The driver's launch, or for each chunk that and its transfers."""
+        """For each chunk, the driver's launch and its transfers."""
+        self.bound: dict[object, Any] = {}
+        """For a whole launch: the driver's, for each report that it has had, or for None."""
 
     def are_at(self, sites: list[Site | None]) -> bool:
         for k, site in enumerate(sites):
@@ -145,6 +149,11 @@ class Recipe:
     """Whether the call waits, since it is given a plain or a foreign array."""
     foreign: bool = False
     empty: bool = False
+    fault: str | None = None
+    """The message of a fault that is certain, so that nothing runs."""
+    reports: bool = False
+    """Whether its kernel makes checks, and so needs somewhere to report."""
+    prints: bool = False
     brief: bool = False
     """Whether it is known to end so soon that an interrupt can wait for it."""
     splits: bool = False

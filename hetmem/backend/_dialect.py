@@ -33,7 +33,8 @@ class Dialect:
 
     It may define macros that replace hetmem's portable code with the device's instructions:
     `hm_atomic_OP_SPACE_DTYPE(pointer, value)`, as in `hm_atomic_add_global_float32`, which gives
-    the old value; and `hm_float16_to_float32(bits)` and `hm_float32_to_float16(value)`.
+    the old value; `hm_float16_to_float32(bits)` and `hm_float32_to_float16(value)`; and
+    `hm_unlikely(condition)`, which tells the compiler that a check rarely fails.
     """
     kernel: str = "void"
     """What stands before the entry point's name."""
@@ -48,6 +49,9 @@ class Dialect:
     compare_exchange: tuple[str, str] = ("__sync_val_compare_and_swap",) * 2
     """Atomic functions of (pointer, expected, new) that give the old value: for unsigned
     integers of 32 bits, and of 64."""
+    fast_functions: tuple[tuple[str, str], ...] = ()
+    """For kernels with `fast_math`: NumPy's name of a function, and an approximate one for float32.
+    The name "fma" goes with the fused multiply-add for float64, which takes `float_suffix`."""
 
     global_space: str = ""
     """The qualifier of a pointer to global memory."""
@@ -70,6 +74,8 @@ def _atomics(operation: str, dtypes: str, function: str) -> str:
     )
 
 
+_APPROXIMATE = ("exp", "log", "log2", "log10", "sin", "cos", "tan")
+
 # OpenCL 1.2 has no atomic addition of floats, and a loop of exchanges crawls on a large GPU.
 _OPENCL_PRELUDE = """\
 #pragma OPENCL FP_CONTRACT OFF
@@ -78,6 +84,9 @@ _OPENCL_PRELUDE = """\
 #endif
 #ifdef cl_khr_int64_base_atomics
 #pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
+#endif
+#ifdef __clang__
+#define hm_unlikely(x) __builtin_expect(x, 0)
 #endif
 #ifdef __NV_CL_C_VERSION
 static inline float hm_nvidia_add(__global float *p, float v) {
@@ -106,6 +115,10 @@ OPENCL_C = Dialect(
     restrict="restrict",
     float_suffix="",
     compare_exchange=("atomic_cmpxchg", "atom_cmpxchg"),
+    fast_functions=(
+        *((name, f"native_{name}") for name in (*_APPROXIMATE, "exp2", "sqrt", "divide")),
+        ("fma", "fma"),
+    ),
     global_space="__global",
     constant_space="__constant",
     local_space="__local",
@@ -146,6 +159,11 @@ CUDA_C = Dialect(
     fixed_group="__launch_bounds__({size})",
     function="static __device__ inline",
     compare_exchange=("atomicCAS", "atomicCAS"),
+    fast_functions=(
+        *((name, f"__{name}f") for name in _APPROXIMATE),
+        ("divide", "__fdividef"),
+        ("fma", "fma"),
+    ),
     local_block="extern __shared__ __align__(16) unsigned char {name}[];",
     constant_block='extern "C" {{ __constant__ __align__(16) unsigned char {name}[{size}]; }}',
 )

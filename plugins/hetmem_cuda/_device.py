@@ -69,6 +69,8 @@ class CudaDevice(Device):
         self.import_array = self._importer.describe  # type: ignore[method-assign]
         self._allocations: dict[Memory, _Allocation] = {}
         self._shares: dict[Memory, list[Piece]] = {}
+        self._programs: dict[Source, Program] = {}
+        """A module is never unloaded, so each source is loaded only once."""
         ask = partial(attribute, device)
         memory = int(checked(cu.cuDeviceTotalMem(device)))
         self.info = DeviceInfo(
@@ -165,8 +167,10 @@ class CudaDevice(Device):
     def compile(self, source: Source, binary: bytes | None) -> Program:
         if source.language not in self.info.languages:
             raise UnsupportedError(f"{self.info.name} does not build {source.language}")
-        limit = self.info.limits.local_memory
-        return CudaProgram(self.context, self._target, limit, source, binary)
+        if source not in self._programs:
+            limit = self.info.limits.local_memory
+            self._programs[source] = CudaProgram(self.context, self._target, limit, source, binary)
+        return self._programs[source]
 
     def create_stream(self) -> Stream:
         return CudaStream(self.context)

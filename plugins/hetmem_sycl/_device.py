@@ -28,7 +28,8 @@ from hetmem.backend import (
     is_interrupt,
 )
 from hetmem_sycl import _exchange, _library, _opencl
-from hetmem_sycl._program import SyclProgram
+from hetmem_sycl._program import SyclProgram, references_for
+from hetmem_sycl._references import References
 from hetmem_sycl._stream import SyclStream
 
 _USM: dict[MemoryKind, Any] = {
@@ -132,10 +133,14 @@ class SyclDevice(Device):
             return Memory(address, nbytes, address)
         return None
 
+    @cached_property
+    def _references(self) -> References | None:
+        return references_for(self._queue, self._compiler)
+
     def compile(self, source: Source, binary: bytes | None) -> Program:
         if source.language not in self.info.languages:
             raise UnsupportedError(f"{self.info.name} does not build {source.language}")
-        return SyclProgram(self._queue, self._compiler, source, binary)
+        return SyclProgram(self._queue, self._compiler, source, binary, self._references)
 
     def create_stream(self) -> Stream:
         context = self._queue.sycl_context

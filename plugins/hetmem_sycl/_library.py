@@ -57,3 +57,7 @@ event_status = _function("DPCTLEvent_GetCommandExecutionStatus", c_int, _p)
 event_wait = _function("DPCTLEvent_Wait", None, _p)
 event_delete = _function("DPCTLEvent_Delete", None, _p)
 pointer_type = _function("DPCTLUSM_GetPointerType", c_int, _p, _p)
+
+# SYCL's `kernel::getNative`, which dpctl does not offer. Another C++ compiler names it otherwise.
+_GET_NATIVE = "_ZNK4sycl3_V16kernel9getNativeEv"
+native_kernel = _function(_GET_NATIVE, _p, _p) if hasattr(_library, _GET_NATIVE) else None

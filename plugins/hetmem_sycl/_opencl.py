@@ -20,15 +20,15 @@ _MOST = 64
 
 
 @cache
-def _loader() -> Any:
+def loader() -> Any:
     try:
-        loader = ctypes.CDLL("OpenCL.dll" if sys.platform == "win32" else "libOpenCL.so.1")
+        library = ctypes.CDLL("OpenCL.dll" if sys.platform == "win32" else "libOpenCL.so.1")
     except OSError as error:
         if is_interrupt(error):
             raise
         return None
-    loader.clCreateContext.restype = loader.clCreateProgramWithSource.restype = c_void_p
-    return loader
+    library.clCreateContext.restype = library.clCreateProgramWithSource.restype = c_void_p
+    return library
 
 
 def _handles(call: Any, *arguments: object) -> list[c_void_p]:
@@ -52,7 +52,7 @@ def _text(answer: bytes) -> str:
 
 @cache
 def _twin(name: str) -> c_void_p | None:
-    if (cl := _loader()) is not None:
+    if (cl := loader()) is not None:
         for platform in _handles(cl.clGetPlatformIDs):
             for device in _handles(cl.clGetDeviceIDs, platform, _ALL_TYPES):
                 if _text(_ask(cl.clGetDeviceInfo, device, _NAME)) == name.strip():
@@ -63,13 +63,13 @@ def _twin(name: str) -> c_void_p | None:
 def device_number(name: str, key: int, default: int) -> int:
     """A numeric property of the OpenCL device with this name, if there is one."""
     device = _twin(name)
-    answer = b"" if device is None else _ask(_loader().clGetDeviceInfo, device, key)
+    answer = b"" if device is None else _ask(loader().clGetDeviceInfo, device, key)
     return int.from_bytes(answer, sys.byteorder) if answer else default
 
 
 def build_log(name: str, text: str, options: str) -> str:
     """Build the source again, on the OpenCL device with this name, to get the compiler's words."""
-    cl, device = _loader(), _twin(name)
+    cl, device = loader(), _twin(name)
     if device is None:
         return ""
     context = c_void_p(cl.clCreateContext(None, 1, byref(device), None, None, None))

@@ -25,6 +25,7 @@ from hetmem.backend import (
     abandon_after_fork,
 )
 from hetmem_sycl import _library, _opencl, _spirv
+from hetmem_sycl._references import References
 
 _EXACT = "#pragma OPENCL FP_CONTRACT OFF\n#line 1\n"
 _ROUNDS_CORRECTLY = 1 << 7
@@ -71,16 +72,34 @@ def _build(
     raise KernelError(f"kernel `{source.name}` does not build:\n{log}")
 
 
+def references_for(queue: Any, compiler: str | None) -> References | None:
+    """None unless dpctl builds from source, through OpenCL."""
+    if compiler is not None or queue.sycl_device.backend != dpctl.backend_type.opencl:
+        return None
+    return References(
+        lambda: create_program_from_source(queue, "__kernel void k() {}").get_sycl_kernel("k")
+    )
+
+
 class SyclProgram(Program):
     def __init__(
-        self, queue: Any, compiler: str | None, source: Source, binary: bytes | None
+        self,
+        queue: Any,
+        compiler: str | None,
+        source: Source,
+        binary: bytes | None,
+        references: References | None,
     ) -> None:
         self.name = source.name
         self._program, self.binary = _build(queue, compiler, source, binary)
         # Asking for a kernel that is not there does not raise. It crashes later.
-        if not self._program.has_sycl_kernel(source.name):
+        # The question itself keeps the program for good, so hetmem's own sources are spared it.
+        defines = not source.native and f" {source.name}(\n" in str(source.text)
+        if not (defines or self._program.has_sycl_kernel(source.name)):
             raise KernelError(f"the source has no kernel named `{source.name}`")
         self._kernel = self._program.get_sycl_kernel(source.name)
+        if defines and references is not None:
+            references.add(self._kernel)
         if self._kernel.num_args != len(source.parameters):
             raise KernelError(
                 f"kernel `{source.name}` has {self._kernel.num_args} parameters, "

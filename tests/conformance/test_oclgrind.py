@@ -72,3 +72,21 @@ def test_a_planted_race_is_logged(tmp_path):
 
 def test_the_workloads_are_clean(tmp_path):
     assert simulate(WORKLOADS, tmp_path) == ""
+
+
+FAULTS = """
+import numpy as np, pytest
+from tests.runtime import test_bounds as bounds
+x, where, y = np.ones(64, "f4"), np.arange(64) * 99 - 3000, np.ones(64, "f4")
+for placement in ("copy", "stream"):
+    for kernel in (bounds.gather, bounds.scatter):
+        with pytest.raises(hm.KernelError):
+            acc.queue.parallel_for(64, kernel, x, where, y, placement=placement)
+for last, line in (((0, 5), "while x"), ((1, 0), "while y")):
+    bounds.test_an_item_that_faults_leaves_its_loops_and_reaches_its_barriers(acc, last, line)
+bounds.test_checks_that_are_hoisted_out_of_a_loop_still_hold(acc, [0, 2, 2**62], "values")
+"""
+
+
+def test_a_kernel_with_bad_subscripts_touches_nothing_outside_its_arrays(tmp_path):
+    assert simulate(FAULTS, tmp_path) == ""

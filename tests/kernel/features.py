@@ -51,6 +51,23 @@ def atomics(i, x, shared):
     hm.atomic_add(x, 2, hm.atomic_min(shared, 2, x[1]))
 
 
+@hm.kernel(fast_math=True)
+def faults(i, starts, columns, x, p, z, t):
+    total = np.zeros(3, np.float32)
+    for k in range(starts[i], starts[i + 1]):
+        total += p[columns[k]] * math.exp(x[k]) / 3 - 1
+    for v in x[i:]:
+        if v > total[i % 3]:
+            break
+    else:
+        assert x[i].view(np.uint32) > np.bitwise_count(i)
+    while x[starts[0]] > 0:
+        hm.barrier()
+    hm.atomic_add(z.imag, columns[i], math.ldexp(math.frexp(x[i])[0], i))
+    t[i] = t[i].astype("M8[M]")
+    p[i] = total
+
+
 def launches(doubles):
     """By name, each with the options for its code."""
     arrays = [Shaped((64,), dtype) for dtype in ("f4", "u1", "f2", "c8", "i8", "?")]
@@ -66,6 +83,11 @@ def launches(doubles):
         )
         arguments = *arrays, Shaped((rows, 8)), 2
         yield name, Launch(memories, (rows, 8), *arguments, group=(4, 8), doubles=doubles), {}
+    arrays = [Shaped((65,), dtype) for dtype in ("i8", "i4", "f4")]
+    arrays += [Shaped((64, 3)), Shaped((64,), "c8"), Shaped((64,), "M8[D]")]
+    faulty = Launch(faults, (64,), *arrays, group=(8,), doubles=doubles)
+    yield "faults", faulty, {"checks": faulty.analysis().checks}
+    yield "paced checks", arithmetic, {"pace": 16, "checked": True}
     for dtype in ("i4", "u4", "f4", "i8", "u8", *["f8"] * doubles):
         arguments = Shaped((3,), dtype), Shaped((3,), dtype, "local")
         yield f"atomics {dtype}", Launch(atomics, (8,), *arguments, group=(8,), doubles=doubles), {}

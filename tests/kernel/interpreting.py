@@ -36,7 +36,13 @@ def define(text, **names):
 
 
 def specialise(kernel, rank, *args, doubles=True):
-    types = []
+    return _specialise(kernel, rank, args, doubles)[0]
+
+
+def _specialise(kernel, rank, args, doubles):
+    """The program, and its arguments with the hidden ones."""
+    form, _ = kernel.__hetmem__.bind([0] * len(args), {}, ())
+    args, types = [*args, *form.hidden_arguments()], []
     for position, arg in enumerate(args):
         same = [k for k in range(position) if args[k] is arg]
         if isinstance(arg, np.ndarray):
@@ -49,9 +55,12 @@ def specialise(kernel, rank, *args, doubles=True):
             types.append(ScalarType(arg.dtype, False))
         else:
             types.append(ScalarType(np.dtype(type(arg)), True))
-    program = kernel.__hetmem__(rank, tuple(types), doubles)
+    shapes = [
+        arg.array.shape if isinstance(arg, Constant) else getattr(arg, "shape", ()) for arg in args
+    ]
+    program = form.specialise(rank, tuple(types), doubles, shapes)
     verify(program)
-    return program
+    return program, args
 
 
 def place(array):
@@ -66,7 +75,7 @@ def place(array):
 
 def run(extent, kernel, *args, group=None, doubles=True, checked=False, written=None):
     extent = extent if isinstance(extent, tuple) else (extent,)
-    program = specialise(kernel, len(extent), *args, doubles=doubles)
+    program, args = _specialise(kernel, len(extent), args, doubles)
     shapes, scalars, blocks, layouts = {}, {}, [], {}
     for position, (arg, kind) in enumerate(zip(args, program.types, strict=True)):
         arg = arg.array if isinstance(arg, Constant) else arg
@@ -104,7 +113,7 @@ def verify(program):
             case ir.Operation():
                 (dtype,) = {operand.dtype for operand in node.operands}
                 assert len(node.operands) == ir.OPERATIONS[node.name]
-                assert dtype != ir.FLOAT16
+                assert dtype != ir.FLOAT16 or node.name == "bits"
                 assert (dtype.kind == "c") == (node.name in ("real", "imag"))
             case ir.Cast():
                 pair = (node.value.dtype, node.dtype)

@@ -52,7 +52,8 @@ class Launch:
             elif value.space != "local":
                 self.layouts[position] = ArrayLayout(0, packed)
         self.arguments = arguments
-        self.spec = kernel.__hetmem__(len(extent), tuple(types), doubles)
+        form, _ = kernel.__hetmem__.bind([0] * len(types), {}, ())
+        self.spec = form.specialise(len(extent), tuple(types), doubles, shapes)
         self.call = Call(extent=extent, group=group, shapes=shapes, scalars=scalars)
 
     def analysis(self):

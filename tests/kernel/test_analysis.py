@@ -1,5 +1,6 @@
 """What the analysis says of common kernels, and that it never says anything false."""
 
+import cProfile
 from collections import Counter
 
 import numpy as np
@@ -226,3 +227,25 @@ def test_no_claim_about_a_random_kernel_is_false():
         data = np.array([pick(-2, 0, 1, 5) for _ in range(5)], np.int32)
         check_claims(source, extent, group, shapes, pick(1, 2, 3, rows), data, claims)
     assert claims["overwrites"] > 15 and claims["halo"] > 150
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "if i + int(x[i]) == {k}:\n        return",
+        "v{k} = i + {k}\n    if v{k} % 7 == 3 and x[i] > 0:\n        y[i] += v{k}",
+    ],
+    ids=["guards", "variables"],
+)
+def test_the_work_of_analysis_grows_with_the_source_and_no_faster(step):
+    def calls(count):
+        lines = "".join(f"    {step.format(k=k)}\n" for k in range(count))
+        source = f"def generated(i, x, y):\n{lines}    y[i] = 1\n"
+        launch, profile = (
+            Launch(define(source), (4096,), *[Shaped((4096,))] * 2),
+            cProfile.Profile(),
+        )
+        profile.runcall(launch.analysis)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(200) < 5 * calls(50)

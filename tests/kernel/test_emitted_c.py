@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hetmem as hm
-from hetmem._kernel.contract import FAULT_BYTES, ArrayLayout
+from hetmem._kernel.contract import REPORT_BYTES, ArrayLayout
 from hetmem.backend import Dialect
 from tests.kernel.launches import Launch, Shaped, gpu
 from tests.kernel.random_programs import EFFORT, define, run_in_python
@@ -63,9 +63,10 @@ def run(tmp_path, capfd):
             libraries[code.source] = ctypes.CDLL(path)
         groups, group = code.grid(call, rows, info.limits.group_size)
         assert np.all(np.less_equal(groups + group, info.max_groups + info.max_group))
-        fault = np.zeros(FAULT_BYTES, np.uint8)
+        fault, lock = np.zeros((2, REPORT_BYTES), np.uint8)
         arrays = blocks or [launch.arguments[position] for position in launch.layouts]
-        addresses = [array.ctypes.data // 64 * 64 for array in arrays] + [fault.ctypes.data]
+        addresses = [array.ctypes.data // 64 * 64 for array in arrays]
+        addresses += [fault.ctypes.data, lock.ctypes.data]
         values = launch.values(code, first, rows)
         assert libraries[code.source].size_of_values() == len(values)
         triple = ctypes.c_uint * 3

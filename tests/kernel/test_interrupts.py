@@ -4,7 +4,6 @@ import gc
 import itertools
 import sys
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -47,11 +46,15 @@ def interrupted(run, point, error):
     return False
 
 
+class Built:
+    binary = b"code"
+
+
 class Compiler:
     info = gpu(CUDA_C)
 
     def compile(self, source, binary):
-        return SimpleNamespace(binary=b"code")
+        return Built()
 
 
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hetmem._errors import KernelError
+from hetmem._errors import KernelError, KernelWarning
 from hetmem._kernel import language as hm
 from hetmem._kernel.language import group_id as which_group
 from tests.kernel.interpreting import define, run, specialise
@@ -142,7 +142,8 @@ def test_globals_are_fixed_by_the_first_compilation_that_succeeds():
     assert applied(kernel) == [5, 5, 5]
     kernel.__wrapped__.__globals__["LATE"] = 6
     x = np.zeros(1, "i1")
-    run(1, kernel, x)
+    with pytest.warns(KernelWarning, match="`LATE` has changed"):
+        run(1, kernel, x)
     assert x[0] == 5
     assert applied(pickle.loads(pickle.dumps(kernel))) == [5, 5, 5]
 

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from hetmem._errors import KernelError, UnsupportedError
 from hetmem._kernel import language as hm
-from hetmem._kernel.frontend import calls, limits
+from hetmem._kernel.frontend import library, limits
 from tests.kernel.interpreting import Constant, define, run, specialise
+from tests.kernel.random_programs import EFFORT
 
 RECORD = np.dtype([("m", "f4"), ("v", "i2", (3,)), ("when", "M8[s]")])
 
@@ -53,31 +54,41 @@ def with_body(body):
 @pytest.mark.parametrize(
     ("body", "advice"),
     [
-        ("x[:] = 0", "Loop over range"),
+        ("v = x.argmax()", "a loop for a method"),
+        ("v = np.sort(x)", "write a loop"),
+        ("TABLE[i] = 1", "Pass it as an argument"),
+        ("v = m[i, 0, 1]", r"m\[i0, i1\]"),
+        ("x[i] = x + 1", "Name one element"),
+        ("v = x[i:n] * 2", r"x\[k : k \+ 3\]"),
+        ("v = x + m[0, :3] + (1, 2)", "Make the lengths match"),
+        ("v = np.zeros(65)", "hm.private"),
+        ("v = x * 2; w = v; v[0] = 1", r"take a .copy\(\)"),
+        ("v = m[0] * 2; v += 0.5", r"v = v \+"),
+        ("v = PAIR * i", r"np.array\(t\) \* n"),
+        ("v = np.cross(x if i else 1, x)", "like arrays"),
+        ("v = None + 1", "is not None"),
+        ("v = i is n", "with =="),
+        ("v = x[::0]", "cannot be 0"),
+        ("v = np.cross(x, x)", "vectors of 3"),
+        ("v = x[i].view(np.uint8)", "same size"),
+        ("v = p[i]['when'] + p[i]['when']", "timedelta64"),
+        ("for v in i: pass", "for k in range"),
+        ("print(f'{i:q}')", "Change the format"),
+        ("hm.barrier('grid')", "Split the kernel in two"),
+        ("hm.grid_barrier()", "Split the kernel in two"),
         ("v = [1, 2]", "hm.private"),
         ("v = sum(k for k in range(3))", "`for` loop"),
         ("v = lambda: 1", "@hm.function"),
-        ("assert i > 0", "store a flag"),
         ("try: pass\nexcept Exception: pass", "store a flag"),
         ("import os", "Move the import"),
         ("global g", "Store into an array"),
         ("yield i", "Store results"),
         ("with x: pass", "pass them in"),
-        ("v = i in (1, 2)", "Compare with =="),
-        ("v = x @ x", "as a loop"),
-        ("v = (w := 1)", "statement of its own"),
-        ("for k in range(3): pass\nelse: pass", "Set a flag"),
-        ("for v in x: pass", "for k in range"),
         ("for k in range(0, 3, 0): pass", "Use `while`"),
         ("for k in range(n / 2): pass", "// for division"),
         ("v = range(3)", "loop's head"),
         ("return 1", r"out\[i\] = value"),
-        ("print(i)", "Store the value"),
         ("v = plain(i)", "Mark it with @hm.function"),
-        ("v = np.sum(x)", "write a loop"),
-        ("v = x.sum()", "a loop for a method"),
-        ("v = TABLE[i]", "hm.Constant"),
-        ("v = PAIR[i]", "hm.Constant"),
         ("v = PAIR[2]", "has no item 2"),
         ("v = HUGE", "Use a float"),
         ("v = 9 ** 9 ** 9", "Use a float"),
@@ -85,8 +96,6 @@ def with_body(body):
         ("v = missing", "not defined"),
         ("v = np.missing", "not defined"),
         ("v = v + 1", "before it is assigned"),
-        ("v = m[i]", r"m\[i0, i1\]"),
-        ("v = x + 1", "Name one element"),
         ("x += 1", "Name one element"),
         ("v = i + 'a'", "not a string"),
         ("v = x[x[i]]", r"int\(v\)"),
@@ -97,11 +106,8 @@ def with_body(body):
         ("r, q = i", "extent has 1 dimension"),
         ("v = p[i].m", r'p\[i\]\["name"\]'),
         ("v = p[i]['mass']", r"one of \['m', 'v', 'when'\]"),
-        ("v = p[i]['when']", "view"),
         ("x[i] = p[i]", "Name a field"),
         ("c[i] = 1", "read-only"),
-        ("x = m", "use another name"),
-        ("v = (x if i else c)[0]", "Choose between numbers"),
         ("hm.barrier", r"call it with \(\)"),
         ("v = hm.local_id(1)", "no axis 1"),
         ("v = hm.local(n, 'f4')", r"hm.Local\(shape, dtype\)"),
@@ -130,7 +136,7 @@ def test_an_error_in_a_helper_names_the_helpers_file_too():
 
 
 @pytest.mark.parametrize(
-    "head", ["def k()", "def k(i, *xs)", "def k(i, *, x)", "def k(i, x=1)", "async def k(i, x)"]
+    "head", ["def k()", "def k(i, *xs)", "def k(i, **xs)", "def k(*, i)", "async def k(i, x)"]
 )
 def test_a_kernel_has_plain_parameters(head):
     with pytest.raises(KernelError, match="line 1"):
@@ -141,8 +147,8 @@ def test_wrong_arguments_are_type_errors():
     kernel = define("def k(i, x, y): pass")
     with pytest.raises(TypeError, match=r"takes 2 argument\(s\) after the index \(x, y\), and 1"):
         specialise(kernel, 1, 1)
-    with pytest.raises(TypeError, match=r"`y` of kernel `k` is datetime64"):
-        specialise(kernel, 1, 1, np.zeros(1, "M8[s]"))
+    with pytest.raises(TypeError, match=r"`y` of kernel `k` is <U1"):
+        specialise(kernel, 1, 1, np.zeros(1, "U1"))
     with pytest.raises(TypeError, match="parallel_for"):
         kernel(0, 1, 2)
     with pytest.raises(TypeError, match="made by `def`"):
@@ -214,10 +220,12 @@ ATOMS = [
     *NAMES, *OUTSIDE, "v", "w", "x[i]", "m[i, 0]", "c[0]", "p[i]", "p[i]['v']", "np", "np.float16",
     "np.uint64", "np.complex64", "0", "1", "-1", "2", "300", "2**63", "2**70", "10**308", "0.5",
     "1e999", "1j", "True", "None", "...", "'m'", "'f4'", "b''", "()",
+    "m[i]", "x[i:]", "x[:2]", "m[:, 1]", "p[i]['when']", "(w := x[:3])",
 ]  # fmt: skip
-CALLS = [k.replace("numpy", "np").replace("hetmem", "hm") for k in calls.BUILTINS]
+CALLS = [k.replace("numpy", "np").replace("hetmem", "hm") for k in library.FUNCTIONS]
 CALLS += ["both", "sometimes", "np.uint8", "np.float16", "np.complex64", "np.bool_", "min", "int"]
 SIGNS = ["+", "-", "*", "/", "//", "%", "**", "<<", ">>", "&", "|", "^", "==", "<", "and", "or"]
+SIGNS += ["in", "is", "@"]
 
 
 def spelled(template, *parts):
@@ -238,7 +246,9 @@ def compound(inner):
 
 
 EXPRESSIONS = st.recursive(st.sampled_from(ATOMS), compound, max_leaves=4)
-TARGETS = st.sampled_from([*NAMES, "v, w", "x[i]", "m[v, w]", "p[i]", "p[i]['v'][1]", "x.real"])
+TARGETS = st.sampled_from(
+    [*NAMES, "v, w", "m[i]", "x[1:]", "w[0]", "x[i]", "m[v, w]", "p[i]", "p[i]['v'][1]", "x.real"]
+)
 SIMPLE = st.one_of(
     spelled("{} = {}", TARGETS, EXPRESSIONS),
     spelled("{} += {}", st.sampled_from(["v", "w", "x[i]", "p[0]"]), EXPRESSIONS),
@@ -248,12 +258,15 @@ STATEMENTS = st.one_of(
     SIMPLE,
     spelled("if {}: {}\nelse: return", EXPRESSIONS, SIMPLE),
     spelled("while {}: {}; break", EXPRESSIONS, SIMPLE),
+    spelled("for v in {}: {}\nelse: w = None", EXPRESSIONS, SIMPLE),
     spelled("for v in range({}): {}; break", EXPRESSIONS, SIMPLE),
 )
 
 
-@pytest.mark.filterwarnings("ignore::SyntaxWarning")
-@settings(max_examples=250, derandomize=True, deadline=None, suppress_health_check=HealthCheck)
+@pytest.mark.filterwarnings("ignore::SyntaxWarning", "ignore::hetmem.KernelWarning")
+@settings(
+    max_examples=250 * EFFORT, derandomize=True, deadline=None, suppress_health_check=HealthCheck
+)
 @given(st.lists(STATEMENTS, min_size=1, max_size=2), st.booleans(), st.booleans())
 def test_random_source_runs_or_is_refused(statements, doubles, checked):
     kernel = with_body("\n".join(["v = i", "w = x[i]", *statements]))

@@ -221,7 +221,7 @@ def test_a_thousand_lengths_or_steps_need_few_traces(body, arguments, numbers, m
 
 @pytest.mark.parametrize(
     ("body", "arguments", "most"),
-    [("y[i] = 2 * x[i] + 1", vectors(3000, 0.5), 4), ("y[n, i] = x[i] * 2", logged(7), 6)],
+    [("y[i] = 2 * x[i] + 1", vectors(3000, 0.5), 4), ("y[n, i] = x[i] * 2", logged(7), 8)],
 )
 def test_an_everyday_analysis_leaves_only_a_few_small_guards(body, arguments, most):
     launch = Launch(kernel_of(body), *arguments)

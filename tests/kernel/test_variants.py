@@ -1,6 +1,7 @@
 """Launches share few variants, and each variant is as lean as its launches allow."""
 
 import gc
+import re
 import struct
 import weakref
 from math import prod
@@ -84,6 +85,29 @@ def test_scalars_are_packed_as_numpy_converts_them():
     assert struct.pack("<e", -np.inf) in packed(scaling((4,), -1e6, "float16"))
     with pytest.raises(OverflowError, match="`a` as uint8"):
         packed(scaling((4,), 300, "uint8"))
+
+
+def test_a_large_launch_on_a_cpu_has_a_few_variants_for_short_rows():
+    kernel = hm.kernel(define("def generated(i, m, y):\n    y[i] = np.sum(m[i])\n"))
+
+    def code(rows, width, info):
+        return Launch(kernel, (rows,), Shaped((rows, width)), Shaped((rows,))).code(info)
+
+    cpu = gpu(OPENCL_C, type="cpu")
+    assert not re.search("length|stride", code(1 << 20, 3, cpu).source.text)
+    assert len({code(1 << 20, width, cpu).source for width in range(2, 100)}) == 8 + 1
+    for rows, info in ((100, cpu), (1 << 20, CUDA)):
+        assert len({code(rows, width, info).source for width in range(2, 20)}) == 1
+
+
+def test_a_cpu_takes_a_transposed_access_in_square_groups():
+    def group(body):
+        kernel = define(f"def generated(i, x, y):\n    r, c = i\n    {body}\n")
+        launch = Launch(kernel, (2048, 2048), Shaped((2048, 2048)), Shaped((2048, 2048)))
+        return launch.code(gpu(OPENCL_C, type="cpu")).grid(launch.call, 2048, 1024)[1]
+
+    assert group("y[c, r] = x[r, c]") == (16, 16, 1)
+    assert group("y[r, c] = x[r, c] + x[0, r]") == (1024, 1, 1)
 
 
 def test_a_misaligned_atomic_is_refused():

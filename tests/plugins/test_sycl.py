@@ -7,8 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import hetmem as hm
 from hetmem.backend import KernelError, Source
 from tests.plugins.drivers import SCALE, SCALE_PARAMETERS, devices, shared
+from tests.runtime.work import finish_program, start_program
 
 
 def source(text=SCALE, language="opencl-c", name="scale"):
@@ -126,3 +128,29 @@ def test_host_memory_that_dpctl_allocated_is_found_as_pinned():
     for kind, pinned in ((dpctl.memory.MemoryUSMHost, True), (dpctl.memory.MemoryUSMShared, False)):
         x = np.frombuffer(kind(4096, queue=queue), "u1")[64:]
         assert (device.find_pinned(x.ctypes.data, x.nbytes) is not None) == pinned
+
+
+def test_dropped_programs_give_their_memory_back(tmp_path):
+    devices("sycl")
+    program = """
+        import gc
+
+        def resident():
+            gc.collect()
+            return int(open("/proc/self/statm").read().split()[1]) / 256
+
+        def launch(value):
+            @hm.kernel
+            def add(i, x):
+                x[i] += value
+
+            acc.queue.parallel_for(1, add, total)
+
+        total = np.zeros(1)
+        for value in range(45):
+            before = resident() if value <= 25 else before
+            launch(value)
+        print(total[0], resident() - before)
+        """
+    total, grown = finish_program(start_program(tmp_path, hm.accelerator("sycl"), program)).split()
+    assert float(total) == sum(range(45)) and float(grown) < 20  # MiB: a program has about 1.8

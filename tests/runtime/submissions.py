@@ -32,6 +32,7 @@ def mix(i, x, y):
 
 @hm.kernel
 def shift(i, x, y, offset):
+    assert x[i] | 1  # always true, but only the kernel can tell, so the launch has a report
     y[i] = x[i + offset]
 
 

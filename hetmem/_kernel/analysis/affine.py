@@ -14,6 +14,8 @@ Terms = tuple[tuple[int, int], ...]
 
 ENDLESS = 1 << 256
 """Stands for infinity in a bound: no sum that a kernel computes comes near it."""
+_MOST_FACTS = 32
+"""Forgetting one only ever loses a proof, and keeps the work in step with the kernel's length."""
 
 
 class Form(NamedTuple):
@@ -138,7 +140,13 @@ class Facts:
             known[terms] = least, most = meet(interval, self.bounds(Form(terms)))
             if least > most:
                 return None
+        while len(known) > _MOST_FACTS:
+            del known[min(known, key=self._worth)]
         return Facts(self.symbols, known)
+
+    def _worth(self, terms: Terms) -> tuple[bool, bool]:
+        """Among equals the oldest is forgotten. Bounds on the index serve a whole kernel."""
+        return all(self.symbols[symbol].free for symbol, _ in terms), len(terms) == 1
 
     def either(self, other: Facts) -> Facts:
         """What holds where two paths meet."""
@@ -146,7 +154,9 @@ class Facts:
             return self
         theirs = other.known
         shared = {
-            terms: hull(a, theirs[terms]) for terms, a in self.known.items() if terms in theirs
+            terms: a if a is theirs[terms] else hull(a, theirs[terms])
+            for terms, a in self.known.items()
+            if terms in theirs
         }
         return Facts(self.symbols, shared)
 

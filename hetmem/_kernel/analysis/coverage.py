@@ -24,6 +24,7 @@ Region = dict[Terms, Interval]
 _ANY = (-ENDLESS, ENDLESS)
 # Forgetting a region or giving up only ever loses an overwrite, so these may bound the work.
 _MOST_REGIONS = 16
+_MOST_BOUNDS = 16
 _LONGEST_PERIOD = 64
 
 
@@ -44,7 +45,7 @@ def restrict(regions: Iterable[Region], form: Form, low: int, high: int) -> list
     parts = []
     for region in regions:
         least, most = meet(region.get(terms, _ANY), interval)
-        if least <= most:
+        if least <= most and (terms in region or len(region) < _MOST_BOUNDS):
             parts.append({**region, terms: (least, most)})
     return parts
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 from typing import assert_never
 from weakref import WeakKeyDictionary
 
@@ -29,6 +30,11 @@ class Dependence:
     """The integer and bool arguments that decide which elements are touched."""
     loops: dict[int, Loop]
     """By the `id` of the statement."""
+    sources: dict[ir.Variable, list[ir.Expression]]
+    """What each variable is made from, in the order of their first assignments."""
+    has_barriers: bool
+    last_uses: dict[int, set[ir.Variable]]
+    """By the `id` of a statement, the variables of which nothing need be known after it."""
 
 
 _found: WeakKeyDictionary[ir.Program, Dependence] = WeakKeyDictionary()
@@ -41,19 +47,19 @@ def dependence(program: ir.Program) -> Dependence:
     return found
 
 
-def _jumps(body: ir.Body) -> Iterator[type[ir.Statement]]:
-    """The kinds of jump that lead out of these statements."""
+def _jumps(body: ir.Body) -> Iterator[ir.Jump]:
+    """The jumps, but for `Continue`, that lead out of these statements."""
     for node in body:
         match node:
             case ir.Break() | ir.Return() | ir.Leave():
-                yield type(node)
+                yield node
             case ir.If():
                 yield from _jumps(node.then + node.otherwise)
             case ir.For() | ir.While():
-                yield from (kind for kind in _jumps(node.body) if kind is not ir.Break)
+                yield from (jump for jump in _jumps(node.body) if jump != ir.Break())
             case ir.Block():
-                yield from (kind for kind in _jumps(node.body) if kind is not ir.Leave)
-            case ir.Assign() | ir.Store() | ir.Atomic() | ir.Barrier() | ir.Continue():
+                yield from (jump for jump in _jumps(node.body) if jump != ir.Leave(node.name))
+            case ir.Assign() | ir.Store() | ir.Atomic() | ir.Barrier() | ir.Fail() | ir.Continue():
                 pass
             case _:
                 assert_never(node)
@@ -84,15 +90,43 @@ def foreseeable_guard(loop: ir.For) -> ir.If | None:
     return guard if is_settled(guard.condition) else None
 
 
+def _last_uses(body: ir.Body) -> dict[int, set[ir.Variable]]:
+    first: dict[ir.Variable, int] = {}
+    last: dict[ir.Variable, ir.Statement] = {}
+    numbers = count()
+
+    def visit(node: ir.Statement, loops: tuple[tuple[int, ir.Statement], ...]) -> None:
+        number, parts = next(numbers), ir.children(node)
+        if isinstance(node, ir.For | ir.While):
+            loops = (*loops, (number, node))
+        inner = [part for part in parts if isinstance(part, ir.Statement)]
+        own = ir.walk(*(part for part in parts if not isinstance(part, ir.Statement)))
+        for variable in (*own, node.target if isinstance(node, ir.Assign) else None):
+            if isinstance(variable, ir.Variable):
+                # A loop needs a variable from before it until its last iteration has ended.
+                since = first.setdefault(variable, number)
+                last[variable] = next((loop for start, loop in loops if since <= start), node)
+        for part in inner:
+            visit(part, loops)
+
+    for statement in body:
+        visit(statement, ())
+    found: dict[int, set[ir.Variable]] = {}
+    for variable, statement in last.items():
+        found.setdefault(id(statement), set()).add(variable)
+    return found
+
+
 def _steers(node: ir.Node) -> bool:
     """Whether it matters to the analysis if this node runs."""
     if isinstance(node, ir.Assign):
         return node.target.dtype.kind in "biu"
-    return isinstance(node, ir.Element | ir.Break | ir.Continue | ir.Return | ir.Leave)
+    return isinstance(node, ir.Element | ir.Fail | ir.Jump)
 
 
 class _Finder:
     def __init__(self, program: ir.Program) -> None:
+        self.body = program.body
         self.nodes = list(ir.walk(*program.body))
         self.sources: dict[ir.Variable, list[ir.Expression]] = {}
         self.data: set[ir.Variable] = set()
@@ -143,6 +177,7 @@ class _Finder:
                     pass
                 case (
                     ir.Barrier()
+                    | ir.Fail()
                     | ir.Block()
                     | ir.Break()
                     | ir.Continue()
@@ -152,7 +187,10 @@ class _Finder:
                     pass
                 case _:
                     assert_never(node)
-        return Dependence(self.arguments_of(roots), loops)
+        barriers = any(isinstance(node, ir.Barrier) for node in self.nodes)
+        return Dependence(
+            self.arguments_of(roots), loops, self.sources, barriers, _last_uses(self.body)
+        )
 
     def loop(self, body: ir.Body, *controls: ir.Expression) -> Loop:
         targets = (
@@ -162,7 +200,8 @@ class _Finder:
         )
         assigned = tuple(dict.fromkeys(target for target in targets if target is not None))
         jumps = set(_jumps(body))
-        return Loop(assigned, ir.Break in jumps, bool(jumps - {ir.Break}), self.is_data(*controls))
+        breaks, escapes = ir.Break() in jumps, bool(jumps - {ir.Break()})
+        return Loop(assigned, breaks, escapes, self.is_data(*controls))
 
     def arguments_of(self, pending: list[ir.Node]) -> tuple[ir.Argument, ...]:
         found: dict[ir.Argument, None] = {}

@@ -120,5 +120,6 @@ def join(integers: Integers, a: Path | None, b: Path | None) -> Path | None:
     regions = unite(a.regions + b.regions)
     stored = a.stored
     if stored is not b.stored:
-        stored = tuple(element for element in stored if element in b.stored)
+        shared = set(map(id, b.stored))
+        stored = tuple(each for each in stored if id(each) in shared or each in b.stored)
     return Path(a.facts.either(b.facts), values, regions, stored, a.weight + b.weight)

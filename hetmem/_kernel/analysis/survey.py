@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
 from math import log2, nan, prod
-from typing import Literal, NamedTuple, assert_never
+from typing import Any, Literal, NamedTuple, assert_never
 
 from hetmem._kernel import ir
 from hetmem._kernel.analysis.affine import Facts, Form, Interval, Symbol, hull
@@ -23,6 +23,7 @@ Value = Form | Condition | None
 Note = tuple[ir.Node, Facts, tuple[Form, ...]]
 
 _LARGEST_CONDITION = 48
+_MOST_STORED = 256
 # A loop that carries integers is walked several times, so the work grows with the power of this.
 _DEEPEST_SEARCH = 3
 _SCALINGS = frozenset({"multiply", "floor_divide", "left_shift", "right_shift"})
@@ -53,12 +54,16 @@ class Survey:
 
     def __init__(self, program: ir.Program, given: Given) -> None:
         self.accesses: list[Access] = []
+        self.failures: list[tuple[ir.Fail, int]] = []
+        """The faults that may happen, each with the number of accesses before it."""
         self.operations = 0.0
         self._seen: list[Note] = []
         self._given = given
         self._loops = dependence(program).loops
+        self._last_uses = dependence(program).last_uses
         self._depth = 0
-        self._jumps: dict[type[ir.Statement], list[Path]] = {}
+        self._jumps: dict[ir.Jump, list[Path]] = {}
+        self._has_barriers = dependence(program).has_barriers
         lengths = [shape[0][0] for shape in given.shapes.values() if shape]
         self.integers = Integers(lengths)
         self._inputs: dict[ir.Expression, Form] = {}
@@ -104,7 +109,8 @@ class Survey:
                     ),
                 }
             self._inputs[ir.Coordinate("index", axis)] = index
-        integers.index = self._inputs[ir.Coordinate("index", 0)]
+        self.index = [self._inputs[ir.Coordinate("index", axis)] for axis in range(len(extent))]
+        integers.index = self.index[0]
 
     # Expressions.
 
@@ -182,7 +188,7 @@ class Survey:
     def _operation(self, node: ir.Operation, path: Path) -> Value:
         self.operations += path.weight
         name, kind = node.name, node.operands[0].dtype.kind
-        if kind in "iu":
+        if kind in "iu" and name != "from_bits":
             forms = [self._integer(operand, path) for operand in node.operands]
             if name not in COMPARISONS:
                 result = self.integers.apply(path.facts, name, forms, node.dtype)
@@ -237,6 +243,8 @@ class Survey:
             if path is None:
                 break
             path = self._statement(node, path)
+            if path is not None and (dead := self._last_uses.get(id(node))):
+                path = path._replace(values={k: v for k, v in path.values.items() if k not in dead})
         return path
 
     def _statement(self, node: ir.Statement, path: Path) -> Path | None:
@@ -249,7 +257,8 @@ class Survey:
             case ir.Store():
                 self._value(node.value, path)
                 subscripts = self._access("store", node.element, path)
-                return path._replace(stored=(*path.stored, _identity(node.element, subscripts)))
+                stored = (*path.stored[-_MOST_STORED:], _identity(node.element, subscripts))
+                return path._replace(stored=stored)
             case ir.Atomic():
                 self._value(node.value, path)
                 self._access("atomic", node.element, path)
@@ -257,6 +266,11 @@ class Survey:
                     return path
                 return _assigned(path, node.result, self._unknown(node.result.dtype))
             case ir.Barrier():
+                return path
+            case ir.Fail():
+                for value_node in node.values:
+                    self._value(value_node, path)
+                self.failures.append((node, len(self.accesses)))
                 return path
             case ir.If():
                 yes, no = split(self.integers, path, self._condition(node.condition, path))
@@ -266,10 +280,10 @@ class Survey:
             case ir.While():
                 return self._loop(node, path, partial(self._enter_while, node))
             case ir.Block():
-                end, left = self._catch(ir.Leave, lambda: self._body(node.body, path))
+                end, left = self._catch(ir.Leave(node.name), lambda: self._body(node.body, path))
                 return self._join(end, *left)
             case ir.Break() | ir.Continue() | ir.Return() | ir.Leave():
-                self._jumps.get(type(node), []).append(path)
+                self._jumps.get(node, []).append(path)
                 return None
             case _:
                 assert_never(node)
@@ -278,12 +292,14 @@ class Survey:
         return reduce(partial(join, self.integers), paths)
 
     def _catch(
-        self, jump: type[ir.Statement], walk: Callable[[], Path | None]
+        self, jump: ir.Jump, walk: Callable[[], Path | None]
     ) -> tuple[Path | None, list[Path]]:
-        """The path at the end of `walk`, and those that made this kind of jump within it."""
-        outer, self._jumps[jump] = self._jumps.get(jump, []), []
+        """The path at the end of `walk`, and those that made this jump within it."""
+        outer = self._jumps
+        caught: list[Path] = []
+        self._jumps = {**outer, jump: caught}
         end = walk()
-        caught, self._jumps[jump] = self._jumps[jump], outer
+        self._jumps = outer
         return end, caught
 
     def _for(self, node: ir.For, path: Path) -> Path | None:
@@ -326,7 +342,9 @@ class Survey:
         yes, no = split(self.integers, head, self._condition(node.condition, head))
         if yes is None:
             return None, no, 0.0
-        return yes._replace(regions=[]), no, self._estimate_trips(node, yes)
+        # A work-item that has faulted leaves the loop, and must then go on to its barriers.
+        past = head if self._has_barriers else no
+        return yes._replace(regions=[]), past, self._estimate_trips(node, yes)
 
     def _estimate_trips(self, node: ir.While, path: Path) -> float:
         """From the range of a tested variable that each iteration scales, or steps evenly."""
@@ -354,8 +372,7 @@ class Survey:
 
     def _checkpoint(self) -> Callable[[], None]:
         """A function that forgets all that is noted from now on."""
-        lists: list[list[Access] | list[Note] | list[Path]]
-        lists = [self.accesses, self._seen, self._jumps.get(ir.Leave, [])]
+        lists: list[list[Any]] = [self.accesses, self.failures, self._seen, *self._jumps.values()]
         sizes, operations = [len(notes) for notes in lists], self.operations
 
         def undo() -> None:
@@ -398,10 +415,10 @@ class Survey:
                 inside = inside._replace(weight=weight * trips, regions=regions)
 
             def iterate() -> Path | None:
-                end, continued = self._catch(ir.Continue, lambda: self._body(node.body, inside))
+                end, continued = self._catch(ir.Continue(), lambda: self._body(node.body, inside))
                 return self._join(end, *continued)
 
-            end, broken = self._catch(ir.Break, iterate)
+            end, broken = self._catch(ir.Break(), iterate)
             found = dict(first)
             for name in carried if end is not None else ():
                 assert end is not None

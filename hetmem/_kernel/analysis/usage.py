@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import isfinite
 
 from hetmem._kernel import ir
 from hetmem._kernel.analysis.affine import Form, Interval, Reach
+from hetmem._kernel.analysis.bounds import examine
 from hetmem._kernel.analysis.coverage import Region, covers
 from hetmem._kernel.analysis.dependence import dependence
 from hetmem._kernel.analysis.survey import Access, Given, Survey
@@ -33,7 +34,10 @@ def analyse(spec: Specialisation, call: Call) -> Analysis:
         if array.position is not None and array.space != "local"
     }
     depends_on = frozenset(argument.position for argument in steering)
-    return Analysis(usages, _estimate(survey.operations), depends_on)
+    checks, fault = examine(spec, survey, call)
+    return Analysis(
+        usages, _estimate(survey.operations), depends_on, checks, fault, _obstacles(survey, usages)
+    )
 
 
 def _estimate(count: float) -> float | None:
@@ -75,9 +79,10 @@ def _overwritten(survey: Survey, stores: Sequence[Access], array: ir.Array, shap
         if all(lengths) and covers(made, shape + lengths, survey.integers.symbols):
             bits = ((1 << size) - 1) << offset
             for length, stride in zip(lengths, strides, strict=True):
-                row, bits = bits, 0
-                for k in range(length):
-                    bits |= row << (k * stride)
+                done = 1
+                while done < length:  # each step doubles the number of copies
+                    bits |= bits << min(done, length - done) * stride
+                    done *= 2
             written |= bits
     return bool(written) and written == (1 << array.dtype.itemsize) - 1
 
@@ -106,6 +111,21 @@ def _halo(
     if not (0 <= high - low < _WIDEST_STENCIL or 0 <= high - low < length - 1):
         return None, True
     return (low, high), wraps
+
+
+def _obstacles(survey: Survey, usages: Mapping[int, Usage]) -> dict[int, ir.Line]:
+    """For each array, the first access whose row is not the index plus a constant, or the last."""
+    last: dict[int, ir.Line] = {}
+    first: dict[int, ir.Line] = {}
+    uncut = {position for position, usage in usages.items() if usage.halo is None}
+    moved = [symbol for symbol, _ in survey.integers.index.terms]
+    for access in survey.accesses:
+        position, line = access.element.array.position, access.element.line
+        if position is not None and position in uncut and access.element.indices:
+            last[position] = line
+            if [symbol for symbol, _ in access.subscripts[0].terms] != moved:
+                first.setdefault(position, line)
+    return last | first
 
 
 def _span(reaches: Sequence[Reach]) -> Interval:

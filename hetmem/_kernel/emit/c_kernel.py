@@ -2,58 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from math import prod
 from typing import NamedTuple, assert_never
 
 from hetmem._kernel import ir
 from hetmem._kernel.analysis.affine import Interval
-from hetmem._kernel.analysis.dependence import foreseeable_guard
+from hetmem._kernel.analysis.dependence import dependence, foreseeable_guard
+from hetmem._kernel.analysis.hoisting import Hoisted, hoistable
+from hetmem._kernel.analysis.integers import within
 from hetmem._kernel.analysis.survey import Given, Survey
-from hetmem._kernel.contract import Shape
-from hetmem._kernel.emit.c_memory import Memory, Storage, spaced
+from hetmem._kernel.contract import Check
+from hetmem._kernel.emit.c_checks import FAILED, Checks
+from hetmem._kernel.emit.c_memory import Memory, Storage
 from hetmem._kernel.emit.c_numbers import INT32, UINT32, Numbers, Text, fits_int32
 from hetmem._kernel.emit.c_values import Packer, Values
 from hetmem._kernel.emit.grid import Grid
 from hetmem._kernel.ir import LIMITS
 from hetmem.backend import Dialect, Source
 
-FAULT_FORMAT = "<I4xqq3q"
-"""The site's number from 1, or 0 for no fault; the subscript; the length; the work-item's index."""
-
 _LARGEST_COPIED = 200
 """In nodes. A larger kernel spends its time on arithmetic, and a second copy slows its build."""
 
+_BRIEF_LOOP = 1 << 20
 _UNROLLED_TRIPS = range(6, 33)
 
-_CHECK = """if (at >= -length && at < length) return at < 0 ? at + length : at;
-    item[3] = 1;
-    if ({exchange}(({space}hm_uint32 *)fault, 0u, site) == 0) {{
-        fault[1] = at;
-        fault[2] = length;
-        for (int k = 0; k < 3; k++) fault[3 + k] = item[k];
-    }}
-    return -1;"""
-
+_SPANS = "return first <= last && last < length;"
 _NEXT = """hm_uint64 left = (hm_uint64)stop - (hm_uint64)at, size = (hm_uint64)step;
     return (step > 0 ? left > size : 0 - left > 0 - size) ? at + step : stop;"""
-
-
-class Site(NamedTuple):
-    """A subscript that checked code tests. Axes beyond the array's are those of a field."""
-
-    label: str
-    line: ir.Line
-    axis: int
-    ndim: int
 
 
 class Emitted(NamedTuple):
     source: Source
     packer: Packer
     local_bytes: int
-    sites: tuple[Site, ...]
+    faults: tuple[ir.Fail, ...]
 
 
 class Writer:
@@ -66,28 +50,35 @@ class Writer:
         grid: Grid,
         given: Given,
         storage: dict[int, Storage],
-        local_shapes: dict[int, Shape],
-        checked: bool,
+        checks: Collection[Check],
     ) -> None:
         self._program, self._dialect, self._grid = program, dialect, grid
-        self._given, self._checked = given, checked
+        self._given, self._dependence = given, dependence(program)
         # A CPU's addresses have 64 bits anyway, and its vectoriser loses track of truncated ones.
         self._narrow = not grid.cpu
         self._bounds = Survey(program, given).bounds()
-        self._numbers = Numbers(dialect)
+        self._numbers = Numbers(dialect, program.fast_math)
         self._values = Values(self._numbers)
+        self._checks = Checks(self._numbers, self._values, checks)
+        self._hoisted: set[Check] = set()
+        nodes = list(ir.walk(*program.body))
+        self._has_vote = any(map(self._votes, nodes))
         self._memory = Memory(
-            program, self._numbers, self._values, storage, local_shapes, self._narrow
+            program,
+            self._numbers,
+            self._values,
+            storage,
+            given.shapes,
+            self._narrow,
+            self._has_vote,
         )
         self._lines: list[str] = []
         self._depth = 1
-        self._sites: list[Site] = []
         self._coordinates: dict[tuple[str, int], Text] = {}
         self._variables = self._hold_variables()
-        nodes = list(ir.walk(*program.body))
         self._two_copies = (
             grid.cpu
-            and not (grid.group or grid.folded or checked)
+            and not (grid.group or grid.folded)
             and len(nodes) <= _LARGEST_COPIED
             and not any(isinstance(node, ir.Block) for node in nodes)
         )
@@ -102,18 +93,26 @@ class Writer:
                 zero = numbers.constant(0, dtype).code
                 self._say(f"{numbers.type(dtype)} {variable.name} = {zero};")
             opening = len(self._lines)
+            if self._has_vote:
+                first = " && ".join(f"{part} == 0" for part in dialect.local_id)
+                self._say(f"int hm_leaves; if ({first}) *hm_group_failed = 0; {dialect.barrier};")
             if self._two_copies:
                 self._spare_full_groups()
             else:
                 self._body(self._program.body)
+            if self._checks.wanted or self._grid.pace:
+                self._say("hm_done:;")
+            if self._checks.wanted:
+                indent = "    " * self._depth
+                self._lines[opening:opening] = [indent + d for d in self._checks.declarations()]
+                index = [self._coordinates["index", axis] for axis in range(self._program.rank)]
+                for line in self._checks.report(index):
+                    self._say(line)
 
         kinds, parameters = list(memory.kinds), list(memory.parameters)
-        if self._checked:
-            kinds.append("global")
-            parameters.append(f"{spaced(dialect.global_space)}hm_int64 *hm_fault")
-            index = [self._coordinates["index", axis].code for axis in range(self._program.rank)]
-            names = "".join(f", hm_at_{n}" for n in range(len(self._sites)))
-            self._lines.insert(opening, f"    hm_int64 hm_item[4] = {{{', '.join(index)}}}{names};")
+        if self._checks.wanted:
+            kinds += ["global", "global"]
+            parameters += self._checks.parameters()
         header = dialect.kernel
         if (group := self._grid.fixed_group) is not None:
             x, y, z = group
@@ -128,7 +127,7 @@ class Writer:
             parameters=(*kinds, "value"),
             text="\n".join(parts),
         )
-        return Emitted(source, packer, memory.local_bytes, tuple(self._sites))
+        return Emitted(source, packer, memory.local_bytes, tuple(self._checks.faults))
 
     def _say(self, line: str) -> None:
         self._lines.append("    " * self._depth + line)
@@ -195,9 +194,7 @@ class Writer:
         step = self._count(0, UINT32)
         self._say("#pragma unroll 1")  # or it would read several rows at once after all
         with self._braces(f"for (hm_uint32 hm_row = {first}; hm_row < {rows}; hm_row += {step})"):
-            with self._braces(""):
-                yield "hm_row"
-            self._say("hm_row_done:;")
+            yield "hm_row"
 
     def _spare_full_groups(self) -> None:
         """Write the body twice, and guard the fastest axis only in the groups that are padded.
@@ -286,6 +283,9 @@ class Writer:
             case ir.Constant():
                 return numbers.constant(node.value, node.dtype)
             case ir.Argument():
+                least, most = self._given.scalars.get(node, (0, 1))
+                if least == most:
+                    return numbers.constant(least, node.dtype)
                 return self._values.argument(node)
             case ir.Coordinate():
                 return self._coordinate(node)
@@ -295,6 +295,8 @@ class Writer:
                 source = self._as(node.value, self._held(node.value.dtype, *bounds))
                 return numbers.cast(source, self._held(node.dtype, *bounds))
             case ir.Operation():
+                if (fused := self._fused(node)) is not None:
+                    return fused
                 held = self._held(node.operands[0].dtype, *bounds)
                 operands = [self._as(operand, held) for operand in node.operands]
                 dtype = held if node.dtype == ir.INT64 else node.dtype
@@ -314,38 +316,46 @@ class Writer:
             case _:
                 assert_never(node)
 
+    def _fused(self, node: ir.Operation) -> Text | None:
+        """With fast math, a product and a sum as one operation."""
+        if node.name not in ("add", "subtract") or not self._numbers.fuses(node.dtype):
+            return None
+        for side, (product, other) in enumerate((node.operands, node.operands[::-1])):
+            if isinstance(product, ir.Operation) and product.name == "multiply":
+                a, b, c = (self._expression(part).code for part in (*product.operands, other))
+                if node.name == "subtract":
+                    a, c = (f"-{a}", c) if side else (a, f"-{c}")
+                return self._numbers.multiply_add(a, b, c, node.dtype)
+        return None
+
+    def _length(self, element: ir.Element, axis: int) -> Text:
+        array = element.array
+        if axis < array.ndim:
+            return self._memory.length(array, axis)
+        length = element.inner[axis - array.ndim].length
+        return self._numbers.constant(length, self._memory.index_type(array))
+
     def _positions(self, element: ir.Element) -> tuple[str | None, list[Text]]:
-        """In checked code, a test that must pass first; and the subscripts, none negative."""
-        array, numbers, memory = element.array, self._numbers, self._memory
-        dtype, bounds = memory.index_type(array), self._bounds.get(id(element))
+        """Any test that must pass first; and the subscripts, none negative."""
+        dtype, bounds = self._memory.index_type(element.array), self._bounds.get(id(element))
         subscripts = (*element.indices, *(inner.position for inner in element.inner))
         tests, positions = [], []
         for axis, subscript in enumerate(subscripts):
-            position = self._as(subscript, ir.INT64 if self._checked else dtype)
-            if self._checked or bounds is None or bounds[axis][0] < 0:
-                if axis < array.ndim:
-                    length = memory.length(array, axis)
-                else:
-                    length = numbers.constant(element.inner[axis - array.ndim].length, dtype)
-                if self._checked:
-                    name = f"hm_at_{len(self._sites)}"
-                    self._sites.append(Site(array.label, element.line, axis, array.ndim))
-                    arguments = f"{len(self._sites)}u, {position.code}, {length.code}"
-                    tests.append(f"({name} = {self._check()}(hm_fault, hm_item, {arguments})) >= 0")
-                    position = numbers.cast(Text(name, ir.INT64), dtype)
-                else:
-                    position = memory.from_end(position, length)
+            check, reach = (id(element), axis), bounds[axis] if bounds else LIMITS[ir.INT64]
+            if check in self._checks.wanted and check not in self._hoisted:
+                wide = dtype if within(reach, LIMITS[dtype]) else ir.INT64
+                length = self._numbers.cast(self._length(element, axis), wide)
+                test, position = self._checks.subscript(
+                    element, axis, self._as(subscript, wide), length, reach[0] < 0
+                )
+                tests.append(test)
+                position = self._numbers.cast(position, dtype)
+            else:
+                position = self._as(subscript, dtype)
+                if reach[0] < 0 and check not in self._hoisted:
+                    position = self._memory.from_end(position, self._length(element, axis))
             positions.append(position)
         return (" && ".join(tests) or None), positions
-
-    def _check(self) -> str:
-        space, exchange = spaced(self._dialect.global_space), self._dialect.compare_exchange[0]
-        return self._numbers.define(
-            "hm_check",
-            "hm_int64",
-            f"{space}hm_int64 *fault, hm_int64 *item, hm_uint32 site, hm_int64 at, hm_int64 length",
-            _CHECK.format(space=space, exchange=exchange),
-        )
 
     # Statements.
 
@@ -371,21 +381,21 @@ class Writer:
             case ir.For():
                 self._loop(node)
             case ir.While():
-                test = self._test(node.condition)
-                # A search that runs off an array would read zeros for ever. But a work-item
-                # that left a loop with a barrier would hang the rest of its group.
-                if self._checked and not any(isinstance(n, ir.Barrier) for n in ir.walk(node)):
-                    test = f"!hm_item[3] && ({test})"
-                with self._braces(f"while ({test})"):
+                with self._braces(f"while ({self._test(node.condition)})"):
+                    self._leave_after_a_fault(node)
                     self._body(node.body)
+            case ir.Fail():
+                if (id(node), 0) in self._checks.wanted:
+                    values = [self._as(value, ir.INT64) for value in node.values]
+                    self._say(self._checks.fail(node, values))
             case ir.Block():
                 with self._braces(""):
                     self._body(node.body)
                 self._say(f"{node.name}:;")
             case ir.Leave():
                 self._say(f"goto {node.name};")
-            case ir.Return() if self._grid.pace:
-                self._say("goto hm_row_done;")
+            case ir.Return() if self._grid.pace or self._checks.wanted:
+                self._say("goto hm_done;")
             case ir.Break() | ir.Continue() | ir.Return():
                 self._say(f"{type(node).__name__.lower()};")
             case _:
@@ -413,9 +423,72 @@ class Writer:
             self._say(f"const {self._numbers.type(value.dtype)} {value.code} = {computed.code};")
             self._say(f"if ({test}) {line}")
 
+    def _leave_after_a_fault(self, node: ir.For | ir.While) -> None:
+        """Start an iteration. A loop that reads zeros for its bad subscripts may never end."""
+        if not self._checks.wanted:
+            return
+        if not self._dependence.has_barriers:
+            self._say(f"if ({FAILED}) goto hm_done;")
+        elif not _has_barrier(node):
+            self._say(f"if ({FAILED}) break;")
+        elif self._votes(node):
+            # The items of a group must leave together, or the rest would wait for ever.
+            barrier, exchange = self._dialect.barrier, self._dialect.compare_exchange[0]
+            self._say(f"if ({FAILED}) {exchange}(hm_group_failed, 0u, 1u);")
+            self._say(f"{barrier}; hm_leaves = *hm_group_failed; {barrier};")
+            self._say("if (hm_leaves) break;")
+
+    def _votes(self, node: ir.Node) -> bool:
+        if not (self._checks.wanted and isinstance(node, ir.While) and _has_barrier(node)):
+            return False
+        loop = self._dependence.loops[id(node)]
+        return loop.follows_data or loop.breaks or loop.escapes
+
+    def _checked_loop(self, node: ir.For) -> None:
+        header, loop = self._for(node), self._dependence.loops[id(node)]
+        hoisted = hoistable(node, self._checks.wanted)
+        if hoisted:
+            with self._braces(f"if ({self._passes(node, hoisted)}) {header}"):
+                self._hoisted = {(id(each.element), each.axis) for each in hoisted}
+                if loop.follows_data and not any(each.moves for each in hoisted):
+                    self._leave_after_a_fault(node)
+                self._body(node.body)
+                self._hoisted = set()
+        with self._braces("else " * bool(hoisted) + header):
+            if hoisted or loop.follows_data or loop.breaks or loop.escapes:
+                self._leave_after_a_fault(node)
+            self._body(node.body)
+
+    def _passes(self, node: ir.For, hoisted: list[Hoisted]) -> str:
+        """A test that these subscripts are in range, and not negative, in every iteration."""
+        start, stop = (self._as(end, ir.INT64).code for end in (node.start, node.stop))
+        # What is known of an offset holds only where the loop reaches it.
+        bounds, self._bounds = self._bounds, {}
+        parameters = "hm_uint64 first, hm_uint64 last, hm_uint64 length"
+        test = self._numbers.define("hm_spans", "int", parameters, _SPANS)
+        tests = []
+        for element, axis, moves, offset in hoisted:
+            first = last = f"(hm_uint64){self._as(offset, ir.INT64).code}"
+            if moves:
+                first, last = f"{first} + {start}", f"{last} + {stop} - 1"
+            tests.append(f"{test}({first}, {last}, {self._length(element, axis).code})")
+        self._bounds = bounds
+        return " && ".join(dict.fromkeys(tests))
+
     def _loop(self, node: ir.For) -> None:
+        bounds = self._bounds.get(id(node), (LIMITS[ir.INT64],) * 3)
+        longest = max(bounds[1][1] - bounds[0][0], bounds[0][1] - bounds[1][0])
+        # The check that has failed may be the very one that would have kept this loop short.
+        skips = bool(self._checks.wanted) and longest > _BRIEF_LOOP and not _has_barrier(node)
+        with self._braces(f"if (!{FAILED})") if skips else nullcontext():
+            self._unskipped_loop(node)
+
+    def _unskipped_loop(self, node: ir.For) -> None:
+        if self._checks.within(*node.body):
+            self._checked_loop(node)
+            return
         header, guard = self._for(node), foreseeable_guard(node)
-        if guard is None or self._grid.cpu or self._checked or not self._unrolls(node):
+        if guard is None or self._grid.cpu or not self._unrolls(node):
             with self._braces(header):
                 self._body(node.body)
             return
@@ -450,6 +523,10 @@ class Writer:
             after = self._numbers.define("hm_next", "hm_int64", parameters, _NEXT)
             advance = f"{counter} = {after}({counter}, {stop}, {step})"
         return f"for ({counter} = {start}; {test}; {advance})"
+
+
+def _has_barrier(node: ir.Node) -> bool:
+    return any(isinstance(each, ir.Barrier) for each in ir.walk(node))
 
 
 def _counter_bounds(start: Interval, stop: Interval, step: Interval) -> tuple[Interval, ...]:

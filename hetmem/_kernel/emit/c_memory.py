@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hetmem._errors import UnsupportedError
 from hetmem._kernel import ir
+from hetmem._kernel.analysis.affine import Interval
 from hetmem._kernel.contract import ArrayLayout, Shape
 from hetmem._kernel.emit.c_numbers import INT32, UINT8, Numbers, Text, part_of, unsigned
 from hetmem._kernel.emit.c_values import Values
@@ -30,6 +31,8 @@ class Storage(NamedTuple):
     rotated: bool
     constant_bytes: int | None
     """None in global memory. In constant memory its size, or 0 if the dialect need not know."""
+    strides: tuple[int | None, ...] = ()
+    """For the first axes, those that the code may take as constants."""
 
     @classmethod
     def of(
@@ -77,8 +80,9 @@ class Memory:
         numbers: Numbers,
         values: Values,
         storage: Mapping[int, Storage],
-        local_shapes: Mapping[int, Shape],
+        shapes: Mapping[int, tuple[Interval, ...]],
         narrow: bool,
+        group_flag: bool,
     ) -> None:
         self.kinds: list[Parameter] = []
         self.parameters: list[str] = []
@@ -86,7 +90,7 @@ class Memory:
         """The statements that open the kernel."""
         self.local_bytes = 0
         self._program, self._numbers, self._values = program, numbers, values
-        self._storage, self._narrow = storage, narrow
+        self._storage, self._shapes, self._narrow = storage, shapes, narrow
         self._places: dict[ir.Array, _Place] = {}
 
         nodes = list(ir.walk(*program.body))
@@ -101,8 +105,13 @@ class Memory:
             if array.position is not None and array.space != "local":
                 self._declare_argument(array, array.position)
             else:
-                shape = local_shapes[array.position] if array.position is not None else array.shape
-                self._declare_fixed(array, shape or ())
+                given = () if array.position is None else shapes[array.position]
+                self._declare_fixed(array, array.shape or tuple(length for length, _ in given))
+        if group_flag:
+            space = spaced(numbers.dialect.local_space)
+            word, address = f"{space}hm_uint32", f"({space}hm_uint8 *)hm_local + {self.local_bytes}"
+            self.declarations.append(f"{word} *hm_group_failed = ({word} *)({address});")
+            self.local_bytes += _LOCAL_ALIGNMENT
         if self.local_bytes:
             self._declare_local_block()
 
@@ -177,6 +186,9 @@ class Memory:
         place, position = self._places[array], array.position
         if place.shape is not None or position is None:
             return self._numbers.constant((place.shape or ())[axis], place.counter)
+        least, most = self._shapes[position][axis]
+        if least == most:
+            return self._numbers.constant(least, place.counter)
         return self._values.field(
             f"length_{position}_{axis}", place.counter, lambda call, *_: call.shapes[position][axis]
         )
@@ -199,6 +211,8 @@ class Memory:
             return str(prod((place.shape or ())[axis + 1 :]) * array.dtype.itemsize // unit)
         if axis == self._storage[position].unit_axis:
             return str(array.dtype.itemsize // unit)
+        if (stride := dict(enumerate(self._storage[position].strides)).get(axis)) is not None:
+            return f"({stride // unit})"
         return self._values.field(
             f"stride_{position}_{axis}",
             place.counter,
@@ -230,13 +244,17 @@ class Memory:
             position.code if stride == "1" else f"{position.code} * {stride}"
             for position, stride in zip(positions, strides, strict=True)
         ]
-        return " + ".join(terms + [str(element.offset)] * bool(element.offset)) or "0"
+        shifted = bool(element.offset) and not self._places[array].typed
+        return " + ".join(terms + [str(element.offset)] * shifted) or "0"
 
     def _direct(self, element: ir.Element, distance: str, const: str = "") -> str | None:
         """The element as an lvalue, if its alignment and byte order allow one."""
         place, name = self._places[element.array], element.array.name
         if place.typed:
-            return f"{name}[{distance}]"
+            part = (
+                "" if element.stored == element.array.dtype else ".im" if element.offset else ".re"
+            )
+            return f"{name}[{distance}]{part}"
         alignment = gcd(place.alignment, element.offset, *(inner.stride for inner in element.inner))
         if not _is_plain(element.stored, alignment):
             return None

@@ -126,8 +126,9 @@ def fits_int32(*bounds: Interval) -> bool:
 class Numbers:
     """Writes expressions, and collects the definitions that they need."""
 
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: Dialect, fast_math: bool = False) -> None:
         self.dialect = dialect
+        self._fast = dict(dialect.fast_functions) if fast_math else {}
         self.definitions: dict[str, str] = {}
         """By name, each after those that it uses."""
         for bits, name in ((8, "char"), (16, "short"), (32, "int"), (64, dialect.int64)):
@@ -244,6 +245,12 @@ class Numbers:
         name = self.define(f"hm_{source.name}_to_{dtype.name}", new, f"{old} a", body)
         return Text(f"{name}({code})", dtype)
 
+    def fuses(self, dtype: ir.DType) -> bool:
+        return dtype.kind == "f" and "fma" in self._fast
+
+    def multiply_add(self, a: str, b: str, c: str, dtype: ir.DType) -> Text:
+        return Text(f"{self._fast['fma']}{self._suffix(dtype)}({a}, {b}, {c})", dtype)
+
     def operation(
         self,
         name: str,
@@ -256,6 +263,11 @@ class Numbers:
         arguments = ", ".join(codes)
         if name in ("real", "imag"):
             return Text(f"{codes[0]}.{name[:2]}", dtype)
+        if name in ("bits", "from_bits"):
+            change = self.bits(held) if name == "bits" else self.from_bits(dtype)
+            return Text(f"({change}({arguments}))", dtype)
+        if held == ir.FLOAT32 and name in self._fast:
+            return Text(f"{self._fast[name]}({arguments})", dtype)
         if name == "complex":
             whole, part = self.type(dtype), self.type(held)
             body = f"{whole} z = {{a, b}};\n    return z;"

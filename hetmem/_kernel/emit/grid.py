@@ -17,6 +17,7 @@ _GPU_GROUP = 256
 # On a CPU a group is one task for a thread: large ones cost less, small ones share out better.
 _CPU_GROUP, _SMALL_CPU_GROUP, _SMALL_CPU_LAUNCH = 1024, 64, 1 << 16
 _WARP = 32
+_TILE = 16
 
 
 class Grid(NamedTuple):
@@ -35,6 +36,8 @@ class Grid(NamedTuple):
     max_groups: Triple
     max_group: Triple
     pace: int = 0
+    square: bool = False
+    """Whether its groups are tiles, for a kernel that goes down the columns of an array."""
 
     @classmethod
     def choose(cls, info: DeviceInfo, call: Call, pace: int) -> Grid:
@@ -118,6 +121,8 @@ class Grid(NamedTuple):
             size = _CPU_GROUP if x * y * z >= _SMALL_CPU_LAUNCH else _SMALL_CPU_GROUP
         size = _floor_power(min(size, max_group_size))
         width = _floor_power(min(size, self.max_group[0]))
+        if self.square and min(x, y) >= _TILE and min(size, *self.max_group[:2]) >= _TILE**2:
+            return _TILE, _TILE, 1
         if y * z > 1:
             if not self.cpu and y * z >= 4:
                 # Rows that share a group share their neighbours' data in its cache.

@@ -16,10 +16,12 @@ from hetmem._kernel import interpreter, ir
 from hetmem._kernel.analysis.affine import Interval, meet
 from hetmem._kernel.analysis.dependence import dependence
 from hetmem._kernel.analysis.survey import Given
-from hetmem._kernel.contract import ArrayLayout, Call, Code, Options, Shape, Specialisation
-from hetmem._kernel.emit.c_kernel import FAULT_FORMAT, Emitted, Writer
+from hetmem._kernel.contract import ArrayLayout, Call, Check, Code, Options, Shape, Specialisation
+from hetmem._kernel.emit.c_checks import REPORT_FORMAT, checks_of
+from hetmem._kernel.emit.c_kernel import Emitted, Writer
 from hetmem._kernel.emit.c_memory import Storage
 from hetmem._kernel.emit.grid import Grid
+from hetmem._kernel.emit.shapes import LARGE, MOST_SPECIALISED, SHORT, Uses, is_transposed, uses_of
 from hetmem._kernel.ir import LIMITS
 from hetmem.backend import DeviceInfo, Dialect, Source, Triple
 
@@ -33,20 +35,19 @@ class _Class(NamedTuple):
 
     dialect: Dialect
     grid: Grid
-    checked: bool
+    checks: frozenset[Check]
     extent: tuple[Interval, ...]
     shapes: tuple[tuple[int, tuple[Interval, ...]], ...]
     scalars: tuple[Interval, ...]
     storage: tuple[tuple[int, Storage], ...]
-    local_shapes: tuple[tuple[int, Shape], ...]
 
 
 class _Variant:
     """A `contract.Code` in a C-family language."""
 
-    def __init__(self, program: ir.Program, emitted: Emitted, grid: Grid, checked: bool) -> None:
+    def __init__(self, program: ir.Program, emitted: Emitted, grid: Grid) -> None:
         self.source = emitted.source
-        self.reports_faults = checked
+        self.reports_faults = bool(emitted.faults)
         self.encode = emitted.packer.encode
         self._program, self._emitted, self._grid = program, emitted, grid
 
@@ -63,25 +64,21 @@ class _Variant:
         return tuple([get(call, first, rows, layouts) for get in self._emitted.packer.getters])
 
     def fault(self, report: bytes) -> KernelError | None:
-        number, subscript, length, *place = struct.unpack_from(FAULT_FORMAT, report)
+        number, a, b, *item = struct.unpack_from(REPORT_FORMAT, report)
         if not number:
             return None
-        label, line, axis, ndim = self._emitted.sites[number - 1]
-        where = f"axis {axis} of `{label}`" if axis < ndim else f"a field of `{label}`"
-        item = tuple(place[: self._program.rank]) if self._program.rank > 1 else place[0]
-        return KernelError(
-            f"kernel `{self._program.name}`: work-item {item} uses index {subscript}, which is out "
-            f"of bounds for {where}, of length {length}. Guard the access with `if`, or make the "
-            f"extent smaller.\n  {line}"
-        )
+        program, fault = self._program, self._emitted.faults[number - 1]
+        return KernelError(fault.message(program.name, item[: program.rank], (a, b)))
 
 
 @dataclass
 class _Variants:
     program: ir.Program
     """A copy, so that the cache does not keep its own key alive."""
+    uses: Uses
+    specialised: set[object] = field(default_factory=set)
     by_class: dict[_Class, _Variant] = field(default_factory=dict)
-    by_source: dict[tuple[Source, Grid, int], _Variant] = field(default_factory=dict)
+    by_source: dict[object, _Variant] = field(default_factory=dict)
     sources: dict[Source, Source] = field(default_factory=dict)
 
 
@@ -94,9 +91,9 @@ def generate(spec: Specialisation, info: DeviceInfo, call: Call, options: Option
     if info.dialect is None:
         return interpreter.generate(spec, call, options)
     _check_group(spec, call, info.limits.group_size)
-    variants = _cache.get(spec) or _cache.setdefault(spec, _Variants(copy(spec)))
+    variants = _cache.get(spec) or _cache.setdefault(spec, _Variants(copy(spec), uses_of(spec)))
     grid = Grid.choose(info, call, options.pace)
-    key = _classify(variants.program, info.dialect, grid, call, options)
+    key = _classify(variants, info.dialect, grid, call, options)
     return variants.by_class.get(key) or variants.by_class.setdefault(key, _write(variants, key))
 
 
@@ -119,51 +116,97 @@ def _length_classes(shape: Shape) -> tuple[Interval, ...]:
 
 
 def _classify(
-    program: ir.Program, dialect: Dialect, grid: Grid, call: Call, options: Options
+    variants: _Variants, dialect: Dialect, grid: Grid, call: Call, options: Options
 ) -> _Class:
-    shapes, storage, local_shapes = [], [], []
+    program, shapes, storage = variants.program, {}, {}
     for array in program.arrays:
         position = array.position
         if position is None:
             continue
         shape = call.shapes[position]
         if array.space == "local":
-            shape = tuple(map(index, shape))
-            local_shapes.append((position, shape))
-            shapes.append((position, tuple((length, length) for length in shape)))
+            shapes[position] = tuple((length, length) for length in map(index, shape))
             continue
         constant_bytes = None
         if array.space == "constant" and position not in options.spilled:
             constant_bytes = 0
             if dialect.constant_block is not None:
                 constant_bytes = max(index(prod(shape)) * array.dtype.itemsize, 1)
-        layout = options.layouts[position]
-        storage.append((position, Storage.of(array.dtype, shape, layout, constant_bytes)))
-        shapes.append((position, _length_classes(shape)))
-    scalars = []
-    for argument in dependence(program).steering:
-        value = ir.integer(program, argument, call.scalars[argument.position])
-        known = LIMITS[argument.dtype]
-        scalars.append(known if argument.dtype == ir.BOOL else meet(_size_class(value), known))
-    return _Class(
-        dialect,
-        grid,
-        options.checked,
-        _length_classes(call.extent),
-        tuple(shapes),
-        tuple(scalars),
-        tuple(storage),
-        tuple(local_shapes),
-    )
+        storage[position] = Storage.of(
+            array.dtype, shape, options.layouts[position], constant_bytes
+        )
+        shapes[position] = _length_classes(shape)
+    values = {
+        a: ir.integer(program, a, call.scalars[a.position]) for a in dependence(program).steering
+    }
+    scalars = {
+        argument: LIMITS[ir.BOOL]
+        if argument.dtype == ir.BOOL
+        else meet(_size_class(value), LIMITS[argument.dtype])
+        for argument, value in values.items()
+    }
+    checks = options.checks
+    if options.checked:
+        checks = frozenset(check for node in ir.walk(*program.body) for check in checks_of(node))
+    if grid.cpu:
+        units = {position: each.unit_axis for position, each in storage.items()}
+        grid = grid._replace(square=is_transposed(variants.uses, program.rank, units))
+    if grid.cpu and (short := _short_values(variants, call, options, values)):
+        for name, value in short.items():
+            if isinstance(name, ir.Argument):
+                scalars[name] = value, value
+                continue
+            what, position, axis = name
+            if what == "length":
+                shapes[position] = _with(shapes[position], axis, (value, value))
+            else:
+                strides = storage[position].strides or (None,) * len(shapes[position])
+                storage[position] = storage[position]._replace(strides=_with(strides, axis, value))
+    extent = _length_classes(call.extent)
+    parts = (tuple(shapes.items()), tuple(scalars.values()), tuple(storage.items()))
+    return _Class(dialect, grid, checks, extent, *parts)
+
+
+def _with(items: tuple[Any, ...], position: int, item: object) -> tuple[Any, ...]:
+    return (*items[:position], item, *items[position + 1 :])
+
+
+def _short_values(
+    variants: _Variants, call: Call, options: Options, scalars: Mapping[ir.Argument, int]
+) -> dict[Any, int]:
+    """The short loop bounds and row strides that are to be constants in a launch's code."""
+    bounds = variants.uses.bounds
+    found: dict[Any, int] = {a: n for a, n in scalars.items() if a in bounds and a.dtype != ir.BOOL}
+    for array in variants.program.arrays:
+        if array.position is None or array.space == "local":
+            continue
+        shape, strides = call.shapes[array.position], options.layouts[array.position].strides
+        for axis, length in enumerate(shape):
+            if ir.Length(array, axis) in bounds:
+                found["length", array.position, axis] = length
+        if array.ndim > 1 and 0 < strides[-2] <= SHORT * array.dtype.itemsize:
+            found["stride", array.position, array.ndim - 2] = strides[-2]
+    found = {
+        name: n
+        for name, n in found.items()
+        if (isinstance(name, tuple) and name[0] == "stride") or 0 < n <= SHORT
+    }
+    if not found or prod(call.extent) < LARGE:
+        return {}
+    found = {name: index(n) for name, n in found.items()}
+    if len(variants.specialised) < MOST_SPECIALISED:
+        variants.specialised.add(tuple(found.items()))
+    return found if tuple(found.items()) in variants.specialised else {}
 
 
 def _write(variants: _Variants, key: _Class) -> _Variant:
     program = variants.program
     scalars = dict(zip(dependence(program).steering, key.scalars, strict=True))
     given = Given(key.extent, key.grid.group, dict(key.shapes), scalars)
-    storage, local_shapes = dict(key.storage), dict(key.local_shapes)
-    writer = Writer(program, key.dialect, key.grid, given, storage, local_shapes, key.checked)
+    writer = Writer(program, key.dialect, key.grid, given, dict(key.storage), key.checks)
     emitted = writer.finish()
     source = variants.sources.setdefault(emitted.source, emitted.source)
-    variant = _Variant(program, emitted._replace(source=source), key.grid, key.checked)
-    return variants.by_source.setdefault((source, key.grid, emitted.local_bytes), variant)
+    variant = _Variant(program, emitted._replace(source=source), key.grid)
+    return variants.by_source.setdefault(
+        (source, key.grid, key.checks, emitted.local_bytes), variant
+    )

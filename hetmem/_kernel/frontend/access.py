@@ -1,31 +1,66 @@
-"""Subscripts, fields and attributes: from an array to one number in memory."""
+"""Loads and stores of single elements, and the uses of a value that need one number."""
 
 from __future__ import annotations
 
-import functools
 import math
-from dataclasses import replace
 
 import numpy as np
 
 from hetmem._kernel import ir
-from hetmem._kernel.frontend import limits, promotion
-from hetmem._kernel.frontend.builder import Builder, fits
-from hetmem._kernel.frontend.values import Number, Reference, Static, Value, describe
+from hetmem._kernel.frontend import choices, limits, times, views
+from hetmem._kernel.frontend.builder import Builder, fits, int64
+from hetmem._kernel.frontend.values import (
+    NONE,
+    Either,
+    Number,
+    Static,
+    Time,
+    Value,
+    Vector,
+    View,
+    describe,
+    is_sequence,
+)
+
+
+def _is_element(value: Value) -> bool:
+    if isinstance(value, Either):
+        return any(map(_is_element, value.options))
+    return isinstance(value, View) and value.ndim == 0 and value.dtype.names is None
+
+
+def load(builder: Builder, value: Value) -> Value:
+    """The number or time in a view of one element. Anything else stays as it is."""
+    if not _is_element(value):
+        return value
+    if not isinstance(value, View):
+        return choices.each(builder, value, lambda option: load(builder, option))
+    place = element(builder, value)
+    found = Number(ir.Load(place, place.stored.newbyteorder("=")))
+    return Time(found, value.dtype.newbyteorder("=")) if value.dtype.kind in "mM" else found
+
+
+def operand(builder: Builder, value: Value) -> Value:
+    """A value that is about to be computed with. As in NumPy, a 0-d array is a number."""
+    return load(builder, choices.present(builder, value))
 
 
 def number(builder: Builder, value: Value) -> Number:
-    """The value as a number. As in NumPy, a 0-d array is one."""
+    value = operand(builder, value)
     if isinstance(value, Number):
         return value
-    if isinstance(value, Reference) and value.ndim == 0 and value.dtype.names is None:
-        place = element(builder, value)
-        return Number(ir.Load(place, place.stored.newbyteorder("=")))
     advice = "Compute with numbers only."
-    if isinstance(value, Reference):
-        advice = "Name one element, as in x[i]." if value.ndim else _pick_a_field(value)
+    if isinstance(value, View | Vector):
+        whole = isinstance(value, Vector) or value.ndim
+        advice = "Name one element, as in x[i]." if whole else views.pick_a_field(value)  # type: ignore[arg-type]
     elif isinstance(value, tuple):
         advice = "Unpack it first, as in `r, c = i`."
+    elif isinstance(value, Time):
+        advice = "Divide a duration by np.timedelta64(1, 's'), or use v.view(np.int64)."
+    elif isinstance(value, Either):
+        advice = "Give it a number on every path, or use another name."
+    elif value == NONE:
+        advice = "Guard the use with `is not None`."
     raise builder.error(f"a number is needed here, not {describe(value)}. {advice}")
 
 
@@ -36,88 +71,64 @@ def integer(builder: Builder, value: Value, what: str) -> Number:
         raise builder.error(
             f"{what} must be an integer, not {describe(found)}. Use int(v), or // for division."
         )
-    return Number(builder.cast(found, ir.INT64))
+    if found.dtype == ir.UINT64:  # or a large one would count from the end
+        most = ir.Constant(ir.LIMITS[ir.INT64][1], ir.UINT64)
+        found = Number(builder.operation("minimum", found.node, most))
+    return Number(builder.cast(found, ir.INT64), "varying")
 
 
 def constant_integer(builder: Builder, value: Value, what: str, advice: str) -> int:
-    found = value.constant if isinstance(value, Number) else None
-    if not isinstance(found, int):
+    found = builder.known(value) if isinstance(value, Number) else None
+    if found is None:
         raise builder.error(f"{what} must be an int that is known when compiling. {advice}")
-    return int(found)
+    return found
 
 
-def _pick_a_field(record: Reference) -> str:
-    return f"Name a field, one of {list(record.dtype.names or ())}."
+def truth(builder: Builder, value: Value) -> ir.Expression:
+    value = load(builder, value)
+    if isinstance(value, Either):
+        tests = [Number(truth(builder, option)) for option in value.options]
+        return number(builder, choices.pick(builder, value.selector, tests)).node
+    if is_sequence(value):
+        return ir.Constant(bool(value), ir.BOOL)
+    if isinstance(value, Static) and value.kind != "dtype":
+        return ir.Constant(value.kind != "none" and value.value != "", ir.BOOL)
+    if isinstance(value, Time) and value.dtype.kind == "m":
+        value = value.ticks
+    return builder.truth(number(builder, value))
 
 
-def subscript(builder: Builder, base: Value, index: Value) -> Value:
-    """`base[index]`. A number in memory is left as a `Reference`, so that it can be stored to."""
-    if isinstance(base, tuple):
-        advice = "For a table, pass hm.Constant(array) or fill an hm.private array."
-        position = constant_integer(builder, index, "a tuple's subscript", advice)
-        if not -len(base) <= position < len(base):
-            raise builder.error(f"{describe(base)} has no item {position}. Count from 0.")
-        return base[position]
-    if not isinstance(base, Reference):
-        raise builder.error(
-            f"{describe(base)} has no subscripts. Pass an array, or use the value as it is."
-        )
-    if isinstance(index, Static) and index.kind == "text":
-        return field(builder, base, str(index.value))
-    parts = index if isinstance(index, tuple) else (index,)
-    flat = [item for part in parts for item in (part if isinstance(part, tuple) else (part,))]
-    # The axes of an array-valued field may come later: p[i]["v"][k] and p["v"][i][k].
-    own = base.array.ndim - len(base.indices)
-    if len(flat) != base.ndim and not (len(flat) == own > 0):
-        example = ", ".join(f"i{axis}" for axis in range(base.ndim)) or "()"
-        raise builder.error(
-            f"{describe(base)} takes {base.ndim} subscript(s), not {len(flat)}. "
-            f"Name one element, as in {base.array.label}[{example}]."
-        )
-    indices = tuple(integer(builder, item, "a subscript") for item in flat)
-    return replace(base, indices=base.indices + indices)
-
-
-def field(builder: Builder, base: Reference, name: str) -> Reference:
-    fields = base.dtype.fields
-    if fields is None or name not in fields:
-        advice = _pick_a_field(base) if fields else "Subscript it with integers."
-        raise builder.error(f"{describe(base)} has no field {name!r}. {advice}")
-    dtype, offset = fields[name][:2]
-    inner = base.inner
-    while dtype.subdtype is not None:
-        dtype, shape = dtype.subdtype
-        strides = (dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        inner += tuple(zip(shape, strides, strict=True))
-    return replace(base, dtype=dtype, offset=base.offset + offset, inner=inner)
-
-
-def element(builder: Builder, place: Reference) -> ir.Element:
-    array, native = place.array, place.dtype.newbyteorder("=")
+def element(builder: Builder, place: View) -> ir.Element:
+    array, stored = place.array, views.as_numbers(place.dtype)
     what = f"{'a field of ' if array.dtype.names else ''}`{array.label}`"
-    if native not in ir.DTYPES:
+    if stored.newbyteorder("=") not in ir.DTYPES:
         raise builder.error(
             f"{what} is {place.dtype}, which kernels cannot compute with. "
-            "Pass a view of it as numbers, such as array.view('int64')."
+            "Pass a view of it as numbers, such as array.view('uint8')."
         )
-    builder.require(native, what)
-    indices = [index.node for index in place.indices]
+    builder.require(stored.newbyteorder("="), what)
+    indices = [index.node for index in place.places if isinstance(index, Number)]
     inner = zip(indices[array.ndim :], place.inner, strict=True)
     return ir.Element(
         array,
         tuple(indices[: array.ndim]),
-        place.dtype,
+        stored,
         builder.line,
         place.offset,
         tuple(ir.Subscript(index, *axis) for index, axis in inner),
     )
 
 
-def writable(builder: Builder, place: Value) -> Reference:
-    if not isinstance(place, Reference) or place.ndim:
+def writable(builder: Builder, place: Value) -> View:
+    if not isinstance(place, View):
         raise builder.error(
-            f"only an array's element can be stored to, and this is {describe(place)}. "
-            "Name one element, as in x[i]; for a small array use hm.private."
+            f"only an array can be stored to, and this is {describe(place)}. "
+            "For a small array of your own, start from np.zeros(3) or use hm.private."
+        )
+    if place.outside:
+        raise builder.error(
+            f"`{place.array.label}` comes from outside the kernel, and is read-only. "
+            "Pass it as an argument to write to it."
         )
     if place.array.space == "constant":
         raise builder.error(
@@ -138,80 +149,58 @@ def as_stored(builder: Builder, value: Number, dtype: ir.DType) -> ir.Expression
     return builder.cast(value, dtype)
 
 
-def store(builder: Builder, target: Value, value: Value) -> None:
-    place = writable(builder, target)
-    if place.dtype.names is None:
-        stored = element(builder, place)
-        node = as_stored(builder, number(builder, value), stored.stored.newbyteorder("="))
-        builder.emit(ir.Store(stored, node))
-        return
+def store(builder: Builder, place: View, value: Value) -> None:
+    """Store to one element, which may be a record."""
+    if place.dtype.names is not None:
+        return _store_record(builder, place, choices.present(builder, value))
+    stored, value = element(builder, place), operand(builder, value)
+    if place.dtype.kind in "mM":
+        if isinstance(value, Static) and value.kind == "text":
+            value = times.parse(builder, place.dtype.type, value.value)
+        given = value if isinstance(value, Time) else number(builder, value)
+        value = times.convert(builder, given, place.dtype.newbyteorder("=")).ticks
+    node = as_stored(builder, number(builder, value), stored.stored.newbyteorder("="))
+    return builder.emit(ir.Store(stored, node))
+
+
+def _store_record(builder: Builder, place: View, value: Value) -> None:
     targets = _leaves(builder, place)
-    if isinstance(value, Reference) and value.ndim == 0 and value.dtype.names is not None:
+    if isinstance(value, Either):
+        choices.each(builder, value, lambda option: _store_record(builder, place, option) or NONE)  # type: ignore[func-returns-value]
+        return
+    if isinstance(value, View) and value.ndim == 0 and value.dtype.names is not None:
         value = tuple(_leaves(builder, value))
+    value = _flattened(value) if isinstance(value, tuple) else value
     if not isinstance(value, tuple) or len(value) != len(targets):
         raise builder.error(
             f"{describe(place)} holds {len(targets)} number(s), and cannot take "
             f"{describe(value)}. Store a record like it, or one field at a time."
         )
-    held = [builder.hold(number(builder, item)) for item in value]
-    for leaf, item in zip(targets, held, strict=True):
+    items = [choices.held(builder, operand(builder, item)) for item in value]
+    for leaf, item in zip(targets, items, strict=True):
         store(builder, leaf, item)
 
 
-def _leaves(builder: Builder, place: Reference) -> list[Reference]:
+def _flattened(items: tuple[Value, ...]) -> tuple[Value, ...]:
+    parts = (item.items if isinstance(item, Vector) else item for item in items)
+    return tuple(leaf for p in parts for leaf in (_flattened(p) if isinstance(p, tuple) else (p,)))
+
+
+def _leaves(builder: Builder, place: View) -> list[View]:
     """Every number in a record, in order."""
+    shared = choices.held(builder, place, copy=False)
+    assert isinstance(shared, View)
     builder.count()
-    place = replace(place, indices=tuple(map(builder.share, place.indices)))
-    if place.ndim:
-        lengths = [length for length, _ in place.inner[-place.ndim :]]
+    if shared.ndim:
+        lengths = [length for length, _ in shared.inner[-shared.ndim :]]
         if math.prod(lengths) > limits.TUPLE_ITEMS:
-            raise builder.error("this record is too large to copy whole. Copy it in a loop.")
-        parts = [
-            replace(place, indices=place.indices + tuple(_int64(k) for k in index))
-            for index in np.ndindex(*lengths)
-        ]
-    elif place.dtype.names is None:
-        return [place]
+            raise builder.error("this record is too large to copy whole. Copy it field by field.")
+        parts = [views.at(builder, shared, tuple(map(int64, at))) for at in np.ndindex(*lengths)]
+    elif shared.dtype.names is None:
+        return [shared]
     else:
-        parts = [field(builder, place, name) for name in place.dtype.names]
+        parts = [views.field(builder, shared, name) for name in shared.dtype.names]
     return [leaf for part in parts for leaf in _leaves(builder, part)]
-
-
-def _int64(value: int) -> Number:
-    return Number(ir.Constant(value, ir.INT64), "varying")
-
-
-def shape(base: Reference) -> tuple[Number, ...]:
-    array = base.array
-    own = [
-        Number(ir.Length(array, axis), "varying")
-        if array.shape is None
-        else _int64(array.shape[axis])
-        for axis in range(array.ndim)
-    ]
-    return (*own, *(_int64(length) for length, _ in base.inner))[len(base.indices) :]
-
-
-def attribute(builder: Builder, base: Value, name: str) -> Value:
-    if isinstance(base, Reference):
-        if name == "shape":
-            return shape(base)
-        if name == "ndim":
-            return builder.literal(base.ndim)
-        if name == "size":
-            multiply = functools.partial(promotion.operate, builder, "multiply")
-            return functools.reduce(multiply, shape(base) or (_int64(1),))
-    if name == "dtype" and isinstance(base, Reference | Number):
-        return Static("dtype", base.dtype.newbyteorder("="))
-    if name == "type" and isinstance(base, Static) and base.kind == "dtype":
-        return base
-    if name in ("real", "imag"):
-        return part(builder, number(builder, base), name)
-    raise builder.error(
-        f"{describe(base)} has no `.{name}` in a kernel. Arrays have .shape, .ndim, .size and "
-        '.dtype, and numbers .real and .imag; write p[i]["name"] for a field, and a function '
-        "such as np.conj(z) or a loop for a method."
-    )
 
 
 def part(builder: Builder, value: Number, name: str) -> Number:

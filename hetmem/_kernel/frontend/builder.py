@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,8 +37,32 @@ def fits(value: Any, dtype: ir.DType) -> bool:
     return bool(np.iinfo(dtype).min <= value <= np.iinfo(dtype).max)
 
 
+def int64(value: int) -> Number:
+    return Number(ir.Constant(value, ir.INT64), "varying")
+
+
+class Lengths:
+    """The lengths of arguments that are compiled in. `ask` takes a position and an axis."""
+
+    def __init__(self, ask: Callable[[int, int], int]) -> None:
+        self._ask = ask
+        self.fixed: dict[ir.Length, int] = {}
+
+    def fix(self, length: ir.Length) -> int:
+        assert length.array.position is not None
+        self.fixed[length] = self._ask(length.array.position, length.axis)
+        return self.fixed[length]
+
+
 class Builder:
-    def __init__(self, kernel: str, line: ir.Line, doubles: bool, rank: int) -> None:
+    def __init__(
+        self,
+        kernel: str,
+        line: ir.Line,
+        doubles: bool,
+        rank: int,
+        lengths: Lengths,
+    ) -> None:
         self.kernel = kernel
         self.doubles = doubles
         self.rank = rank
@@ -49,6 +74,12 @@ class Builder:
         self.depth = 0
         self.target = ""
         """The name that the current statement assigns, which labels an array that it declares."""
+        self.warnings: dict[ir.Line, str] = {}
+        self.definitions: dict[ir.Variable, ir.Expression] = {}
+        """The value of each variable that `hold` has made."""
+        self.sources: dict[ir.Variable, list[ir.Expression]] = {}
+        """All that has been assigned to each variable."""
+        self._lengths = lengths
         self._names = 0
         self._operations = 0
 
@@ -56,6 +87,18 @@ class Builder:
         """An error at the current line, with the helper calls that led there."""
         places = "\n  ".join(map(str, [*self.callers, self.line]))
         return kind(f"kernel `{self.kernel}`: {message}\n  {places}")
+
+    def warn(self, message: str, line: ir.Line | None = None) -> None:
+        self.warnings.setdefault(line or self.line, message)
+
+    def fail_if(
+        self, condition: ir.Expression, *message: str | Number, bounds: bool = False
+    ) -> None:
+        """Make the launch raise. `message` has text before, between and after its numbers."""
+        if condition != ir.Constant(False, ir.BOOL):
+            words = tuple(part for part in message if isinstance(part, str))
+            values = tuple(part.node for part in message if isinstance(part, Number))
+            self.emit(ir.If(condition, (ir.Fail(self.line, words, values, bounds),), ()))
 
     def count(self) -> None:
         self._operations += 1
@@ -71,6 +114,8 @@ class Builder:
 
     def emit(self, statement: ir.Statement) -> None:
         self.count()
+        if isinstance(statement, ir.Assign):
+            self.sources.setdefault(statement.target, []).append(statement.value)
         self.statements.append(statement)
 
     @contextmanager
@@ -82,6 +127,54 @@ class Builder:
         finally:
             self.statements = outer
 
+    @contextmanager
+    def loop(self, length: Number) -> Iterator[Number]:
+        """Repeat what is emitted meanwhile, for each value of the counter in `range(length)`."""
+        stop, counter = self.hold(length).node, self.variable(ir.INT64)
+        with self.collect() as body:
+            yield Number(counter, "varying")
+        self.emit(ir.For(counter, int64(0).node, stop, int64(1).node, tuple(body)))
+
+    def known(self, number: Number) -> int | None:
+        """An integer that is made of constants and of arguments' lengths, which it then fixes."""
+        if isinstance(number.constant, int):
+            return int(number.constant)
+        if number.dtype.kind not in "iu" or not self._is_known(number.node, 8):
+            return None
+        with np.errstate(all="ignore"):
+            return int(self._evaluate(number.node))
+
+    def decided(self, condition: ir.Expression) -> ir.Expression:
+        """A condition, or its value if the lengths that are compiled in already settle it."""
+        if not (self._lengths.fixed and self._is_known(condition, 8, fixes=False)):
+            return condition
+        with np.errstate(all="ignore"):
+            return ir.Constant(bool(self._evaluate(condition)), ir.BOOL)
+
+    def _is_known(self, node: ir.Node, depth: int, fixes: bool = True) -> bool:
+        if isinstance(node, ir.Variable):
+            definition = self.definitions.get(node)
+            return bool(depth and definition and self._is_known(definition, depth - 1, fixes))
+        if isinstance(node, ir.Operation | ir.Cast | ir.Select):
+            return all(self._is_known(child, depth, fixes) for child in ir.children(node))
+        if isinstance(node, ir.Length):
+            return fixes or node in self._lengths.fixed
+        return isinstance(node, ir.Constant)
+
+    def _evaluate(self, node: Any) -> Any:
+        if isinstance(node, ir.Variable):
+            return self._evaluate(self.definitions[node])
+        if isinstance(node, ir.Length):
+            return np.int64(self._lengths.fix(node))
+        if isinstance(node, ir.Constant):
+            return node.dtype.type(node.value)
+        parts = [self._evaluate(child) for child in ir.children(node)]
+        if isinstance(node, ir.Operation):
+            return arithmetic.FUNCTIONS[node.name](*parts)
+        if isinstance(node, ir.Cast):
+            return arithmetic.cast(parts[0], node.dtype)
+        return parts[1] if parts[0] else parts[2]
+
     def variable(self, dtype: ir.DType, label: str = "") -> ir.Variable:
         return ir.Variable(self.name("v", label), dtype)
 
@@ -91,7 +184,8 @@ class Builder:
             return number
         variable = self.variable(number.dtype, label)
         self.emit(ir.Assign(variable, number.node))
-        return Number(variable, number.strength)
+        self.definitions[variable] = number.node
+        return replace(number, node=variable)
 
     def share(self, number: Number, label: str = "") -> Number:
         """The number in a form that costs nothing to mention twice."""
@@ -133,13 +227,17 @@ class Builder:
             dtype = part_of(dtype)
         elif name == "complex":
             dtype = np.result_type(dtype, ir.COMPLEX64)
+        elif name in ("bits", "from_bits"):
+            dtype = np.dtype(f"{'u' if name == 'bits' else 'f'}{dtype.itemsize}")
         elif name.startswith(("is", "signbit", "equal", "not_equal", "less", "greater")):
             dtype = ir.BOOL
         known = [o.dtype.type(o.value) for o in operands if isinstance(o, ir.Constant)]
-        if len(known) < len(operands):
-            return ir.Operation(name, operands, dtype)
-        with np.errstate(all="ignore"):
-            return ir.Constant(arithmetic.FUNCTIONS[name](*known).item(), dtype)
+        if len(known) == len(operands):
+            with np.errstate(all="ignore"):
+                result = arithmetic.FUNCTIONS[name](*known)
+            if name != "from_bits" or result == result:  # a constant would lose a NaN's payload
+                return ir.Constant(result.item(), dtype)
+        return ir.Operation(name, operands, dtype)
 
     def cast(self, number: Number, dtype: ir.DType | None = None) -> ir.Expression:
         """The number's IR in a dtype, by default its own. A Python int must fit, as in NumPy."""

@@ -1,9 +1,8 @@
-"""The functions that a kernel may call, other than its own helpers."""
+"""The functions that give one number, and those of work-groups and atomics."""
 
 from __future__ import annotations
 
 import functools
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -11,40 +10,41 @@ from typing import Any, Literal
 import numpy as np
 
 from hetmem._kernel import ir
-from hetmem._kernel.frontend import access, formulas, limits, promotion
+from hetmem._kernel.frontend import (
+    access,
+    choices,
+    formulas,
+    limits,
+    operators,
+    promotion,
+    subscripts,
+)
 from hetmem._kernel.frontend.access import number
 from hetmem._kernel.frontend.builder import Builder
-from hetmem._kernel.frontend.values import NONE, Number, Reference, Static, Value, describe
+from hetmem._kernel.frontend.values import NONE, Either, Number, Static, Value, View, describe
 from hetmem._kernel.interrupts import raise_if_interrupt
 from hetmem._options import MAX_RANK
 
+ONLY_IN_A_GROUP = (
+    "A barrier waits for one work-group, and nothing waits for a whole extent. Split the kernel in "
+    "two there: the second launch sees all that the first wrote."
+)
 _FIRST_AXIS = Number(ir.Constant(0, ir.INT64), "weak")
 
 
-def call(builder: Builder, function: Value, args: list[Value], named: dict[str, Value]) -> Value:
-    handler: Callable[..., Value]
-    if isinstance(function, Static) and function.kind == "dtype":
-        name, handler = str(function.value), functools.partial(_cast, function)
-    elif isinstance(function, Static) and function.value in BUILTINS and function.kind == "builtin":
-        name, handler = str(function.value), BUILTINS[str(function.value)]
-    else:
-        raise builder.error(f"{describe(function)} cannot be called. Subscripts use [ ].")
-    try:
-        inspect.signature(handler).bind(builder, *args, **named)
-    except TypeError as error:
-        raise_if_interrupt(error)
-        raise builder.error(f"{name}() in a kernel: {error}. Give just its operands.") from None
-    return handler(builder, *args, **named)
+def any_dtype(value: Value) -> ir.DType | None:
+    if isinstance(value, Static) and value.kind in ("dtype", "text", "builtin"):
+        try:
+            dtype: ir.DType = np.dtype(value.value).newbyteorder("=")  # type: ignore[arg-type]
+        except (TypeError, ValueError, SyntaxError, Warning) as error:
+            raise_if_interrupt(error)
+        else:
+            return dtype
+    return None
 
 
 def _dtype(builder: Builder, value: Value, /) -> Static:
-    dtype = None
-    if isinstance(value, Static) and value.kind in ("dtype", "text", "builtin"):
-        try:
-            dtype = np.dtype(value.value).newbyteorder("=")  # type: ignore[arg-type]
-        except (TypeError, ValueError, SyntaxError, Warning) as error:
-            raise_if_interrupt(error)
-            dtype = None
+    dtype = any_dtype(value)
     if dtype is None or dtype not in ir.DTYPES:
         raise builder.error(
             f"a numeric dtype is needed here, and {describe(value)} is not one. "
@@ -53,18 +53,15 @@ def _dtype(builder: Builder, value: Value, /) -> Static:
     return Static("dtype", dtype)
 
 
-def _explicit(builder: Builder, value: Value, what: str) -> ir.DType:
+def explicit(builder: Builder, value: Value, what: str) -> ir.DType:
+    """A dtype that the user asks for by name."""
     dtype = _dtype(builder, value).value
     assert isinstance(dtype, np.dtype)
     builder.require(dtype, what)
     return dtype
 
 
-def _cast(dtype: Static, builder: Builder, value: Value, /) -> Number:
-    return Number(builder.cast(number(builder, value), _explicit(builder, dtype, "this cast")))
-
-
-def _real(builder: Builder, value: Value) -> Number:
+def as_real(builder: Builder, value: Value) -> Number:
     found = number(builder, value)
     if found.dtype.kind == "c":
         raise builder.error("a real number is needed here. Use .real, .imag or abs().")
@@ -73,7 +70,7 @@ def _real(builder: Builder, value: Value) -> Number:
 
 def _python(dtype: ir.DType, builder: Builder, value: Value, /) -> Number:
     """`int(v)` and `float(v)`."""
-    found = _real(builder, value)
+    found = as_real(builder, value)
     if isinstance(found.constant, int | float) and abs(found.constant) < 2**63:
         return builder.literal((int if dtype == ir.INT64 else float)(found.constant))
     node = builder.cast(found, builder.available(dtype))
@@ -81,12 +78,13 @@ def _python(dtype: ir.DType, builder: Builder, value: Value, /) -> Number:
 
 
 def _bool(builder: Builder, value: Value, /) -> Number:
-    found = number(builder, value)
-    return Number(builder.truth(found), promotion.python_strength([found]))
+    found = access.load(builder, value)
+    strength = promotion.python_strength([found]) if isinstance(found, Number) else "varying"
+    return Number(access.truth(builder, found), strength)
 
 
 def _complex(builder: Builder, real: Value, imag: Value | None = None) -> Number:
-    given = [number(builder, real)] if imag is None else [_real(builder, v) for v in (real, imag)]
+    given = [number(builder, real)] if imag is None else [as_real(builder, v) for v in (real, imag)]
     if imag is None:
         node = builder.cast(given[0], builder.available(ir.COMPLEX128))
     else:
@@ -97,34 +95,26 @@ def _complex(builder: Builder, real: Value, imag: Value | None = None) -> Number
 
 def _to_integer(name: str, builder: Builder, value: Value, /) -> Number:
     """`round`, `math.floor` and the like, which give a Python int."""
-    found = _real(builder, value)
+    found = as_real(builder, value)
     if found.dtype.kind == "f":
         found = promotion.math_function(builder, name, found)
     return _python(ir.INT64, builder, found)
 
 
 def _len(builder: Builder, value: Value, /) -> Number:
-    if isinstance(value, tuple):
-        return builder.literal(len(value))
-    if isinstance(value, Reference) and value.ndim:
-        return access.shape(value)[0]
-    raise builder.error(f"{describe(value)} has no len(). Use it on an array or a tuple.")
+    lengths = subscripts.shape(builder, choices.present(builder, value))
+    if not lengths:
+        raise builder.error(f"{describe(value)} has no len(). Use it on an array or a tuple.")
+    return lengths[0]
 
 
-def _range(builder: Builder, /, *bounds: Value) -> Value:
-    raise builder.error("range() belongs in a loop's head. Write `for k in range(n):`.")
-
-
-def _extreme(name: str, builder: Builder, /, *values: Value) -> Number:
-    """Python's `min` and `max`: the first wins unless a later one beats it, so NaN never does."""
-    items = values[0] if len(values) == 1 else values
-    if not isinstance(items, tuple) or not items:
-        raise builder.error("min() and max() take several numbers. For an array, write a loop.")
-    numbers = [_real(builder, item) for item in items]
+def extreme(name: str, builder: Builder, /, *values: Value) -> Number:
+    """Python's `min` and `max` of numbers."""
+    numbers = [as_real(builder, item) for item in values]
     known: list[Any] = [each.constant for each in numbers if each.is_python]
     if len(known) == len(numbers) and None not in known:
         return builder.literal(min(known) if name == "minimum" else max(known))
-    dtype, strength = promotion.common(builder, numbers)
+    dtype, strength = promotion.meet(builder, numbers)
     best, *others = (Number(builder.cast(each, dtype)) for each in numbers)
     for count, other in enumerate(others, 1):
         if dtype.kind == "f":
@@ -136,22 +126,22 @@ def _extreme(name: str, builder: Builder, /, *values: Value) -> Number:
         else:
             best = promotion.ufunc(builder, name, best, other)
         best = best if count % 8 else builder.share(best)
-    return Number(best.node, strength)
+    return promotion.keeping_casts(Number(best.node, strength), numbers)
 
 
 def _divmod(builder: Builder, a: Value, b: Value, /) -> Value:
-    pair = [builder.share(number(builder, value)) for value in (a, b)]
-    return tuple(promotion.operate(builder, name, *pair) for name in ("floor_divide", "remainder"))
+    pair = [choices.held(builder, access.load(builder, value), copy=False) for value in (a, b)]
+    return tuple(operators.operate(builder, name, *pair) for name in ("floor_divide", "remainder"))
 
 
 def _of(count: int, rule: Callable[..., Number], name: str) -> Callable[..., Value]:
     """A handler that takes one or two numbers."""
 
     def unary(builder: Builder, x: Value, /) -> Value:
-        return rule(builder, name, number(builder, x))
+        return operators.on_scalars(rule, builder, name, x)
 
     def binary(builder: Builder, x: Value, y: Value, /) -> Value:
-        return rule(builder, name, number(builder, x), number(builder, y))
+        return operators.on_scalars(rule, builder, name, x, y)
 
     return unary if count == 1 else binary
 
@@ -236,7 +226,9 @@ def _coordinate(
     return Number(ir.Coordinate(kind, axis % builder.rank), "varying")
 
 
-def _barrier(builder: Builder, /) -> Value:
+def _barrier(builder: Builder, /, *scope: Value, **named: Value) -> Value:
+    if scope or named:
+        raise builder.error(f"hm.barrier() takes no arguments. {ONLY_IN_A_GROUP}")
     builder.uses_groups = True
     builder.emit(ir.Barrier(builder.line))
     return NONE
@@ -244,8 +236,8 @@ def _barrier(builder: Builder, /) -> Value:
 
 def _declare(
     space: Literal["local", "private"], builder: Builder, /, shape: Value, dtype: Value
-) -> Reference:
-    advice = "Use a literal or a global"
+) -> View:
+    advice = "Use a literal, a global or an array's length"
     advice += ", or pass hm.Local(shape, dtype) as an argument." if space == "local" else "."
     lengths = tuple(
         access.constant_integer(builder, length, f"each length of hm.{space}", advice)
@@ -253,7 +245,7 @@ def _declare(
     )
     if len(lengths) > MAX_RANK or any(length < 1 for length in lengths):
         raise builder.error(f"hm.{space} needs at most {MAX_RANK} lengths. Make each 1 or more.")
-    element = _explicit(builder, dtype, f"this hm.{space} array")
+    element = explicit(builder, dtype, f"this hm.{space} array")
     label = builder.target or f"hm.{space}"
     array = ir.Array(builder.name("d", label), label, space, element, len(lengths), None, lengths)
     builder.declared.append(array)
@@ -265,7 +257,7 @@ def _declare(
             f"its hm.{space} arrays take {min(total, 2**63):,} bytes, and the limit is {limit:,}. "
             "Make them smaller, or pass a scratch array as an argument."
         )
-    return Reference(array, element)
+    return View.of(array, element)
 
 
 def declared_bytes(array: ir.Array) -> int:
@@ -274,27 +266,31 @@ def declared_bytes(array: ir.Array) -> int:
 
 def _atomic(
     operation: Literal["add", "min", "max"], builder: Builder, /, x: Value, index: Value, v: Value
-) -> Number:
-    if not isinstance(x, Reference) or x.indices:
+) -> Value:
+    if isinstance(x, Either):
+        index, v = (choices.held(builder, part, copy=False) for part in (index, v))
+        return choices.each(builder, x, lambda each: _atomic(operation, builder, each, index, v))
+    place = subscripts.place(builder, x, index) if isinstance(x, View) else None
+    if not isinstance(place, View) or place.ndim:
         raise builder.error(
-            f"an atomic takes the array and the index apart: hm.atomic_{operation}(x, i, v)."
+            f"an atomic takes the array and one element's index: hm.atomic_{operation}(x, i, v)."
         )
-    dtype = x.array.dtype
+    dtype = place.dtype
     if dtype.kind not in "iuf" or dtype.itemsize not in (4, 8) or not dtype.isnative:
         raise builder.error(
-            f"`{x.array.label}` is {dtype}, and atomics need 32- or 64-bit integers or floats in "
-            "native byte order. Use such an array, int32 for instance."
+            f"`{place.array.label}` is {dtype}, and atomics need 32- or 64-bit integers or floats "
+            "in native byte order. Use such an array, or a complex one's .real and .imag."
         )
-    if x.array.space == "private":
+    if place.array.space == "private":
         raise builder.error("no other work-item sees an hm.private array. Use a plain store.")
-    element = access.element(builder, access.writable(builder, access.subscript(builder, x, index)))
+    element = access.element(builder, access.writable(builder, place))
     old = builder.variable(dtype, "old")
     value = access.as_stored(builder, number(builder, v), dtype)
     builder.emit(ir.Atomic(operation, element, value, old))
     return Number(old)
 
 
-_NOT_NUMPY = ("erf", "erfc", "tgamma", "lgamma", "real", "imag", "complex")
+_NOT_NUMPY = ("erf", "erfc", "tgamma", "lgamma", "real", "imag", "complex", "bits", "from_bits")
 _UFUNCS = {
     **{name: name for name in (*ir.OPERATIONS, *formulas.REAL) if name not in _NOT_NUMPY},
     "deg2rad": "radians",
@@ -329,15 +325,12 @@ BUILTINS: dict[str, Callable[..., Value]] = {
     "abs": _of(1, promotion.operate, "absolute"),
     "pow": _of(2, promotion.operate, "power"),
     "divmod": _divmod,
-    "min": functools.partial(_extreme, "minimum"),
-    "max": functools.partial(_extreme, "maximum"),
     "round": functools.partial(_to_integer, "rint"),
     "int": functools.partial(_python, ir.INT64),
     "float": functools.partial(_python, ir.FLOAT64),
     "bool": _bool,
     "complex": _complex,
     "len": _len,
-    "range": _range,
     "hetmem.local_id": functools.partial(_coordinate, "local_id"),
     "hetmem.group_id": functools.partial(_coordinate, "group_id"),
     "hetmem.group_size": functools.partial(_coordinate, "group_size"),

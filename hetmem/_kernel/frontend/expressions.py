@@ -5,19 +5,24 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
-
-import numpy as np
 
 from hetmem._kernel import ir
-from hetmem._kernel.frontend import access, calls, limits, promotion
+from hetmem._kernel.frontend import (
+    access,
+    choices,
+    iteration,
+    library,
+    limits,
+    operators,
+    printing,
+    subscripts,
+)
 from hetmem._kernel.frontend.builder import Builder
-from hetmem._kernel.frontend.scope import Scope, held
+from hetmem._kernel.frontend.context import Context
+from hetmem._kernel.frontend.iteration import Items, Range
+from hetmem._kernel.frontend.scope import Meeting, Scope
 from hetmem._kernel.frontend.syntax import Parsed
-from hetmem._kernel.frontend.values import NONE, Number, Reference, Static, Value, describe
-
-if TYPE_CHECKING:
-    from hetmem._kernel.frontend.capture import Captured
+from hetmem._kernel.frontend.values import NONE, Either, Group, Key, Number, Static, Value, Vector
 
 OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "add",
@@ -27,6 +32,7 @@ OPERATORS: dict[type[ast.AST], str] = {
     ast.FloorDiv: "floor_divide",
     ast.Mod: "remainder",
     ast.Pow: "power",
+    ast.MatMult: "matmul",
     ast.LShift: "left_shift",
     ast.RShift: "right_shift",
     ast.BitAnd: "bitwise_and",
@@ -45,25 +51,23 @@ OPERATORS: dict[type[ast.AST], str] = {
 _TREE_DEPTH = 24
 """A deeper tree is cut with a temporary, so that no consumer's recursion runs out."""
 
-Inline = Callable[[int, ast.Call, list[Value], dict[str, Value]], Value]
+Inline = Callable[[int, Key, list[Value], dict[str, Value]], Value]
 
 
 class Expressions:
     """The expressions of one function call. `inline` lowers a call of a helper."""
 
     def __init__(
-        self,
-        builder: Builder,
-        parsed: Parsed,
-        scope: Scope,
-        outside: dict[str, Captured],
-        inline: Inline,
+        self, context: Context, position: int, parsed: Parsed, scope: Scope, inline: Inline
     ) -> None:
-        self._builder = builder
+        self._context = context
+        self._builder: Builder = context.builder
         self._parsed = parsed
         self._scope = scope
-        self._outside = outside
+        self._outside = dict(context.definitions[position].names)
         self._inline = inline
+        self.copy: tuple[int, ...] = ()
+        """Which iteration this is, of each enclosing loop that is being written out."""
 
     @contextmanager
     def at(self, node: ast.AST) -> Iterator[None]:
@@ -81,21 +85,40 @@ class Expressions:
         builder.depth -= 1
         builder.line = outer
 
-    def number(self, node: ast.expr) -> Number:
-        return access.number(self._builder, self.value(node))
+    def key(self, role: str, node: ast.stmt | ast.expr) -> Key:
+        return role, node.lineno, node.col_offset, node.end_lineno, node.end_col_offset, self.copy
+
+    def meeting(self, role: str, node: ast.stmt | ast.expr) -> Meeting:
+        return Meeting(self._scope, self.key(role, node), self._parsed.assigned(node))
+
+    def bind(self, target: ast.Name, value: Value) -> None:
+        name, parsed = target.id, self._parsed
+        once = parsed.bindings[name] == 1 and not self.is_updated(name, value)
+        if once and not self.copy:
+            self._scope.fix(name, value)
+        else:
+            self._scope.assign(name, value, self.key("name", target), alone=once)
+
+    def is_updated(self, name: str, value: Value) -> bool:
+        """Whether a store to one of its items will give the name a new value."""
+        return isinstance(value, Vector) and name in self._parsed.subscripted
 
     def value(self, node: ast.expr) -> Value:
         with self.at(node):
-            value = self._lower(node)
-            return self._shallow(value) if isinstance(value, Number) else value
+            return self._shallow(self._lower(node))
 
-    def _shallow(self, number: Number) -> Number:
-        level: Sequence[ir.Node] = (number.node,)
+    def _loaded(self, node: ast.expr) -> Value:
+        return access.load(self._builder, self.value(node))
+
+    def _shallow(self, value: Value) -> Value:
+        if not isinstance(value, Number):
+            return value
+        level: Sequence[ir.Node] = (value.node,)
         for _ in range(_TREE_DEPTH):
             level = [child for node in level for child in ir.children(node)]
             if not level:
-                return number
-        return self._builder.hold(number)
+                return value
+        return self._builder.hold(value)
 
     def values(self, nodes: Sequence[ast.expr], first: Sequence[Value] = ()) -> list[Value]:
         """Several values, left to right: a later one's stores must not change an earlier one."""
@@ -104,19 +127,15 @@ class Expressions:
             with builder.collect() as statements:
                 value = self.value(node)
             if done and _writes(statements):
-                done = [held(builder, earlier, copy=False) for earlier in done]
+                done = [choices.held(builder, earlier, copy=False) for earlier in done]
             builder.statements.extend(statements)
             done.append(value)
         return done
 
-    def place(self, node: ast.Subscript) -> Value:
-        base, index = self.values([node.value, node.slice])
-        return access.subscript(self._builder, base, index)
-
     def _lower(self, node: ast.expr) -> Value:
         builder = self._builder
-        if (dotted := self._parsed.outside_name(node)) is not None:
-            return self.thaw(dotted, self._outside[dotted])
+        if (dotted := self._parsed.outside_name(node)) in self._outside:
+            return self._context.thaw(dotted, self._outside[dotted])
         match node:
             case ast.Constant(value=bool() | int() | float() | complex() as constant):
                 return builder.literal(constant)
@@ -124,175 +143,213 @@ class Expressions:
                 return Static("text", text)
             case ast.Constant(value=None):
                 return NONE
+            case ast.Constant(value=constant) if constant is ...:
+                return Static("ellipsis")
             case ast.Name(id=name):
-                if name not in self._scope.values:
-                    raise builder.error(
-                        f"`{name}` is used before it is assigned. Give it a value above this line."
-                    )
-                return self._scope.values[name]
-            case ast.Tuple(elts=items):
-                return self._tuple(items)
+                return self._read(name)
+            case ast.NamedExpr(target=target, value=value):
+                builder.target = target.id
+                found = choices.held(builder, self.value(value))
+                self.bind(target, found)
+                return found if isinstance(found, Number) else self._read(target.id)
+            case ast.Tuple(elts=items) | ast.List(elts=items):
+                return operators.checked_tuple(builder, tuple(self.values(items)))
+            case ast.Slice(lower=start, upper=stop, step=step):
+                ends = [
+                    end or ast.copy_location(ast.Constant(None), node)
+                    for end in (start, stop, step)
+                ]
+                return Group.of("slice", self.values(ends))
+            case ast.JoinedStr(values=parts):
+                return Group.of("string", self.values(parts))
+            case ast.FormattedValue(value=value, conversion=conversion, format_spec=specification):
+                found, letter = self.value(value), Static("text", chr(max(conversion, 0)))
+                shown = Static("text", "") if specification is None else self.value(specification)
+                return Group.of("format", (found, letter, shown))
             case ast.Attribute(value=base, attr=name):
-                return access.attribute(builder, self.value(base), name)
-            case ast.Subscript():
-                found = self.place(node)
-                if isinstance(found, Reference) and not (found.ndim or found.dtype.names):
-                    return access.number(builder, found)
-                return found
+                return subscripts.attribute(builder, self.value(base), name)
+            case ast.Subscript(value=base, slice=index):
+                return access.load(builder, subscripts.place(builder, *self.values([base, index])))
             case ast.BinOp():
                 return self._chain(node)
             case ast.UnaryOp(op=ast.Not(), operand=operand):
-                negation = builder.operation("invert", self.condition(operand))
-                return Number(negation, "weak" if isinstance(negation, ir.Constant) else "varying")
+                return operators.flag(builder.operation("invert", self.condition(operand)))
             case ast.UnaryOp(op=op, operand=operand):
-                return promotion.operate(builder, OPERATORS[type(op)], self.number(operand))
+                return operators.operate(builder, OPERATORS[type(op)], self.value(operand))
             case ast.Compare():
                 return self._compare(self.value(node.left), node.ops, node.comparators)
             case ast.BoolOp(op=op, values=operands):
-                result = self.number(operands[0])
+                result = self._loaded(operands[0])
                 for operand in operands[1:]:
                     result = self._either(isinstance(op, ast.And), result, operand)
                 return result
             case ast.IfExp(test=test, body=body, orelse=other):
-                return self._choose(
-                    self.condition(test), lambda: self.value(body), lambda: self.value(other)
-                )
+                sides = lambda: self._loaded(body), lambda: self._loaded(other)
+                return self._choose(node, self.condition(test), *sides)
             case ast.Call():
                 return self._call(node)
         raise builder.error("this is not a number. Write x[()] for the element of a 0-d array.")
 
-    def _tuple(self, items: list[ast.expr]) -> Value:
-        result = tuple(self.values(items))
-        if _size(result) > limits.TUPLE_ITEMS:
+    def _read(self, name: str) -> Value:
+        found = self._scope.read(name)
+        if found is None:
             raise self._builder.error(
-                f"a tuple holds at most {limits.TUPLE_ITEMS} items. Pass an array."
+                f"`{name}` is used before it is assigned. Give it a value above this line."
             )
-        return result
-
-    def thaw(self, name: str, captured: Captured) -> Value:
-        """A value from outside the function."""
-        builder, (tag, content) = self._builder, captured
-        match tag:
-            case "number":
-                return builder.literal(content)
-            case "scalar":
-                return Number(builder.constant(content[1], builder.available(np.dtype(content[0]))))
-            case "tuple":
-                return tuple(self.thaw(f"{name}[{k}]", item) for k, item in enumerate(content))
-            case "dtype":
-                return Static("dtype", np.dtype(content))
-            case "text" | "builtin" | "helper":
-                return Static(tag, content)
-        raise builder.error(f"`{name}` {content}")
+        # A `:=` later in this very expression may change its variables.
+        return choices.held(self._builder, found) if name in self._parsed.walruses else found
 
     def _chain(self, node: ast.BinOp) -> Value:
         """`a + b + c + ...` by a loop, so that a long sum does not count as nesting."""
         links = [node]
         while isinstance(links[-1].left, ast.BinOp):
             links.append(links[-1].left)
-        result = self.number(links[-1].left)
+        result = self.value(links[-1].left)
         for link in reversed(links):
             result = self._shallow(self.operate(link.op, result, link.right))
         return result
 
-    def operate(self, op: ast.AST, left: Value, right: ast.expr) -> Number:
-        builder = self._builder
-        pair = self.values([right], [access.number(builder, left)])
-        operands = (access.number(builder, value) for value in pair)
-        return promotion.operate(builder, OPERATORS[type(op)], *operands)
+    def operate(self, op: ast.AST, left: Value, right: ast.expr) -> Value:
+        pair = self.values([right], [access.load(self._builder, left)])
+        return operators.operate(self._builder, OPERATORS[type(op)], *pair)
 
-    def _compare(self, left: Value, ops: list[ast.cmpop], rights: list[ast.expr]) -> Number:
-        builder = self._builder
-        pair = self.values(rights[:1], [access.number(builder, left)])
-        a, b = (access.number(builder, value) for value in pair)
+    def _compare(self, left: Value, ops: list[ast.cmpop], rights: list[ast.expr]) -> Value:
+        builder, op, left = self._builder, ops[0], access.load(self._builder, left)
+        if len(ops) == 1 and isinstance(op, ast.In | ast.NotIn) and self._calls(rights[0], "range"):
+            left, bounds = choices.held(builder, left, copy=False), self.iterable(rights[0])
+            assert isinstance(bounds, Range)
+            return self._flag(op, iteration.within(builder, bounds, left))
+        a, b = self.values(rights[:1], [left])
+        if len(ops) > 1:
+            b = choices.held(builder, access.load(builder, b), copy=False)
+        first: Value
+        if isinstance(op, ast.In | ast.NotIn):
+            first = self._flag(op, operators.contains(builder, b, a))
+        elif isinstance(op, ast.Is | ast.IsNot):
+            first = self._flag(op, operators.identical(builder, a, b))
+        else:
+            first = operators.operate(builder, OPERATORS[type(op)], a, b)
         if len(ops) == 1:
-            return promotion.operate(builder, OPERATORS[type(ops[0])], a, b)
-        b = builder.share(b)
-        first = promotion.operate(builder, OPERATORS[type(ops[0])], a, b)
+            return first
+        first = access.number(builder, first)
         false = Number(ir.Constant(False, ir.BOOL), first.strength)
         with self.at(rights[1]):
-            rest = self._choose(
-                builder.cast(first), lambda: self._compare(b, ops[1:], rights[1:]), lambda: false
-            )
-        return access.number(builder, rest)
+            sides = lambda: self._compare(b, ops[1:], rights[1:]), lambda: false
+            rest = ast.copy_location(ast.Tuple(rights[1:], ast.Load()), rights[1])
+            return self._choose(rest, builder.cast(first), *sides)
 
-    def _either(self, both: bool, left: Number, right: ast.expr) -> Number:
+    def _flag(self, op: ast.cmpop, test: ir.Expression) -> Number:
+        negated = isinstance(op, ast.NotIn | ast.IsNot)
+        return operators.flag(self._builder.operation("invert", test) if negated else test)
+
+    def _either(self, both: bool, left: Value, right: ast.expr) -> Value:
         """`left and right`, or `left or right`, which is one of its operands."""
         builder = self._builder
-        if left.dtype == ir.BOOL:
-            kept = Number(ir.Constant(not both, ir.BOOL), left.strength)
+        if isinstance(left, Number) and left.dtype == ir.BOOL:
+            kept: Value = Number(ir.Constant(not both, ir.BOOL), left.strength)
         else:
-            kept = left = builder.share(left)
-        sides = (lambda: self.number(right), lambda: kept)
-        result = self._choose(builder.truth(left), *(sides if both else sides[::-1]))
-        return self._shallow(access.number(builder, result))
+            kept = left = choices.held(builder, left, copy=False)
+        sides = (
+            lambda: self._loaded(right),
+            lambda: kept if both else choices.present(builder, kept),
+        )
+        test = access.truth(builder, left)
+        return self._shallow(self._choose(right, test, *(sides if both else sides[::-1])))
 
     def condition(self, node: ast.expr) -> ir.Expression:
         """An expression of which only the truth matters, so that its parts need no common type."""
         builder = self._builder
         if not isinstance(node, ast.BoolOp):
-            return builder.truth(self.number(node))
+            return builder.decided(access.truth(builder, self.value(node)))
         both = isinstance(node.op, ast.And)
         decided = Number(ir.Constant(not both, ir.BOOL))
         with self.at(node):
             result = self.condition(node.values[0])
             for operand in node.values[1:]:
                 sides = (lambda o=operand: Number(self.condition(o)), lambda: decided)
-                chosen = self._choose(result, *(sides if both else sides[::-1]))
-                result = self._shallow(access.number(builder, chosen)).node
+                chosen = self._choose(operand, result, *(sides if both else sides[::-1]))
+                result = access.number(builder, self._shallow(chosen)).node
         return result
 
     def _choose(
-        self, condition: ir.Expression, then: Callable[[], Value], otherwise: Callable[[], Value]
+        self,
+        node: ast.expr,
+        condition: ir.Expression,
+        then: Callable[[], Value],
+        otherwise: Callable[[], Value],
     ) -> Value:
-        """One of two values, of which only the chosen one is evaluated."""
+        """`node` holds both sides, either of which may assign names."""
+        if isinstance(condition, ir.Constant) or not self._parsed.walruses:
+            return choices.branch(self._builder, condition, then, otherwise)
+        meeting, before = self.meeting(type(node).__name__, node), self._scope.current
+
+        def side(evaluate: Callable[[], Value]) -> Value:
+            self._scope.current = dict(before)
+            found = evaluate()
+            meeting.arrive()
+            return found
+
+        found = choices.branch(
+            self._builder, condition, lambda: side(then), lambda: side(otherwise)
+        )
+        meeting.depart()
+        return found
+
+    def _calls(self, node: ast.expr, *names: str) -> bool:
+        dotted = self._parsed.outside_name(node.func) if isinstance(node, ast.Call) else None
+        return self._outside.get(dotted or "") in [("builtin", name) for name in names]
+
+    def iterable(self, node: ast.expr) -> Range | Items:
+        """The head of a `for` loop."""
         builder = self._builder
-        if isinstance(condition, ir.Constant):
-            return then() if condition.value else otherwise()
-        with builder.collect() as first:
-            a = then()
-        with builder.collect() as second:
-            b = otherwise()
-        pairs: list[tuple[ir.Variable, ir.Expression, ir.Expression]] = []
+        if not self._calls(node, "range", "enumerate", "zip", "reversed"):
+            return iteration.items_of(builder, self.value(node))
+        assert isinstance(node, ast.Call)
+        named = {keyword.arg: keyword.value for keyword in node.keywords}
+        if self._calls(node, "range") and not named:
+            return iteration.range_of(builder, self.values(node.args))
 
-        def merge(x: Value, y: Value) -> Value:
-            if isinstance(x, tuple) and isinstance(y, tuple) and len(x) == len(y):
-                return tuple(map(merge, x, y))
-            if not (isinstance(x, Number) and isinstance(y, Number)):
-                raise builder.error(
-                    f"a conditional cannot choose between {describe(x)} and {describe(y)}. "
-                    "Choose between numbers, as in `x[i] if c else y[i]`."
-                )
-            dtype, strength = promotion.common(builder, [x, y])
-            with builder.collect(first):
-                chosen = builder.cast(x, dtype)
-            with builder.collect(second):
-                pairs.append((builder.variable(dtype), chosen, builder.cast(y, dtype)))
-            return Number(pairs[-1][0], "strong" if strength == "strong" else "varying")
+        def items(inner: ast.expr) -> Items:
+            with self.at(inner):
+                return iteration.items_of(builder, self.iterable(inner))
 
-        result = merge(a, b)
-        if isinstance(result, Number) and not first and not second:
-            _, x, y = pairs[0]
-            return Number(ir.Select(condition, x, y, result.dtype), result.strength)
-        first.extend(ir.Assign(variable, x) for variable, x, _ in pairs)
-        second.extend(ir.Assign(variable, y) for variable, _, y in pairs)
-        builder.emit(ir.If(condition, tuple(first), tuple(second)))
-        return result
+        if self._calls(node, "zip") and named.keys() <= {"strict"}:
+            strict = [self.condition(test) for test in named.values()]
+            return iteration.zipped(builder, [items(arg) for arg in node.args], *strict)
+        if self._calls(node, "reversed") and len(node.args) == 1 and not named:
+            return iteration.backwards(builder, items(node.args[0]))
+        starts = [*node.args[1:], *named.values()]
+        counts = self._calls(node, "enumerate") and named.keys() <= {"start"}
+        if counts and node.args and len(starts) < 2:
+            return iteration.enumerated(builder, items(node.args[0]), *self.values(starts))
+        raise builder.error("these arguments do not suit this function. Give it those of Python's.")
 
     def _call(self, node: ast.Call) -> Value:
-        function = self.value(node.func)
-        given = self.values([*node.args, *(keyword.value for keyword in node.keywords)])
+        builder, callee = self._builder, node.func
+        method = None
+        outside = self._parsed.outside_name(callee) in self._outside
+        if not outside and isinstance(callee, ast.Attribute) and callee.attr in library.METHODS:
+            method, callee = callee.attr, callee.value
+        arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+        function, *given = self.values([callee, *arguments])
         args, rest = given[: len(node.args)], given[len(node.args) :]
         named = {str(k.arg): value for k, value in zip(node.keywords, rest, strict=True)}
-        if isinstance(function, Static) and function.kind == "helper":
-            assert isinstance(function.value, int)
-            return self._inline(function.value, node, args, named)
-        return calls.call(self._builder, function, args, named)
+        if method is not None:
+            return library.call_method(builder, method, [function, *args], named)
+
+        def call(function: Value) -> Value:
+            if isinstance(function, Static) and function.kind == "helper":
+                assert isinstance(function.value, int)
+                key = (*self.key("call", node), function.value)
+                return self._inline(function.value, key, args, named)
+            if function == Static("builtin", "print") and self._context.log is not None:
+                return printing.lower(builder, self._context.log, args, named)
+            return library.call(builder, function, args, named)
+
+        if isinstance(function, Either):
+            args = [choices.held(builder, arg, copy=False) for arg in args]
+        return choices.each(builder, function, call)
 
 
 def _writes(statements: list[ir.Statement]) -> bool:
     return any(isinstance(n, ir.Store | ir.Atomic | ir.Barrier) for n in ir.walk(*statements))
-
-
-def _size(value: Value) -> int:
-    return sum(1 + _size(item) for item in value) if isinstance(value, tuple) else 0

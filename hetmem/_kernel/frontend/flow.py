@@ -24,7 +24,9 @@ def falls_through(body: Sequence[ir.Statement]) -> bool:
         case ir.While():
             endless = isinstance(last.condition, ir.Constant) and last.condition.value is True
             return not endless or _breaks(last.body)
-        case ir.Assign() | ir.Store() | ir.Atomic() | ir.Barrier() | ir.For() | ir.Block():
+        case ir.Assign() | ir.Store() | ir.Atomic() | ir.Barrier() | ir.Fail():
+            return True
+        case ir.For() | ir.Block():
             return True
         case _:
             assert_never(last)
@@ -34,6 +36,7 @@ def _breaks(body: ir.Body) -> bool:
     return any(
         isinstance(each, ir.Break)
         or (isinstance(each, ir.If) and _breaks(each.then + each.otherwise))
+        or (isinstance(each, ir.Block) and _breaks(each.body))
         for each in body
     )
 
@@ -51,15 +54,15 @@ def may_change(node: ir.Expression, variables: set[ir.Variable]) -> bool:
 
 
 def enclose(body: ir.Body, label: str) -> ir.Body:
-    """A helper's body, in a `Block` only if some return cannot be written with `else`."""
-    body = _without_final_leaves(body, _FOLDED_RETURNS)
+    """The statements, in a `Block` only if some jump to their end cannot be written with `else`."""
+    body = _without_final_leaves(body, label, _FOLDED_RETURNS)
     jumps = any(isinstance(node, ir.Leave) and node.name == label for node in ir.walk(*body))
     return (ir.Block(label, body),) if jumps else body
 
 
-def _without_final_leaves(body: ir.Body, folds: int) -> ir.Body:
+def _without_final_leaves(body: ir.Body, label: str, folds: int) -> ir.Body:
     for position, statement in enumerate(body):
-        if isinstance(statement, ir.Leave):
+        if statement == ir.Leave(label):
             return body[:position]
         if not isinstance(statement, ir.If):
             continue
@@ -70,7 +73,8 @@ def _without_final_leaves(body: ir.Body, folds: int) -> ir.Body:
             then += rest
         elif rest:
             continue
-        sides = (_without_final_leaves(side, folds - bool(rest)) for side in (then, otherwise))
+        folds -= bool(rest)
+        sides = (_without_final_leaves(side, label, folds) for side in (then, otherwise))
         return (*body[:position], ir.If(statement.condition, *sides))
     return body
 

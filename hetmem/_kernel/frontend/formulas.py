@@ -12,6 +12,11 @@ from hetmem._kernel import ir
 from hetmem._kernel.frontend.builder import Builder
 from hetmem._kernel.frontend.values import Number
 
+_NEUTRAL = {
+    name: ir.Constant(value, ir.INT64)
+    for name, value in (("add", 0), ("subtract", 0), ("multiply", 1), ("floor_divide", 1))
+}
+
 
 def _operator(name: str) -> Callable[[Term, Term | float], Term]:
     return lambda self, other: self(name, other)
@@ -25,8 +30,19 @@ class Term:
     node: ir.Expression
 
     def __call__(self, name: str, *others: Term | float) -> Term:
-        operands = (self.like(other).node for other in others)
-        return self._new(self.builder.operation(name, self.node, *operands))
+        operands = [self.node, *(self.like(other).node for other in others)]
+        if operands[-1] == _NEUTRAL.get(name):
+            return self
+        if name in ("add", "multiply") and self.node == _NEUTRAL[name]:
+            return Term(self.builder, operands[-1])
+        return self._new(self.builder.operation(name, *operands))
+
+    @classmethod
+    def of(cls, builder: Builder, number: Number, dtype: ir.DType | None = None) -> Term:
+        return cls(builder, builder.share(Number(builder.cast(number, dtype))).node)
+
+    def to(self, dtype: ir.DType) -> Term:
+        return Term.of(self.builder, Number(self.node), dtype)
 
     def like(self, value: Term | float) -> Term:
         if isinstance(value, Term):
@@ -34,6 +50,8 @@ class Term:
         return Term(self.builder, self.builder.constant(value, self.node.dtype))
 
     def choose(self, then: Term, otherwise: Term | float) -> Term:
+        if isinstance(self.node, ir.Constant):
+            return then if self.node.value else then.like(otherwise)
         return self._new(
             ir.Select(self.node, then.node, then.like(otherwise).node, then.node.dtype)
         )
@@ -45,6 +63,10 @@ class Term:
     __sub__ = _operator("subtract")
     __mul__ = _operator("multiply")
     __truediv__ = _operator("divide")
+    __floordiv__ = _operator("floor_divide")
+    __mod__ = _operator("remainder")
+    __lshift__ = _operator("left_shift")
+    __rshift__ = _operator("right_shift")
     __lt__ = _operator("less")
     __gt__ = _operator("greater")
     __ge__ = _operator("greater_equal")

@@ -2,51 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 
 from hetmem._errors import KernelError
 from hetmem._kernel import ir
 from hetmem._kernel.contract import Alias, ArgumentType, ScalarType
-from hetmem._kernel.frontend import calls, flow, limits, syntax
-from hetmem._kernel.frontend.builder import Builder, identifier
-from hetmem._kernel.frontend.capture import Definition
+from hetmem._kernel.frontend import calls, flow, limits, printing, syntax, views
+from hetmem._kernel.frontend.builder import Builder, Lengths, identifier
+from hetmem._kernel.frontend.context import Context
+from hetmem._kernel.frontend.definitions import Template
 from hetmem._kernel.frontend.scope import Types
 from hetmem._kernel.frontend.statements import Frame
-from hetmem._kernel.frontend.values import Number, Reference, Value
+from hetmem._kernel.frontend.values import Number, Value, View
+from hetmem._kernel.interrupts import raise_if_interrupt
 from hetmem._options import MAX_RANK
 
 
 def build(
-    definitions: Sequence[Definition], rank: int, types: tuple[ArgumentType, ...], doubles: bool
+    template: Template,
+    rank: int,
+    types: tuple[ArgumentType, ...],
+    doubles: bool,
+    length_of: Callable[[int, int], int],
+    readers: list[printing.Reader],
 ) -> ir.Program:
-    own = definitions[0]
+    """`length_of` is asked for the lengths that are compiled in. `readers` gains its prints."""
+    own = template.definitions[0]
     parsed = syntax.parse(own.name, own.file, own.line, own.text)
     line = parsed.line(parsed.tree)
-    builder = Builder(own.name, line, doubles, rank)
-    names = _parameters(builder, parsed, len(types))
-    arrays, values = _arguments(builder, names, types)
+    lengths = Lengths(length_of)
+    new_builder = partial(Builder, own.name, line, doubles, rank, lengths)
+    arrays, values = _arguments(new_builder(), template.names, types)
     index = tuple(Number(ir.Coordinate("index", axis), "varying") for axis in range(rank))
 
-    # A variable's type is the common type of all its values, and those depend on other variables.
-    # So the kernel is lowered again until a pass widens nothing.
-    learnt = Types()
-    for _ in range(limits.TYPING_PASSES):
-        builder = Builder(own.name, line, doubles, rank)
-        learnt.settled = True
-        try:
-            Frame(builder, definitions, learnt).run([index[0] if rank == 1 else index, *values])
-        except RecursionError:
-            raise KernelError(
-                f"kernel `{own.name}` nests too deeply for what is left of Python's stack. "
-                f"Assign inner parts to variables.\n  {line}"
-            ) from None
-        if learnt.settled:
-            break
-    else:
-        raise builder.error(
-            f"its variables' types still change after {limits.TYPING_PASSES} passes. "
-            "Start each variable with a cast to the type that it ends with."
+    def one_pass(learnt: Types) -> Builder:
+        context, defaults = (
+            Context(new_builder(), template, learnt, values, readers),
+            dict(own.names),
         )
+        given = (
+            context.thaw(name, defaults[name] if captured[0] == "default" else captured)
+            for name, captured in zip(own.parameters[1:], template.arguments, strict=True)
+        )
+        Frame(context).run([index[0] if rank == 1 else index, *given])
+        return context.builder
+
+    try:
+        builder, learnt = _settle(one_pass, lengths)
+    except RecursionError:
+        raise KernelError(
+            f"kernel `{own.name}` nests too deeply for what is left of Python's stack. "
+            f"Assign inner parts to variables.\n  {line}"
+        ) from None
     for array in arrays:
         builder.require(array.dtype.newbyteorder("="), f"`{array.label}`")
 
@@ -58,7 +66,7 @@ def build(
     return ir.Program(
         name=own.name,
         symbol=identifier("k", own.name) + "_kernel",
-        parameters=names,
+        parameters=template.names,
         types=types,
         rank=rank,
         doubles=doubles,
@@ -69,43 +77,61 @@ def build(
         variables=tuple(dict.fromkeys(written + counters + read)),
         body=flow.without_unused(tuple(builder.statements), set(read)),
         line=line,
+        check_bounds=template.settings.check_bounds,
+        fast_math=template.settings.fast_math,
+        warnings=tuple((words, place) for place, words in builder.warnings.items()),
+        names=tuple((name, ", then ".join(kinds)) for name, kinds in learnt.described.items()),
     )
 
 
-def _parameters(builder: Builder, parsed: syntax.Parsed, given: int) -> tuple[str, ...]:
-    if not parsed.parameters:
-        raise builder.error(f"the first parameter is the index. Write `def {parsed.name}(i, ...)`.")
-    if parsed.tree.args.defaults:
-        raise builder.error("a kernel's parameters have no defaults. Pass each at the launch.")
-    names = parsed.parameters[1:]
-    if len(names) > limits.ARGUMENTS:
-        raise builder.error(
-            f"it has {len(names)} arguments, and the limit is {limits.ARGUMENTS}. "
-            "Gather the scalars in an array."
-        )
-    if given != len(names):
-        raise TypeError(
-            f"kernel `{parsed.name}` takes {len(names)} argument(s) after the index "
-            f"({', '.join(names) or 'none'}), and {given} were given"
-        )
-    return names
+def _settle(one_pass: Callable[[Types], Builder], lengths: Lengths) -> tuple[Builder, Types]:
+    """Lower the kernel until a pass learns nothing, since a name's type depends on other names'."""
+    learnt, passes = Types(), 0
+    while True:
+        learnt.settled, learnt.described, passes = True, {}, passes + 1
+        fixed = len(lengths.fixed)
+        try:
+            builder = one_pass(learnt)
+        except KernelError as error:
+            raise_if_interrupt(error)
+            if (not learnt.settled or len(lengths.fixed) > fixed) and passes < limits.TYPING_PASSES:
+                continue  # it may have failed for what it did not know yet
+            if learnt.mixes == "nothing" or not learnt.widens:
+                raise
+            # A line may have failed for a common type, as when a subscript is later given a float.
+            learnt, passes = Types("sizes" if learnt.mixes == "kinds" else "nothing"), 0
+            continue
+        if learnt.settled:
+            return builder, learnt
+        if passes == limits.TYPING_PASSES:
+            raise builder.error(
+                f"its variables' types still change after {limits.TYPING_PASSES} passes. "
+                "Start each variable with a cast to the type that it ends with."
+            )
 
 
 def _arguments(
     builder: Builder, names: tuple[str, ...], types: tuple[ArgumentType, ...]
 ) -> tuple[list[ir.Array], list[Value]]:
+    if len(names) > limits.ARGUMENTS:
+        raise builder.error(
+            f"it has {len(names)} arguments, with each item of a tuple and each outside array, "
+            f"and the limit is {limits.ARGUMENTS}. Gather the scalars in an array."
+        )
     arrays: list[ir.Array] = []
     values: list[Value] = []
     for position, (name, given) in enumerate(zip(names, types, strict=True)):
         if isinstance(given, Alias):
             values.append(values[given.position])
             continue
-        native = given.dtype.newbyteorder("=")
+        stored = views.as_numbers(given.dtype)
+        native = stored.newbyteorder("=")
         what = f"argument `{name}` of kernel `{builder.kernel}`"
         if native not in ir.DTYPES and (isinstance(given, ScalarType) or not native.names):
             raise TypeError(
-                f"{what} is {given.dtype}. Kernels take bools, integers, floats and complex "
-                "numbers, and arrays of these or of records; pass a view such as x.view('int64')"
+                f"{what} is {given.dtype}. Kernels take bools, integers, floats, complex numbers, "
+                "dates and durations, and arrays of these or of records; pass a view of its "
+                "bytes, such as x.view('uint8')"
             )
         if isinstance(given, ScalarType):
             node = ir.Argument(position, builder.available(native))
@@ -114,6 +140,6 @@ def _arguments(
         if given.ndim > MAX_RANK:
             raise ValueError(f"{what} has {given.ndim} dimensions, and the limit is {MAX_RANK}")
         symbol = identifier(f"a{position}", name)
-        arrays.append(ir.Array(symbol, name, given.space, given.dtype, given.ndim, position))
-        values.append(Reference(arrays[-1], given.dtype))
+        arrays.append(ir.Array(symbol, name, given.space, stored, given.ndim, position))
+        values.append(View.of(arrays[-1], given.dtype))
     return arrays, values

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -83,8 +85,76 @@ def _as_seen(python: Type, strong: Sequence[ir.DType]) -> Any:
     return _WEAK[python.dtype.kind]
 
 
+def holds(dtype: ir.DType, number: Number) -> bool:
+    """Whether a dtype has every value that a number can have."""
+    value, source = number.constant, number.dtype
+    if value is None or source == dtype:
+        rounds = source.kind in "iu" and source.itemsize == 8 and source != dtype
+        return np.can_cast(source, dtype) and not rounds
+    if dtype.kind in "iu":
+        return isinstance(value, int) and fits(value, dtype)
+    with np.errstate(all="ignore"):
+        return (
+            value != value
+            or (abs(value) < 2**1023 and dtype.type(value).item() == value)
+            or (abs(value) == math.inf)
+        )
+
+
+def _is_wide_data(builder: Builder, number: Number) -> bool:
+    """Whether 64-bit integers from outside go into it. A count or a sum of bytes stays small."""
+    pending: list[ir.Node] = [number.node]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ir.Load | ir.Argument):
+            given = isinstance(node, ir.Load) or not number.is_python
+            if given and node.dtype in (ir.INT64, ir.UINT64):
+                return True
+        elif not isinstance(node, ir.Variable):
+            pending += ir.children(node)
+        elif node not in seen:
+            seen.add(node)
+            pending += builder.sources.get(node, ())
+    return False
+
+
+def rounding(builder: Builder, numbers: Sequence[Number], dtype: ir.DType) -> str | None:
+    """A warning's words, if 64-bit integer data among these numbers meets a float."""
+    for number in numbers:
+        wide = number.dtype.kind in "iu" and number.dtype.itemsize == 8
+        rounds = wide and dtype.kind in "fc" and not holds(dtype, number)
+        large = dtype.itemsize >= 8 and number.constant is not None
+        if rounds and (large or _is_wide_data(builder, number)):
+            return (
+                f"may be an {number.dtype} or a float, so it is a {dtype}, which rounds large "
+                "integers. Give it one type: start from an int such as np.iinfo(np.int64).max, "
+                f"or write np.{dtype}(v) to accept the rounding."
+            )
+    return None
+
+
+def meet(builder: Builder, numbers: Sequence[Number]) -> Type:
+    """`common`, with a warning if that rounds an integer."""
+    found = common(builder, numbers)
+    if (words := rounding(builder, numbers, found.dtype)) is not None:
+        builder.warn(f"{f'`{builder.target}`' if builder.target else 'this value'} {words}")
+    return found
+
+
 def operate(builder: Builder, name: str, *operands: Number) -> Number:
     """One of Python's operators. Between Python numbers it gives a Python number."""
+    return keeping_casts(_operate(builder, name, *operands), operands)
+
+
+def keeping_casts(result: Number, operands: Sequence[Number]) -> Number:
+    """A result in the dtype that an operand was cast to counts as cast too."""
+    if any(operand.cast and operand.dtype == result.dtype for operand in operands):
+        return replace(result, cast=True)
+    return result
+
+
+def _operate(builder: Builder, name: str, *operands: Number) -> Number:
     if not all(operand.is_python for operand in operands):
         return ufunc(builder, name, *operands)
     values = [operand.constant for operand in operands]

@@ -17,6 +17,10 @@ from types import CodeType, FrameType, FunctionType
 from hetmem._errors import KernelError
 from hetmem._kernel.interrupts import raise_if_interrupt
 
+NO_METHODS = (
+    "A method cannot be a kernel or a helper. Define the kernel inside a method, where it can name "
+    "self.rate, or make it a plain function and pass what it needs as arguments."
+)
 _MARK = "_hetmem_source"
 
 
@@ -123,7 +127,7 @@ def _compiles_to(text: str, code: CodeType) -> bool:
     return any(
         isinstance(found, CodeType)
         and found.co_name == code.co_name
-        # pytest rewrites `assert`, which the syntax check refuses in any case.
+        # pytest rewrites `assert`, so such code cannot be compared.
         and (_outline(found) == _outline(code) or "@pytest_ar" in code.co_names)
         for found in module.co_consts
     )
@@ -131,7 +135,7 @@ def _compiles_to(text: str, code: CodeType) -> bool:
 
 def _outline(code: CodeType) -> list[object]:
     """The names, numbers, operators and jumps: all that does not depend on the enclosing scope."""
-    outline: list[object] = list(code.co_varnames[: code.co_argcount])
+    outline: list[object] = list(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
     reached: dict[int, int] = {}
     jumps = []
     for instruction in dis.get_instructions(code):

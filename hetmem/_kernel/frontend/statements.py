@@ -3,87 +3,84 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+
+import numpy as np
 
 from hetmem._kernel import ir
-from hetmem._kernel.frontend import access, flow, syntax
-from hetmem._kernel.frontend.builder import Builder
-from hetmem._kernel.frontend.expressions import Expressions
-from hetmem._kernel.frontend.scope import RESULT, Key, Scope, Types, held
-from hetmem._kernel.frontend.values import NONE, Number, Static, Value, describe
-
-if TYPE_CHECKING:
-    from hetmem._kernel.frontend.capture import Definition
+from hetmem._kernel.frontend import (
+    access,
+    choices,
+    flow,
+    iteration,
+    operators,
+    stores,
+    subscripts,
+    syntax,
+    vectors,
+)
+from hetmem._kernel.frontend.context import Context
+from hetmem._kernel.frontend.expressions import OPERATORS, Expressions
+from hetmem._kernel.frontend.loops import Loops
+from hetmem._kernel.frontend.scope import RESULT, Scope
+from hetmem._kernel.frontend.values import NONE, Either, Key, Number, Value, Vector, View, describe
 
 
 class Frame:
     """One function at one call site. `stack` holds the definitions' positions, its own last."""
 
-    def __init__(
-        self,
-        builder: Builder,
-        definitions: Sequence[Definition],
-        types: Types,
-        stack: tuple[int, ...] = (0,),
-        path: Key = (),
-    ) -> None:
-        own = definitions[stack[-1]]
-        self._builder = builder
-        self._definitions = definitions
-        self._types = types
+    def __init__(self, context: Context, stack: tuple[int, ...] = (0,), path: Key = ()) -> None:
+        own = context.definitions[stack[-1]]
+        self._context = context
+        self._builder = builder = context.builder
         self._stack = stack
-        self._parsed = syntax.parse(own.name, own.file, own.line, own.text)
-        self._outside = dict(own.names)
-        self._scope = Scope(builder, types, path)
-        self._expressions = Expressions(
-            builder, self._parsed, self._scope, self._outside, self._inline
-        )
+        self._parsed = parsed = syntax.parse(own.name, own.file, own.line, own.text)
+        self._scope = scope = Scope(builder, context.types, path, f"{own.name}: " * bool(path))
+        self._expressions = Expressions(context, stack[-1], parsed, scope, self._inline)
+        self._loops = Loops(parsed, scope, self._expressions, self._block, self._bind)
         self._label = builder.name("b") if path else None
         self._returns = 0
 
     def run(self, arguments: Sequence[Value]) -> Value:
         """Emit the body, and give what it returns."""
-        builder = self._builder
+        builder, scope = self._builder, self._scope
         with self._expressions.at(self._parsed.tree):
             for name, value in zip(self._parsed.parameters, arguments, strict=True):
-                if self._parsed.bindings[name] > 1:
-                    self._scope.assign(name, value)
-                else:  # no copy: a helper cannot change its caller's variables
-                    self._scope.values[name] = held(builder, value, name, copy=False)
+                if self._parsed.bindings[name] > 1 or self._expressions.is_updated(name, value):
+                    scope.assign(name, value, ("parameter",))
+                else:
+                    scope.fix(name, value, parameter=True)
             body = self._block(self._parsed.body)
-            result = self._scope.values.get(RESULT, NONE)
-            if result != NONE and flow.falls_through(body):
+            result = scope.read(RESULT)
+            if result not in (None, NONE) and flow.falls_through(body):
                 raise builder.error(
                     f"`{self._parsed.name}` returns a value on some paths only. "
                     "End it with a `return`."
                 )
+        scope.warn_of_rounding()
         builder.statements.extend(flow.enclose(body, self._label) if self._label else body)
-        return result
+        return NONE if result is None else result
 
-    def _inline(
-        self, position: int, node: ast.Call, args: list[Value], named: dict[str, Value]
-    ) -> Value:
-        builder, name = self._builder, self._definitions[position].name
+    def _inline(self, position: int, key: Key, args: list[Value], named: dict[str, Value]) -> Value:
+        builder, own = self._builder, self._context.definitions[position]
         if position in self._stack:
-            raise builder.error(f"`{name}` calls itself, and kernels have no stack. Write a loop.")
-        path = (*self._scope.path, (node.lineno, node.col_offset, node.end_col_offset))
-        frame = Frame(builder, self._definitions, self._types, (*self._stack, position), path)
-        parameters = frame._parsed.parameters
-        rest = parameters[len(args) :]
-        missing = [each for each in rest if each not in named and each not in frame._outside]
-        if missing or len(args) > len(parameters) or not named.keys() <= set(rest):
             raise builder.error(
-                f"these arguments do not match `{name}({', '.join(parameters)})`. "
+                f"`{own.name}` calls itself, and kernels have no stack. Write a loop."
+            )
+        frame = Frame(self._context, (*self._stack, position), (*self._scope.path, key))
+        parameters, defaults = frame._parsed.parameters, dict(own.names)
+        rest = parameters[len(args) :]
+        missing = [each for each in rest if each not in named and each not in defaults]
+        if missing or len(args) > frame._parsed.positional or not named.keys() <= set(rest):
+            raise builder.error(
+                f"these arguments do not match `{own.name}({', '.join(parameters)})`. "
                 "Give each parameter one value."
             )
-        for each in rest:
-            given = named.get(each)
-            args.append(
-                self._expressions.thaw(each, frame._outside[each]) if given is None else given
-            )
+        others = [named[k] if k in named else self._context.thaw(k, defaults[k]) for k in rest]
         builder.callers.append(builder.line)
-        result = frame.run(args)
+        target, result = builder.target, frame.run([*args, *others])
+        builder.target = target
         builder.callers.pop()
         return result
 
@@ -105,113 +102,127 @@ class Frame:
             case ast.AnnAssign(target=target, value=value) if value is not None:
                 self._assign([target], value)
             case ast.AugAssign(target=ast.Subscript() as target, op=op, value=value):
-                place = held(builder, expressions.place(target), copy=False)
-                access.store(builder, place, expressions.operate(op, place, value))
+                self._update_item(target, op, value)
             case ast.AugAssign(target=target, op=op, value=value):
-                old = expressions.value(target)
-                if not isinstance(old, Number):
-                    raise builder.error(
-                        f"{describe(old)} cannot be updated whole. Name one element, as in x[i]."
-                    )
-                self._bind(target, expressions.operate(op, old, value))
+                self._update(target, op, value)
             case ast.If():
-                condition = expressions.condition(node.test)
-                if isinstance(condition, ir.Constant):
-                    chosen = node.body if condition.value else node.orelse
-                    builder.statements.extend(self._block(chosen))
-                else:
-                    builder.emit(ir.If(condition, self._block(node.body), self._block(node.orelse)))
-            case ast.While():
-                with builder.collect() as head:
-                    condition = expressions.condition(node.test)
-                if head:
-                    head.append(ir.If(builder.operation("invert", condition), (ir.Break(),), ()))
-                    condition = ir.Constant(True, ir.BOOL)
-                builder.emit(ir.While(condition, (*head, *self._block(node.body))))
-            case ast.For():
-                self._for(node)
-            case ast.Break():
-                builder.emit(ir.Break())
-            case ast.Continue():
-                builder.emit(ir.Continue())
+                self._if(node)
+            case ast.While() | ast.For():
+                self._loops.lower(node)
+            case ast.Break() | ast.Continue():
+                self._loops.jump(node)
             case ast.Return(value=value):
                 self._return(node, NONE if value is None else expressions.value(value))
-            case ast.Expr(value=ast.Call() as value):
+            case ast.Assert(test=test, msg=message) if __debug__:
+                failed = builder.operation("invert", expressions.condition(test))
+                shown = message.value if isinstance(message, ast.Constant) else None
+                builder.fail_if(failed, "fails an assertion" + (f": {shown!s}" if shown else "."))
+            case ast.Expr(value=ast.Call() | ast.NamedExpr() as value):
                 expressions.value(value)
             case ast.Expr(value=value) if not isinstance(value, ast.Constant):
                 expressions.value(value)
                 raise builder.error("this expression has no effect. Assign it, or call it with ().")
+
+    def _if(self, node: ast.If) -> None:
+        builder, scope = self._builder, self._scope
+        condition = self._expressions.condition(node.test)
+        if isinstance(condition, ir.Constant):
+            builder.statements.extend(self._block(node.body if condition.value else node.orelse))
+            return
+        meeting, before = self._expressions.meeting("if", node), scope.current
+        sides = []
+        for nodes in (node.body, node.orelse):
+            scope.current = dict(before)
+            with builder.collect(list(self._block(nodes))) as statements:
+                if flow.falls_through(statements):
+                    meeting.arrive()
+            sides.append(tuple(statements))
+        meeting.depart()
+        builder.emit(ir.If(condition, *sides))
 
     def _assign(self, targets: list[ast.expr], node: ast.expr) -> None:
         builder, first = self._builder, targets[0]
         builder.target = first.id if isinstance(first, ast.Name) else ""
         value = self._expressions.value(node)
         if len(targets) > 1 or not isinstance(value, Number):
-            value = held(builder, value)  # a, b = b, a
+            value = choices.held(builder, value)  # a, b = b, a
         for target in targets:
             self._bind(target, value)
+            if isinstance(target, ast.Name) and isinstance(value, Vector):
+                value = self._scope.read(target.id) or value  # a second name shares the first's
 
     def _bind(self, target: ast.expr, value: Value) -> None:
         builder = self._builder
         match target:
-            case ast.Name(id=name) if self._parsed.bindings[name] == 1:
-                self._scope.values[name] = held(builder, value, name)
-            case ast.Name(id=name):
-                self._scope.assign(name, value)
+            case ast.Name():
+                self._expressions.bind(target, value)
             case ast.Tuple(elts=items):
-                if not isinstance(value, tuple) or len(value) != len(items):
-                    raise builder.error(
-                        f"{describe(value)} cannot be unpacked into {len(items)} name(s). The "
-                        f"extent has {builder.rank} dimension(s); make the two sides match."
-                    )
-                for item, part in zip(items, value, strict=True):
+                parts = iteration.unpack(builder, value, len(items))
+                for item, part in zip(items, parts, strict=True):
                     self._bind(item, part)
             case ast.Subscript():
                 value, base, index = self._expressions.values([target.value, target.slice], [value])
-                access.store(builder, access.subscript(builder, base, index), value)
+                if isinstance(base, Vector):
+                    self._replace(target.value, base, stores.changed(builder, base, index, value))
+                else:
+                    stores.store(builder, subscripts.place(builder, base, index), value)
             case _:
                 raise builder.error(
-                    'an attribute cannot be assigned. Write p[i]["name"] for a field, or store '
-                    "complex(re, im)."
+                    'an attribute cannot be assigned. Write p[i]["name"] for a field, and '
+                    "z.real[i] for a part of a complex number."
                 )
 
-    def _for(self, node: ast.For) -> None:
-        builder, head = self._builder, node.iter
-        if not (
-            isinstance(head, ast.Call)
-            and self._expressions.value(head.func) == Static("builtin", "range")
-            and 1 <= len(head.args) <= 3
-            and not head.keywords
-            and isinstance(node.target, ast.Name)
-        ):
-            raise builder.error(
-                "a loop runs one name over a range. Write `for k in range(len(x)):`, and use x[k]."
+    def _replace(self, target: ast.expr, old: Vector, new: Vector) -> None:
+        """Change a computed array in place, by giving its one name a new value."""
+        if not isinstance(target, ast.Name):
+            raise self._builder.error(
+                "a computed array changes only through its own name. Write d[j, k] = v."
             )
-        given = self._expressions.values(head.args)
-        if len(given) == 1:
-            given.insert(0, builder.literal(0))
-        bounds = [
-            access.integer(builder, bound, "a range's bound")
-            for bound in (*given, builder.literal(1))[:3]
-        ]
-        if bounds[2].constant == 0:
-            raise builder.error("a range's step cannot be 0. Use `while` for an endless loop.")
+        self._scope.check_sole_owner(target.id, old)
+        self._expressions.bind(target, new)
 
-        name = node.target.id
-        counter = Number(builder.variable(ir.INT64, name), "varying")
-        with builder.collect() as body:
-            if node in self._parsed.counters:
-                self._scope.values[name] = counter
-            else:
-                self._scope.assign(name, counter)
-            body.extend(self._block(node.body))
-        changed = flow.assigned(body)
-        start, stop, step = (
-            (builder.hold(bound) if flow.may_change(bound.node, changed) else bound).node
-            for bound in bounds
-        )
-        assert isinstance(counter.node, ir.Variable)
-        builder.emit(ir.For(counter.node, start, stop, step, tuple(body)))
+    def _update_item(self, target: ast.Subscript, op: ast.operator, node: ast.expr) -> None:
+        builder, expressions = self._builder, self._expressions
+        base, index = expressions.values([target.value, target.slice])
+        if isinstance(base, Vector):
+            index = choices.held(builder, index, copy=False)
+            value = expressions.operate(op, subscripts.place(builder, base, index), node)
+            return self._replace(target.value, base, stores.changed(builder, base, index, value))
+        place = choices.held(builder, subscripts.place(builder, base, index), copy=False)
+        if vectors.is_array(place):
+            return self._update_view(place, op, node)
+        return stores.store(builder, place, expressions.operate(op, place, node))
+
+    def _update_view(self, view: Value, op: ast.operator, node: ast.expr) -> None:
+        if isinstance(op, ast.MatMult):
+            raise self._builder.error("there is no `@=`. Write a[...] = a @ b.")
+        update = functools.partial(operators.operate, self._builder, OPERATORS[type(op)])
+        stores.store(self._builder, view, self._expressions.value(node), update)
+
+    def _update(self, target: ast.expr, op: ast.operator, node: ast.expr) -> None:
+        builder = self._builder
+        builder.target = target.id if isinstance(target, ast.Name) else ""
+        old = choices.present(builder, self._expressions.value(target))
+        if isinstance(old, View) and (not old.ndim or _is_shared_whole(old)):
+            raise builder.error(
+                f"{describe(old)} cannot be updated whole. Name one element, as in x[i]."
+            )
+        options = choices.alternatives(old)
+        if any(isinstance(option, View) and option.ndim for option in options):
+            return self._update_view(old, op, node)
+        for option in options if isinstance(old, Either) else ():
+            if isinstance(option, Vector):
+                self._scope.check_sole_owner(builder.target, option)
+        new = self._expressions.operate(op, old, node)
+        if not (isinstance(old, Vector) and isinstance(new, Vector)):
+            return self._bind(
+                target, new if isinstance(new, Number) else choices.held(builder, new)
+            )
+        if new.shape != old.shape or not np.can_cast(new.dtype, old.dtype, "same_kind"):
+            raise builder.error(
+                f"{describe(old)} cannot hold {describe(new)} in place. Write `v = v + ...`."
+            )
+        return self._replace(target, old, vectors.converted(builder, new, old.dtype))
 
     def _return(self, node: ast.Return, value: Value) -> None:
         builder = self._builder
@@ -221,8 +232,14 @@ class Frame:
             builder.emit(ir.Return())
             return
         self._returns += 1
+        value = self._scope.disowned(value)
         if self._returns == 1 and node in self._parsed.body:  # the only way out
-            self._scope.values[RESULT] = value
+            self._scope.fixed[RESULT] = value
         else:
-            self._scope.assign(RESULT, value)
+            self._scope.give_back(access.load(builder, value))
         builder.emit(ir.Leave(self._label))
+
+
+def _is_shared_whole(view: View) -> bool:
+    """Whether every work-item would update all of it, which is a subscript left out by mistake."""
+    return view.array.space != "private" and not any(view.places)

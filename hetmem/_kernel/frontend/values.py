@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 from hetmem._kernel import ir
 
 Strength = Literal["strong", "weak", "varying"]
 """`strong` is a NumPy scalar. The others are Python numbers: `weak` if made only of literals and
 scalar arguments, else `varying`. Those two differ only for ints, where `varying` acts as int64."""
+
+Key = tuple[object, ...]
+"""Names something in every pass over a kernel: the calls that lead to it, and its place."""
 
 
 class Type(NamedTuple):
@@ -23,6 +27,8 @@ class Number:
 
     node: ir.Expression
     strength: Strength = "strong"
+    cast: bool = field(default=False, compare=False)
+    """Whether the user asked for its dtype, so that no variable may widen it."""
 
     @property
     def dtype(self) -> ir.DType:
@@ -42,44 +48,174 @@ class Number:
 
 
 @dataclass(frozen=True)
-class Reference:
-    """An array, or a part of it on the way to one number: `p`, `p[i]`, `p["x"]`, `p[i]["v"]`."""
+class Time:
+    """A datetime64 or a timedelta64: an int64 count of the dtype's unit."""
+
+    ticks: Number
+    dtype: ir.DType
+
+
+@dataclass(frozen=True)
+class Span:
+    """The positions that a slice takes from an axis. All are int64, and within the axis."""
+
+    start: Number
+    step: Number
+    length: Number
+    intended: int | None = None
+    """The length that its bounds ask for, as in `x[k : k + 3]`. The array's end may cut it."""
+    slices: tuple[tuple[int | None, ...], ...] = ()
+    """The start, stop and step of each slice that made it from the whole axis, if all are known."""
+
+
+@dataclass(frozen=True)
+class View:
+    """An array, or a part of it: `m`, `m[i]`, `m[:, c]`, `z.real`, `p["x"]`, `p[i]["v"][k]`."""
 
     array: ir.Array
     dtype: ir.DType
     """Of the field reached so far, with no shape of its own."""
+    places: tuple[Number | Span | None, ...]
+    """For the array's axes, then for those of `inner`: a subscript, a slice, or None for all."""
+    axes: tuple[int, ...]
+    """Which of the places that have no subscript each of its own axes is."""
     offset: int = 0
     inner: tuple[tuple[int, int], ...] = ()
     """The length and stride of each axis that array-valued fields have added."""
-    indices: tuple[Number, ...] = ()
-    """The subscripts given so far: the array's own, then those of `inner`."""
+    outside: bool = False
+    """Whether the kernel names it from outside, and so may not write it."""
+
+    @classmethod
+    def of(cls, array: ir.Array, dtype: ir.DType) -> View:
+        return cls(array, dtype, (None,) * array.ndim, tuple(range(array.ndim)))
 
     @property
     def ndim(self) -> int:
-        """How many subscripts are still to come."""
-        return self.array.ndim + len(self.inner) - len(self.indices)
+        return len(self.axes)
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A small array that the kernel has computed, held in variables. Its items have one dtype."""
+
+    items: tuple[Number, ...]
+    """In C order."""
+    shape: tuple[int, ...]
+    owner: Key | None = field(default=None, compare=False)
+    """The name that it was read from, if any."""
+
+    @property
+    def dtype(self) -> ir.DType:
+        return self.items[0].dtype
+
+
+@dataclass(frozen=True)
+class Either:
+    """One of several unlike values, such as two arrays, or a number and None."""
+
+    selector: Number
+    """An int64: the position of the option that it is."""
+    options: tuple[Value, ...]
 
 
 @dataclass(frozen=True)
 class Static:
     """Something that exists only while compiling."""
 
-    kind: Literal["text", "dtype", "builtin", "helper", "none"]
+    kind: Literal["text", "dtype", "builtin", "helper", "none", "ellipsis"]
     value: str | int | ir.DType | None = None
 
 
-Value = Number | Reference | Static | tuple["Value", ...]
+class Group(tuple["Value", ...]):
+    """A tuple with more to it: a named tuple, a dataclass, a slice, or the parts of an f-string."""
+
+    kind: Literal["named tuple", "dataclass", "slice", "string", "format"]
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, kind: Any, items: Iterable[Value], names: tuple[str, ...] = ()) -> Group:
+        group = cls(items)
+        group.kind, group.names = kind, names
+        return group
+
+
+Value = Number | Time | View | Vector | Either | Static | tuple["Value", ...]
 NONE = Static("none")
+
+
+def kind_of(items: tuple[Value, ...]) -> tuple[str, tuple[str, ...]]:
+    return (items.kind, items.names) if isinstance(items, Group) else ("tuple", ())
+
+
+def is_sequence(value: Value) -> bool:
+    """Whether it is a tuple in Python's sense."""
+    return isinstance(value, tuple) and kind_of(value)[0] in ("tuple", "named tuple")
+
+
+def like(model: tuple[Value, ...], items: Iterable[Value]) -> tuple[Value, ...]:
+    return Group.of(model.kind, items, model.names) if isinstance(model, Group) else tuple(items)
+
+
+def rebuild(value: Value, change: Callable[[Number], Any]) -> Any:
+    """The value with each number in it changed, but for a slice's constant step and length."""
+    if isinstance(value, Number):
+        return change(value)
+    if isinstance(value, tuple):
+        return like(value, (rebuild(item, change) for item in value))
+    if isinstance(value, View):
+        return replace(value, places=tuple(_rebuilt(place, change) for place in value.places))
+    if isinstance(value, Vector):
+        return replace(value, items=tuple(map(change, value.items)))
+    if isinstance(value, Time):
+        return Time(change(value.ticks), value.dtype)
+    if isinstance(value, Either):
+        return Either(change(value.selector), rebuild(value.options, change))
+    return value
+
+
+def _rebuilt(place: Number | Span | None, change: Callable[[Number], Any]) -> Any:
+    if not isinstance(place, Span):
+        return place and change(place)
+    start = change(place.start)
+    step, length = (n if n.constant is not None else change(n) for n in (place.step, place.length))
+    return replace(place, start=start, step=step, length=length)
+
+
+def numbers_in(value: Value) -> list[Number]:
+    found: list[Number] = []
+    rebuild(value, found.append)
+    return found
+
+
+def with_numbers(value: Value, numbers: Iterable[Number]) -> Any:
+    """The value with other numbers, in the order of `numbers_in`."""
+    rest = iter(numbers)
+    return rebuild(value, lambda _: next(rest))
+
+
+def form(value: Value) -> object:
+    """All of a value but its numbers. Values of one form differ only at run time."""
+    if isinstance(value, tuple):
+        return kind_of(value), tuple(map(form, value))
+    return repr(value) if isinstance(value, Static) else rebuild(value, lambda _: 0)
 
 
 def describe(value: Value) -> str:
     """A value in words, for messages."""
     if isinstance(value, tuple):
-        return f"a tuple of {len(value)}"
+        kind = kind_of(value)[0]
+        return f"a {kind} of {len(value)}" if is_sequence(value) else f"a {kind}"
     if isinstance(value, Number):
         python = {"b": "bool", "i": "int", "f": "float", "c": "complex"}
         return f"a number ({python[value.dtype.kind] if value.is_python else value.dtype})"
-    if isinstance(value, Reference):
+    if isinstance(value, View):
         what = f"a {value.ndim}-d array" if value.ndim or not value.dtype.names else "a record"
         return f"{what} (`{value.array.label}`)"
-    return {"text": "a string", "dtype": "a dtype", "none": "None"}.get(value.kind, "a function")
+    if isinstance(value, Vector):
+        return f"an array of {' x '.join(map(str, value.shape or (1,)))} ({value.dtype})"
+    if isinstance(value, Time):
+        return f"a {value.dtype}"
+    if isinstance(value, Either):
+        return " or ".join(dict.fromkeys(map(describe, value.options)))
+    words = {"text": "a string", "dtype": "a dtype", "none": "None", "ellipsis": "`...`"}
+    return words.get(value.kind, "a function")

@@ -88,7 +88,7 @@ class Batch:
         self.checker: Watcher | None = None
         self.broken: list[Lanes] = []
         self.continued: list[Lanes] = []
-        self.left: list[Lanes] = []
+        self.left: dict[str, list[Lanes]] = {}
         self._corner = corner
         self._shared_fields = fields
         self._own_fields: dict[int, Field] = {}
@@ -135,13 +135,14 @@ class Batch:
         """What one of the active lanes sees of some integers."""
         return [int(self.box.spread(value, lanes)[lane]) for value in values]
 
+    def item(self, lanes: Lanes, lane: int) -> list[int]:
+        axes = range(len(self._corner))
+        return self.pick([self.coordinate("index", axis) for axis in axes], lanes, lane)
+
     def error(self, lanes: Lanes, lane: int, message: str, line: ir.Line) -> KernelError:
         """An error about one of the active lanes, of which `message` is the predicate."""
-        axes = range(len(self._corner))
-        index = self.pick([self.coordinate("index", axis) for axis in axes], lanes, lane)
-        who = index[0] if len(index) == 1 else tuple(index)
-        name = self.launch.program.name
-        return KernelError(f"kernel `{name}`: work-item {who} {message}\n  {line}")
+        fault = ir.Fail(line, (message,))
+        return KernelError(fault.message(self.launch.program.name, self.item(lanes, lane), ()))
 
     def name(self, element: ir.Element, indices: Sequence[Value], lanes: Lanes, lane: int) -> str:
         """The element that one of the active lanes names, as the user would write it."""

@@ -81,6 +81,7 @@ class Checker:
                 raise batch.error(lanes, race.lane, message, element.line)
 
         if array.space in batch.owners:
+            key = key if array.dtype.names else (array, 0)  # either part fills a complex number
             if key not in self._filled:
                 self._filled[key] = np.zeros(field.shape, bool)
             filled = self._filled[key]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import marshal
 import math
 from collections.abc import Mapping, Sequence
 from contextvars import copy_context
+from copy import copy
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -25,19 +26,21 @@ def generate(spec: Specialisation, call: Call, options: Options) -> Code:
     """The code of a launch. Layouts travel in its values, so it serves nearly all launches."""
     assert isinstance(spec, ir.Program)
     positions = tuple(sorted(options.layouts))
+    # The cache holds a copy of the program, or it would keep its own key alive.
+    program, machine, codes = _cache.get(spec) or _cache.setdefault(
+        spec, (copy(spec), Machine(spec), {})
+    )
     if options.checked and options.written:
-        return _Interpreted(spec, positions, options.spilled, options.written)
-    return _shared(spec, positions, options.spilled, options.checked)
+        return _Interpreted(program, machine, positions, options.spilled, options.written)
+    key = positions, options.spilled, options.checked
+    return codes.get(key) or codes.setdefault(
+        key, _Interpreted(program, machine, *key[:2], {} if options.checked else None)
+    )
 
 
-@functools.lru_cache(maxsize=1024)
-def _shared(
-    program: ir.Program, positions: tuple[int, ...], spilled: frozenset[int], checked: bool
-) -> Code:
-    return _Interpreted(program, positions, spilled, {} if checked else None)
-
-
-_machine = functools.lru_cache(maxsize=256)(Machine)
+_cache: WeakKeyDictionary[ir.Program, tuple[ir.Program, Machine, dict[object, Code]]] = (
+    WeakKeyDictionary()
+)
 
 
 class _Interpreted:
@@ -46,6 +49,7 @@ class _Interpreted:
     def __init__(
         self,
         program: ir.Program,
+        machine: Machine,
         positions: tuple[int, ...],
         spilled: frozenset[int],
         written: Mapping[int, np.ndarray[Any, Any]] | None,
@@ -53,7 +57,7 @@ class _Interpreted:
         self._program = program
         self._positions = positions
         self._written = written
-        self._machine = _machine(program)
+        self._machine = machine
         self._arrays = {a.position: a for a in program.arrays if a.position is not None}
         self._local = {p: a for p, a in self._arrays.items() if a.space == "local"}
         constant = {p for p, a in self._arrays.items() if a.space == "constant"} - spilled

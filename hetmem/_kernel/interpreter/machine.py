@@ -8,6 +8,7 @@ from typing import Any, assert_never
 
 import numpy as np
 
+from hetmem._errors import KernelError
 from hetmem._kernel import arithmetic, ir
 from hetmem._kernel.interpreter.batch import Batch, Launch, batches
 from hetmem._kernel.interpreter.checks import Checker
@@ -162,6 +163,8 @@ class Machine:
                 return self._atomic(node)
             case ir.Barrier(line=line):
                 return lambda batch, lanes: _barrier(batch, lanes, line)
+            case ir.Fail():
+                return self._fail(node)
             case ir.If():
                 return self._if(node)
             case ir.For():
@@ -169,13 +172,13 @@ class Machine:
             case ir.While():
                 return self._while(node)
             case ir.Block():
-                return self._helper(node)
+                return self._labelled(node)
             case ir.Break():
                 return lambda batch, lanes: _jump(batch.broken, lanes)
             case ir.Continue():
                 return lambda batch, lanes: _jump(batch.continued, lanes)
-            case ir.Leave():
-                return lambda batch, lanes: _jump(batch.left, lanes)
+            case ir.Leave(name=name):
+                return lambda batch, lanes: _jump(batch.left[name], lanes)
             case ir.Return():
                 return lambda batch, lanes: NOBODY
             case _:
@@ -213,6 +216,15 @@ class Machine:
             if node.result is not None:
                 batch.slots[node.result].set(lanes, old)
             return lanes
+
+        return execute
+
+    def _fail(self, node: ir.Fail) -> Execute:
+        values = [self._expression(value) for value in node.values]
+
+        def execute(batch: Batch, lanes: Lanes) -> Lanes:
+            seen = batch.pick([value(batch, lanes) for value in values], lanes, 0)
+            raise KernelError(node.message(batch.launch.program.name, batch.item(lanes, 0), seen))
 
         return execute
 
@@ -263,14 +275,13 @@ class Machine:
 
         return execute
 
-    def _helper(self, node: ir.Block) -> Execute:
+    def _labelled(self, node: ir.Block) -> Execute:
         body = self._block(node.body)
 
         def execute(batch: Batch, lanes: Lanes) -> Lanes:
-            outer, batch.left = batch.left, []
+            batch.left[node.name] = []
             through = body(batch, lanes)
-            left, batch.left = batch.left, outer
-            return batch.box.merge([through, *left], lanes)
+            return batch.box.merge([through, *batch.left.pop(node.name)], lanes)
 
         return execute
 
