@@ -10,7 +10,7 @@ from pathlib import Path
 from time import perf_counter
 
 NAMES = (
-    *("roundtrip", "launch", "layouts", "limit", "kernels"),
+    *("roundtrip", "launch", "layouts", "limit", "kernels", "checks", "short_axes"),
     *("everyday", "cg", "learning", "interrupt"),
     *("cpu_runtime", "footprint", "flat", "first_use", "grid"),
 )
