@@ -47,7 +47,7 @@ lint: $(VENV)/has-tools
 
 pytest: $(VENV)/has-tools
 	HETMEM_EXPECT="$${HETMEM_EXPECT-$(EXPECT)}" $(if $(CI),HETMEM_EXPECT_BROWSER=1) \
-	    $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	    $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 tox: $(VENV)/has-tools
 	$(BIN)/tox run $(ARGS)

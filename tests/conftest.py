@@ -31,6 +31,11 @@ def pytest_sessionstart():
             pytest.exit(str(error), returncode=1)
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest file goes first, or one worker would run it while the other has nothing to do."""
+    items.sort(key=lambda item: item.path.name != "test_install.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("interpreted") and is_compiled():
         pytest.skip("it patches or traces the launch path, which is compiled here")
