@@ -121,8 +121,12 @@ def readers_do_not_wait_for_writers(monkeypatch):
 )
 def test_the_machine_finds_broken_coherence(sabotage, monkeypatch):
     sabotage(monkeypatch)
-    with pytest.raises(BaseException) as caught:
-        run(doubles.wrap(hm.accelerator("cpu:1"))[0], 60)
-    # A race may not come back when Hypothesis runs the program again, which it then reports too.
-    errors = getattr(caught.value, "exceptions", [caught.value])
-    assert any("Arrays are not equal" in str(error) for error in errors)
+    # Hypothesis draws on the constants of whatever is imported, so one seed is not one program.
+    for number in range(20):
+        try:
+            run(doubles.wrap(hm.accelerator("cpu:1"))[0], 60, number)
+        except Exception as error:
+            # A race may not come back when Hypothesis runs the program again, which it reports too.
+            if any("Arrays are not equal" in str(e) for e in getattr(error, "exceptions", [error])):
+                return
+    pytest.fail("no program showed a wrong value")
