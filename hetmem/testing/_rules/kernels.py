@@ -206,7 +206,6 @@ def native(s: Subject) -> None:
 def failure(s: Subject) -> None:
     """A kernel's failure is raised by its wait, and by reads of its output until that is
     overwritten."""
-    needs(s.info.dialect is None, "a compiled kernel cannot be made to fail safely")
     with hm.Buffer(np.full(1, 30, "i4")) as where, hm.Buffer(np.zeros(32, "f4")) as b:
         event = hm.Queue(s.acc).parallel_for(8, _kernels.scatter, where, b)
         with raises("waiting for a kernel that went out of bounds", hm.KernelError):
