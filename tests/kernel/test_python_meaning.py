@@ -162,6 +162,8 @@ def test_a_length_that_is_compiled_in_follows_the_argument(reference):
         "y[i] = m[i, 5:6]",
         "y[i, 0] = np.dot(m[i], m[0]) + np.sum(m) + np.max(m[:, 3]) + (7 in m[i])",
         "y[i] -= y[i, :1]",
+        "v = m[i]; while len(v) > 1:;     v = v[1::2] if v[0] % 3 else v[:-9]; y[i, 0] = sum(v)",
+        "y[i, :3] = m[i, :7][1:][::2] * 2",
         "v = 0.0; for row in m:;     v += row[:3]; y[i, :3] = v / 4",
         "row = y[i]; row *= 2; row[:] -= m[i][0]",
         "a, b = m[i], y[i]; for t in range(3):;     b[t] = a[t + 1];     a, b = b, a",

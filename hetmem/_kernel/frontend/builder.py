@@ -18,6 +18,8 @@ from hetmem._kernel.interrupts import raise_if_interrupt
 
 FIXED = (ir.Constant, ir.Argument, ir.Coordinate, ir.Length)
 """The nodes whose value never changes for a work-item."""
+_DEEPEST_KNOWN = 12
+"""How many variables, one made from another, are followed to find a constant."""
 _PYTHON_DTYPES = {bool: ir.BOOL, int: ir.INT64, float: ir.FLOAT64, complex: ir.COMPLEX128}
 _SINGLE = {ir.FLOAT64: ir.FLOAT32, ir.COMPLEX128: ir.COMPLEX64}
 
@@ -76,7 +78,7 @@ class Builder:
         """The name that the current statement assigns, which labels an array that it declares."""
         self.warnings: dict[ir.Line, str] = {}
         self.definitions: dict[ir.Variable, ir.Expression] = {}
-        """The value of each variable that `hold` has made."""
+        """The value of each variable that `copy` has made."""
         self.sources: dict[ir.Variable, list[ir.Expression]] = {}
         """All that has been assigned to each variable."""
         self._lengths = lengths
@@ -139,14 +141,14 @@ class Builder:
         """An integer that is made of constants and of arguments' lengths, which it then fixes."""
         if isinstance(number.constant, int):
             return int(number.constant)
-        if number.dtype.kind not in "iu" or not self._is_known(number.node, 8):
+        if number.dtype.kind not in "iu" or not self._is_known(number.node, _DEEPEST_KNOWN):
             return None
         with np.errstate(all="ignore"):
             return int(self._evaluate(number.node))
 
     def decided(self, condition: ir.Expression) -> ir.Expression:
         """A condition, or its value if the lengths that are compiled in already settle it."""
-        if not (self._lengths.fixed and self._is_known(condition, 8, fixes=False)):
+        if not (self._lengths.fixed and self._is_known(condition, _DEEPEST_KNOWN, fixes=False)):
             return condition
         with np.errstate(all="ignore"):
             return ir.Constant(bool(self._evaluate(condition)), ir.BOOL)
@@ -180,8 +182,10 @@ class Builder:
 
     def hold(self, number: Number, label: str = "") -> Number:
         """The number as it is now, whatever is assigned or stored later."""
-        if isinstance(number.node, FIXED):
-            return number
+        return number if isinstance(number.node, FIXED) else self.copy(number, label)
+
+    def copy(self, number: Number, label: str = "") -> Number:
+        """The number in a new variable."""
         variable = self.variable(number.dtype, label)
         self.emit(ir.Assign(variable, number.node))
         self.definitions[variable] = number.node

@@ -64,8 +64,8 @@ class Span:
     length: Number
     intended: int | None = None
     """The length that its bounds ask for, as in `x[k : k + 3]`. The array's end may cut it."""
-    slices: tuple[tuple[int | None, ...], ...] = ()
-    """The start, stop and step of each slice that made it from the whole axis, if all are known."""
+    ends: tuple[int | None, ...] | None = None
+    """The start, stop and step that take it from the whole axis, if they are constants."""
 
 
 @dataclass(frozen=True)

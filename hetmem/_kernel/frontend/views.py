@@ -86,14 +86,16 @@ def select(builder: Builder, view: View, parts: list[Number | Bounds]) -> View:
         kept.append(place)
         if part != (None, None, None):
             new = _span(builder, part, length)
-            if isinstance(old, Span):
-                step = _number(Term.of(builder, old.step) * Term.of(builder, new.step))
-                slices = old.slices and new.slices and old.slices + new.slices
-                new = replace(
-                    new, start=_position(builder, old, new.start), step=step, slices=slices
-                )
-            places[place] = new
+            places[place] = _within(builder, old, new) if isinstance(old, Span) else new
     return replace(view, places=tuple(places), axes=(*kept, *view.axes[len(parts) :]))
+
+
+def _within(builder: Builder, old: Span, new: Span) -> Span:
+    """A slice of a slice. It makes no new constants, so that `v = v[1:]` in a loop has a type."""
+    step = old.step
+    if new.step != int64(1):
+        step = builder.copy(_number(Term.of(builder, step) * Term.of(builder, new.step)))
+    return Span(_position(builder, old, new.start), step, builder.copy(new.length), new.intended)
 
 
 def count(start: Term, stop: Term, step: Term) -> Term:
@@ -125,8 +127,8 @@ def _span(builder: Builder, bounds: Bounds, length: Number) -> Span:
     start, stop = clamped(bounds[0], low, high), clamped(bounds[1], high, low)
     found = _number(count(start, stop, step))
     known: Any = tuple(None if end is None else end.constant for end in bounds)
-    slices = (known,) if known.count(None) == bounds.count(None) else ()
-    return Span(_number(start), _number(step), found, _intended(builder, bounds), slices)
+    ends = known if known.count(None) == bounds.count(None) else None
+    return Span(_number(start), _number(step), found, _intended(builder, bounds), ends)
 
 
 def _intended(builder: Builder, bounds: Bounds) -> int | None:
@@ -183,12 +185,10 @@ def fixed_length(builder: Builder, view: View, axis: int, expected: int | None) 
         return builder.known(length)
     guess = span.intended or expected
     if guess is None:
-        if not span.slices:
+        if span.ends is None:
             return builder.known(length)
-        taken = range(builder.known(_whole_length(view, view.axes[axis])) or 0)
-        for ends in span.slices:
-            taken = taken[slice(*ends)]
-        return len(taken)
+        whole = builder.known(_whole_length(view, view.axes[axis]))
+        return len(range(whole or 0)[slice(*span.ends)])
     builder.fail_if(
         builder.operation("not_equal", length.node, int64(guess).node),
         f"needs {guess} items from a slice of `{view.array.label}`, which has ",
