@@ -139,7 +139,6 @@ class PythonBinder(Binder):
             self._own = start[0][0]
             self._defaults = set(dict(self._own.names)) & set(self._own.parameters)
         self.name = self._own.name
-        self._parsed: syntax.Parsed | None = None
         self._latest: dict[Structure, PythonForm] = {}
         self._forms: dict[object, PythonForm] = {}
         self._calls: dict[object, tuple[PythonForm, list[str]]] = {}
@@ -204,7 +203,7 @@ class PythonBinder(Binder):
         self, args: Sequence[Any], named: Mapping[str, Any], own: Sequence[str]
     ) -> dict[str, Any]:
         """The value that the call gives each parameter."""
-        parsed = self._parsed = self._parsed or self._parse()
+        parsed = self._parse()
         names = parsed.parameters[1:]
         given, rest = dict(zip(names, args, strict=False)), names[len(args) :]
         for keyword in own:

@@ -110,6 +110,16 @@ OPERATIONS: dict[str, int] = {  # name: number of operands
 }
 
 
+def unsigned(size: int) -> DType:
+    """The unsigned integer of this many bytes."""
+    return np.dtype(f"u{size}")
+
+
+def part_of(dtype: DType) -> DType:
+    """The dtype of a complex number's parts."""
+    return np.dtype(f"f{dtype.itemsize // 2}")
+
+
 class Line(NamedTuple):
     """A place in the user's source. It is raw text, for messages: keep it out of C source."""
 

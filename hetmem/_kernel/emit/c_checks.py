@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from hetmem._kernel import ir
 from hetmem._kernel.contract import Check
 from hetmem._kernel.emit.c_memory import spaced
-from hetmem._kernel.emit.c_numbers import UINT32, Numbers, Text, unsigned
+from hetmem._kernel.emit.c_numbers import UINT32, Numbers, Text
 from hetmem._kernel.emit.c_values import Values
 
 REPORT_FORMAT = "<qqq3q"
@@ -65,7 +65,7 @@ class Checks:
         """A test that must pass first, and then the position, counted from the start."""
         numbers, dtype = self._numbers, position.dtype
         number = self._numbered((id(element), axis), ir.out_of_bounds(element, axis))
-        held, word = numbers.type(dtype), numbers.type(unsigned(dtype.itemsize))
+        held, word = numbers.type(dtype), numbers.type(ir.unsigned(dtype.itemsize))
         body = (
             f"*from_start = {'at < 0 ? at + length : at' if negative else 'at'};\n"
             f"    int inside = ({word})*from_start < ({word})length;\n"

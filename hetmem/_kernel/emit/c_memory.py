@@ -10,7 +10,7 @@ from hetmem._errors import UnsupportedError
 from hetmem._kernel import ir
 from hetmem._kernel.analysis.affine import Interval
 from hetmem._kernel.contract import ArrayLayout, Shape
-from hetmem._kernel.emit.c_numbers import INT32, UINT8, Numbers, Text, part_of, unsigned
+from hetmem._kernel.emit.c_numbers import INT32, UINT8, Numbers, Text
 from hetmem._kernel.emit.c_values import Values
 from hetmem._kernel.symbolic import gcd
 from hetmem.backend._records import Parameter
@@ -284,11 +284,13 @@ class Memory:
         dtype, swapped = stored.newbyteorder("="), not stored.isnative
         held = numbers.type(dtype)
         if dtype.kind == "c":
-            part = self._bytewise(verb, part_of(dtype).newbyteorder("S" if swapped else "="), array)
+            part = self._bytewise(
+                verb, ir.part_of(dtype).newbyteorder("S" if swapped else "="), array
+            )
             load = f"{held} z = {{{part}(p), {part}(p + {size // 2})}};\n    return z;"
             store = f"{part}(p, a.re);\n    {part}(p + {size // 2}, a.im);"
         else:
-            word = numbers.type(unsigned(size))
+            word = numbers.type(ir.unsigned(size))
             shifts = list(enumerate(range(0, 8 * size, 8)[:: -1 if swapped else 1]))
             joined = " | ".join(f"({word})p[{at}] << {shift}" for at, shift in shifts)
             load = f"return {numbers.from_bits(dtype)}({joined});"
@@ -312,7 +314,7 @@ class Memory:
                 f"  {node.element.line}"
             )
         space, held = self._places[array].space, numbers.type(dtype)
-        word = numbers.type(unsigned(dtype.itemsize))
+        word = numbers.type(ir.unsigned(dtype.itemsize))
         exchange = numbers.dialect.compare_exchange[dtype.itemsize // 8]
         operation = {"add": "add", "min": "minimum", "max": "maximum"}[node.operation]
         new = numbers.operation(operation, [Text("old", dtype), Text("a", dtype)], dtype).code

@@ -109,15 +109,6 @@ _FLOAT64_TO_FLOAT16 = """float near = (float)a;
     return $shorten(hm_from_bits_float32(bits));"""
 
 
-def unsigned(size: int) -> ir.DType:
-    return np.dtype(f"u{size}")
-
-
-def part_of(dtype: ir.DType) -> ir.DType:
-    """The dtype of a complex number's parts."""
-    return np.dtype(f"f{dtype.itemsize // 2}")
-
-
 def fits_int32(*bounds: Interval) -> bool:
     """Whether int32 holds these values, and still has room to tell them from ones that wrap."""
     return all(abs(end) < (1 << 31) - 1 for interval in bounds for end in interval)
@@ -143,7 +134,7 @@ class Numbers:
         if name == "float16":
             self.definitions[name] = "typedef hm_uint16 hm_float16;"
         elif dtype.kind == "c":
-            part = self.type(part_of(dtype))
+            part = self.type(ir.part_of(dtype))
             self.definitions[name] = f"typedef struct {{ {part} re, im; }} hm_{name};"
         return {"bool": "int", "float32": "float", "float64": "double"}.get(name, f"hm_{name}")
 
@@ -170,8 +161,8 @@ class Numbers:
         body = Template(bodies[name]).substitute(
             T=held,
             D=dtype.name,
-            U=self.type(unsigned(size)),
-            W=self.type(unsigned(max(size, 4))),
+            U=self.type(ir.unsigned(size)),
+            W=self.type(ir.unsigned(max(size, 4))),
             BITS=8 * size,
             f=self._suffix(dtype),
             INFINITY="0x7f800000u" if size == 4 else "(hm_uint64)0x7ff0000000000000u",
@@ -185,10 +176,10 @@ class Numbers:
 
     def bits(self, dtype: ir.DType) -> str:
         """What goes before a bracketed real number to give its bits, as an unsigned integer."""
-        return self._reinterpret(f"hm_bits_{dtype.name}", dtype, unsigned(dtype.itemsize))
+        return self._reinterpret(f"hm_bits_{dtype.name}", dtype, ir.unsigned(dtype.itemsize))
 
     def from_bits(self, dtype: ir.DType) -> str:
-        return self._reinterpret(f"hm_from_bits_{dtype.name}", unsigned(dtype.itemsize), dtype)
+        return self._reinterpret(f"hm_from_bits_{dtype.name}", ir.unsigned(dtype.itemsize), dtype)
 
     def _reinterpret(self, name: str, source: ir.DType, target: ir.DType) -> str:
         old, new = self.type(source), self.type(target)
@@ -199,13 +190,13 @@ class Numbers:
 
     def constant(self, value: bool | int | float | complex, dtype: ir.DType) -> Text:
         if dtype.kind == "c":
-            parts = [self.constant(part, part_of(dtype)) for part in (value.real, value.imag)]
+            parts = [self.constant(part, ir.part_of(dtype)) for part in (value.real, value.imag)]
             return self.operation("complex", parts, dtype)
         value = value.real
         if dtype.kind == "f":
             if dtype != ir.FLOAT16 and isfinite(value):
                 return Text(f"({float(value)!r}{'f' * (dtype == ir.FLOAT32)})", dtype)
-            bits = int(np.array(value, dtype).view(unsigned(dtype.itemsize)))
+            bits = int(np.array(value, dtype).view(ir.unsigned(dtype.itemsize)))
             return Text(f"{self.from_bits(dtype)}({bits:#x}u)", dtype)
         number = int(value)
         digits = f"{number}{'u' * (dtype.kind == 'u')}" if number >= 0 else f"({number})"
@@ -223,7 +214,7 @@ class Numbers:
             return Text(f"({code} != 0)", dtype)
         old, new = self.type(source), self.type(dtype)
         if dtype.kind == "c":
-            part = self.type(part_of(dtype))
+            part = self.type(ir.part_of(dtype))
             body = f"{new} z = {{({part})a.re, ({part})a.im}};\n    return z;"
         elif ir.FLOAT16 in (source, dtype):
             self.bits(ir.FLOAT32)

@@ -10,7 +10,7 @@ import numpy as np
 
 from hetmem._kernel import ir
 from hetmem._kernel.contract import ArrayLayout, Call
-from hetmem._kernel.emit.c_numbers import UINT8, Numbers, Text, part_of
+from hetmem._kernel.emit.c_numbers import UINT8, Numbers, Text
 from hetmem._kernel.interrupts import raise_if_interrupt
 
 Getter = Callable[[Call, int, int, Mapping[int, ArrayLayout]], Any]
@@ -60,8 +60,8 @@ class Values:
         name = f"scalar_{position}_{dtype.name}"
         if dtype.kind == "c":
             parts = (
-                self.field(f"{name}_re", part_of(dtype), lambda c, *_: c.scalars[position].real),
-                self.field(f"{name}_im", part_of(dtype), lambda c, *_: c.scalars[position].imag),
+                self.field(f"{name}_re", ir.part_of(dtype), lambda c, *_: c.scalars[position].real),
+                self.field(f"{name}_im", ir.part_of(dtype), lambda c, *_: c.scalars[position].imag),
             )
             return self._numbers.operation("complex", parts, dtype)
         value = self.field(name, dtype, lambda call, *_: call.scalars[position])

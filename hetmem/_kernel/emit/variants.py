@@ -6,6 +6,7 @@ import struct
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
 from operator import index
 from typing import Any, NamedTuple
@@ -75,11 +76,15 @@ class _Variant:
 class _Variants:
     program: ir.Program
     """A copy, so that the cache does not keep its own key alive."""
-    uses: Uses
     specialised: set[object] = field(default_factory=set)
     by_class: dict[_Class, _Variant] = field(default_factory=dict)
     by_source: dict[object, _Variant] = field(default_factory=dict)
     sources: dict[Source, Source] = field(default_factory=dict)
+
+    @cached_property
+    def uses(self) -> Uses:
+        """Only a CPU's code needs them."""
+        return uses_of(self.program)
 
 
 # Threads that race may each write a variant; `setdefault` gives them all the same one.
@@ -91,7 +96,7 @@ def generate(spec: Specialisation, info: DeviceInfo, call: Call, options: Option
     if info.dialect is None:
         return interpreter.generate(spec, call, options)
     _check_group(spec, call, info.limits.group_size)
-    variants = _cache.get(spec) or _cache.setdefault(spec, _Variants(copy(spec), uses_of(spec)))
+    variants = _cache.get(spec) or _cache.setdefault(spec, _Variants(copy(spec)))
     grid = Grid.choose(info, call, options.pace)
     key = _classify(variants, info.dialect, grid, call, options)
     return variants.by_class.get(key) or variants.by_class.setdefault(key, _write(variants, key))

@@ -10,10 +10,6 @@ from hetmem._kernel.frontend.formulas import Term
 from hetmem._kernel.frontend.values import Number, describe
 
 
-def _unsigned(dtype: ir.DType) -> ir.DType:
-    return np.dtype(f"u{dtype.itemsize}")
-
-
 def reinterpret(builder: Builder, value: Number, dtype: ir.DType) -> Number:
     """`value.view(dtype)`."""
     if dtype.itemsize != value.dtype.itemsize or {dtype.kind, value.dtype.kind} - set("biuf"):
@@ -24,7 +20,9 @@ def reinterpret(builder: Builder, value: Number, dtype: ir.DType) -> Number:
     if node.dtype.kind == "f" and node.dtype != dtype:
         node = builder.operation("bits", node)
     if dtype.kind == "f" and node.dtype != dtype:
-        node = builder.operation("from_bits", builder.cast(Number(node), _unsigned(dtype)))
+        node = builder.operation(
+            "from_bits", builder.cast(Number(node), ir.unsigned(dtype.itemsize))
+        )
     return Number(builder.cast(Number(node), dtype), cast=True)
 
 
@@ -34,8 +32,8 @@ def count_ones(builder: Builder, value: Number) -> Number:
         raise builder.error(f"bits are counted in integers, not in {describe(value)}. Use .view().")
     x = Term.of(builder, value)
     size = max(value.dtype.itemsize, 4)
-    x = (abs(x) if value.dtype.kind == "i" else x).to(_unsigned(value.dtype))
-    x = x.to(np.dtype(f"u{size}"))
+    x = (abs(x) if value.dtype.kind == "i" else x).to(ir.unsigned(value.dtype.itemsize))
+    x = x.to(ir.unsigned(size))
     ones = (1 << 8 * size) // 255  # 1 in each byte
     x = x - (x >> 1 & 0x55 * ones)
     x = (x & 0x33 * ones) + (x >> 2 & 0x33 * ones)
@@ -72,7 +70,7 @@ def ldexp(x: Term, exponent: Term) -> Term:
     total = total("maximum", -bias - digits - 3)("minimum", bias + 3)
 
     def power(n: Term) -> Term:
-        return ((n + bias) << digits).to(_unsigned(dtype))("from_bits")
+        return ((n + bias) << digits).to(ir.unsigned(dtype.itemsize))("from_bits")
 
     first = total >> 1
     return mantissa * power(first) * power(total - first)

@@ -29,11 +29,6 @@ def identifier(prefix: str, name: str) -> str:
     return "_".join([prefix, *re.findall("[A-Za-z0-9]+", name[:32])])
 
 
-def part_of(dtype: ir.DType) -> ir.DType:
-    """The dtype of a complex dtype's real part."""
-    return ir.FLOAT32 if dtype == ir.COMPLEX64 else ir.FLOAT64
-
-
 def fits(value: Any, dtype: ir.DType) -> bool:
     """Whether an integer dtype holds this int."""
     return bool(np.iinfo(dtype).min <= value <= np.iinfo(dtype).max)
@@ -228,7 +223,7 @@ class Builder:
         """An `ir.Operation`, or its result if that is already known."""
         dtype = operands[0].dtype
         if name in ("real", "imag"):
-            dtype = part_of(dtype)
+            dtype = ir.part_of(dtype)
         elif name == "complex":
             dtype = np.result_type(dtype, ir.COMPLEX64)
         elif name in ("bits", "from_bits"):
@@ -269,7 +264,7 @@ class Builder:
         if source.kind == "c" and dtype.kind != "c":
             return self._convert(self.operation("real", node), dtype)
         if source.kind != "c" and dtype.kind == "c":
-            part = part_of(dtype)
+            part = ir.part_of(dtype)
             return self.operation("complex", self._convert(node, part), ir.Constant(0.0, part))
         pair = (source, dtype)
         if ir.FLOAT16 in pair and ir.FLOAT32 not in pair and source != ir.FLOAT64:

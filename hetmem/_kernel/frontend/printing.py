@@ -13,7 +13,7 @@ import numpy as np
 
 from hetmem._kernel import ir
 from hetmem._kernel.frontend import access, bits, choices, limits, vectors, views
-from hetmem._kernel.frontend.builder import Builder, int64, part_of
+from hetmem._kernel.frontend.builder import Builder, int64
 from hetmem._kernel.frontend.formulas import Term
 from hetmem._kernel.frontend.values import (
     NONE,
@@ -138,8 +138,8 @@ def _record_number(builder: Builder, value: Number, words: list[ir.Expression]) 
     if value.is_python and (constant := value.constant) is not None:
         return lambda _: constant
     dtype, python, value = value.dtype, value.is_python, builder.hold(value)
-    real = part_of(dtype) if dtype.kind == "c" else dtype
-    word, names = np.dtype(f"u{real.itemsize}"), ("real", "imag")[: 1 + (dtype.kind == "c")]
+    real = ir.part_of(dtype) if dtype.kind == "c" else dtype
+    word, names = ir.unsigned(real.itemsize), ("real", "imag")[: 1 + (dtype.kind == "c")]
     for name in names:
         part = bits.reinterpret(builder, access.part(builder, value, name), word)
         words.append(builder.cast(part, ir.UINT64))

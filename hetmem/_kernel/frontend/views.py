@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hetmem._kernel import ir
-from hetmem._kernel.frontend.builder import Builder, int64, part_of
+from hetmem._kernel.frontend.builder import Builder, int64
 from hetmem._kernel.frontend.formulas import Term
 from hetmem._kernel.frontend.values import Number, Span, View, describe
 
@@ -227,7 +227,7 @@ def field(builder: Builder, base: View, name: str) -> View:
 
 def complex_part(view: View, name: str) -> View:
     """`.real` or `.imag` of a complex array."""
-    part = part_of(view.dtype.newbyteorder("=")).newbyteorder(view.dtype.byteorder)
+    part = ir.part_of(view.dtype.newbyteorder("=")).newbyteorder(view.dtype.byteorder)
     return replace(view, dtype=part, offset=view.offset + part.itemsize * (name == "imag"))
 
 
