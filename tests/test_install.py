@@ -23,6 +23,7 @@ pytest.importorskip("setuptools", "77")
 ROOT = Path(__file__).parent.parent
 HAS_COMPILER = bool(shutil.which((sysconfig.get_config_var("CC") or "cl").split()[0]))
 PACKAGES = ["hetmem", "hetmem_cpu", "hetmem_cuda", "hetmem_opencl", "hetmem_sycl"]
+C_FILES = (".c", ".h")
 PROBE = f"""
 import importlib.metadata, importlib.util, json, runpy, sys
 import hetmem as hm
@@ -97,8 +98,8 @@ def test_an_installation_runs_the_first_example(way, checkout, built, tmp_path):
 def test_the_wheel_holds_every_file_of_the_packages_and_nothing_else(checkout, built):
     shipped = {name for name in zipfile.ZipFile(built["wheel"]).namelist() if "-info/" not in name}
     tracked = run("git", "ls-files", "hetmem", "plugins", cwd=checkout).splitlines()
-    expected = {name.removeprefix("plugins/") for name in tracked if not name.endswith(".c")}
-    assert {name for name in shipped if not name.endswith((".so", ".pyd", ".c"))} == expected
+    expected = {name.removeprefix("plugins/") for name in tracked if not name.endswith(C_FILES)}
+    assert {name for name in shipped if not name.endswith((".so", ".pyd", *C_FILES))} == expected
     assert {f"{package}/py.typed" for package in PACKAGES} <= shipped
 
 

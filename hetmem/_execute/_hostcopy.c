@@ -3,22 +3,11 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include <pthread.h>
-#include <signal.h>
-#include <sched.h>
-#include <stdatomic.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
-#include <time.h>
 
-#if defined(__x86_64__) && defined(__GNUC__)
-#include <immintrin.h>
-#define X86 1
-#define RELAX() _mm_pause()
-#else
-#define RELAX() ((void)0)
-#endif
+#include "_hostcopy_system.h"
 
 enum { MAX_AXES = 64, MAX_THREADS = 64, PARTS_EACH = 4, LEAST_PART = 16 << 10 };
 enum { BLOCK = 512, BLOCKS_AHEAD = 4 };
@@ -35,8 +24,8 @@ typedef struct {
 
 #ifdef X86
 /* Stores that skip the cache save reading each line of the target before it is overwritten. */
-__attribute__((target("avx2"))) static void stream_run(char *to, const char *from, size_t n) {
-    size_t head = -(uintptr_t)to & 63;
+WITH_AVX2 static void stream_run(char *to, const char *from, size_t n) {
+    size_t head = (0 - (uintptr_t)to) & 63;
     memcpy(to, from, head);
     for (to += head, from += head, n -= head; n >= 64; to += 64, from += 64, n -= 64) {
         _mm_prefetch(from + 1024, _MM_HINT_T1);
@@ -62,13 +51,13 @@ static void copy_run(const Job *job, char *to, const char *from, size_t n) {
 /* Hardware prefetchers stop at each page, and run too little ahead to fill a server's memory bus. */
 static void prefetch_runs(const char *at, int64_t step, int64_t n) {
     int64_t reach = step < 0 ? -step : step, skip = reach && reach < 64 ? 64 / reach : 1;
-    for (int64_t k = 0; reach && k < n; k += skip) __builtin_prefetch(at + k * step, 0, 2);
+    for (int64_t k = 0; reach && k < n; k += skip) PREFETCH_AHEAD(at + k * step);
 }
 
 /* A size known when compiling makes each small run one load and one store. */
 #define SMALL_RUNS(size)                                                                           \
     case size:                                                                                     \
-        _Pragma("GCC unroll 8") for (int64_t k = 0; k < n; k++)                                    \
+        UNROLLED for (int64_t k = 0; k < n; k++)                                                   \
             memcpy(to + k * to_step, from + k * from_step, size);                                  \
         break;
 
@@ -89,7 +78,7 @@ static void copy_runs(const Job *job, char *to, const char *from, int64_t n) {
         for (; n--; to += to_step, from += from_step) copy_run(job, to, from, run);
         return;
     }
-    _Alignas(64) char packed[BLOCK];
+    ALIGNED(64) char packed[BLOCK];
     int packs = job->bypass_cache && to_step == run;
     while (n) {
         /* A block that is packed ends on a cache line, so that whole lines skip the cache. */
@@ -140,120 +129,102 @@ static void copy_range(const Job *job, int64_t at, int64_t end) {
 enum { DONE, OPEN, TAKEN };
 
 static struct {
-    pthread_mutex_t busy; /* held for a whole job; guards `job` and `started` */
-    pthread_mutex_t bed;  /* guards going to sleep */
+    Lock busy; /* held for a whole job; guards `job` and `started` */
+    Lock bed;  /* guards going to sleep */
     int started;
-    _Alignas(64) Job job;
-    _Alignas(64) atomic_uint round;
-    atomic_int threads, parts, spin;
-    _Alignas(64) atomic_int asleep[MAX_THREADS];
-    pthread_cond_t wake[MAX_THREADS];
-    struct { _Alignas(128) atomic_int state; } part[MAX_THREADS * PARTS_EACH];
+    ALIGNED(64) Job job;
+    ALIGNED(64) Atomic round;
+    Atomic threads, parts, spin;
+    ALIGNED(64) Atomic asleep[MAX_THREADS];
+    Condition wake[MAX_THREADS];
+    struct { ALIGNED(128) Atomic state; } part[MAX_THREADS * PARTS_EACH];
 } team;
 
 static void reset_team(void) {
     memset(&team, 0, sizeof team);
-    pthread_mutex_init(&team.busy, NULL);
-    pthread_mutex_init(&team.bed, NULL);
-    for (int thread = 0; thread < MAX_THREADS; thread++) pthread_cond_init(&team.wake[thread], NULL);
+    lock_init(&team.busy);
+    lock_init(&team.bed);
+    for (int thread = 0; thread < MAX_THREADS; thread++) condition_init(&team.wake[thread]);
 }
 
 /* `team.job` is read only after winning a part, which keeps the job from being replaced. */
 static void try_part(int part) {
-    int open = OPEN;
-    if (!atomic_compare_exchange_strong(&team.part[part].state, &open, TAKEN)) return;
+    if (!replace(&team.part[part].state, OPEN, TAKEN)) return;
     const Job *job = &team.job;
     copy_range(job, part * job->part, Py_MIN((part + 1) * job->part, job->total));
-    atomic_store_explicit(&team.part[part].state, DONE, memory_order_release);
+    store_release(&team.part[part].state, DONE);
 }
 
 static void try_anothers_part(int part) {
-    if (atomic_load(&team.part[part].state) == OPEN) try_part(part);
+    if (load(&team.part[part].state) == OPEN) try_part(part);
 }
 
 /* The team is reading this line, so a store that changes nothing would still cost. */
-static void announce(atomic_int *setting, int value) {
-    if (atomic_load(setting) != value) atomic_store_explicit(setting, value, memory_order_relaxed);
+static void announce(Atomic *setting, int value) {
+    if (load(setting) != value) store_relaxed(setting, value);
 }
 
-static int64_t microseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000LL + now.tv_nsec / 1000;
-}
-
-static void *serve(void *argument) {
+static ThreadResult THREAD_CALL serve(void *argument) {
     int me = (int)(intptr_t)argument;
     int64_t bedtime = 0;
-    for (unsigned seen = 0;;) {
-        for (int turn = 1; atomic_load(&team.round) == seen; turn++) {
-            RELAX();
-            if (turn % 512 == 0) sched_yield(); /* in case it was woken on a teammate's core */
+    for (int seen = 0;;) {
+        for (int turn = 1; load(&team.round) == seen; turn++) {
+            relax();
+            if (turn % 512 == 0) yield_core(); /* in case it was woken on a teammate's core */
             if (turn % 32 || microseconds() < bedtime) continue;
-            pthread_mutex_lock(&team.bed);
-            atomic_store(&team.asleep[me], 1);
-            while (atomic_load(&team.round) == seen) pthread_cond_wait(&team.wake[me], &team.bed);
-            atomic_store(&team.asleep[me], 0);
-            pthread_mutex_unlock(&team.bed);
+            lock_acquire(&team.bed);
+            store(&team.asleep[me], 1);
+            while (load(&team.round) == seen) condition_wait(&team.wake[me], &team.bed);
+            store(&team.asleep[me], 0);
+            lock_release(&team.bed);
         }
-        seen = atomic_load(&team.round);
-        int threads = atomic_load(&team.threads), parts = atomic_load(&team.parts);
+        seen = load(&team.round);
+        int threads = load(&team.threads), parts = load(&team.parts);
         if (me >= threads) continue;
-        __builtin_prefetch(&team.job);
+        PREFETCH(&team.job);
         for (int part = me; part < parts; part += threads) try_part(part);
         if (parts > threads)
             for (int step = 1; step < threads; step++)
                 try_anothers_part(parts - 1 - (me + step) % threads);
-        bedtime = microseconds() + atomic_load(&team.spin);
+        bedtime = microseconds() + load(&team.spin);
     }
-    return NULL;
-}
-
-static void start_threads(int threads) {
-    sigset_t all, before; /* signals belong to the interpreter's threads */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (pthread_t thread; team.started + 1 < threads; team.started++) {
-        if (pthread_create(&thread, NULL, serve, (void *)(intptr_t)(team.started + 1))) break;
-        pthread_detach(thread);
-    }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return 0;
 }
 
 static void run_job(Job *job, int threads, int spin) {
     /* Threads that do not spin must be woken for each copy, which only a larger part repays. */
     int64_t parts = job->total / (spin ? LEAST_PART : 8 * LEAST_PART);
-    if (threads < 2 || parts < 4 || pthread_mutex_trylock(&team.busy)) {
+    if (threads < 2 || parts < 4 || !lock_try(&team.busy)) {
         copy_range(job, 0, job->total);
         return;
     }
     threads = (int)Py_MIN(parts, threads);
-    if (team.started + 1 < threads) start_threads(threads);
+    while (team.started + 1 < threads && start_thread(serve, (void *)(intptr_t)(team.started + 1)))
+        team.started++;
     parts = parts >= 8 * PARTS_EACH * threads ? PARTS_EACH * threads : threads;
     job->part = ((job->total + parts - 1) / parts + 63) & ~63LL;
     memcpy(&team.job, job, offsetof(Job, axis) + job->axes * sizeof *job->axis);
-    for (int part = 0; part < parts; part++)
-        atomic_store_explicit(&team.part[part].state, OPEN, memory_order_release);
+    for (int part = 0; part < parts; part++) store_release(&team.part[part].state, OPEN);
     announce(&team.threads, threads);
     announce(&team.parts, (int)parts);
     announce(&team.spin, spin);
-    atomic_fetch_add(&team.round, 1);
+    increment(&team.round);
     for (int thread = 1; thread < threads; thread++) {
-        if (!atomic_load(&team.asleep[thread])) continue;
-        pthread_mutex_lock(&team.bed);
-        pthread_mutex_unlock(&team.bed);
-        pthread_cond_signal(&team.wake[thread]);
+        if (!load(&team.asleep[thread])) continue;
+        lock_acquire(&team.bed);
+        lock_release(&team.bed);
+        condition_signal(&team.wake[thread]);
     }
     for (int part = 0; part < parts; part += threads) try_part(part);
     for (int part = (int)parts - 1; part > 0; part--) try_anothers_part(part);
     for (int turn = 1;; turn++) {
         int unfinished = 0; /* with no branch between them, the loads overlap */
-        for (int part = 0; part < parts; part++) unfinished |= atomic_load(&team.part[part].state);
+        for (int part = 0; part < parts; part++) unfinished |= load(&team.part[part].state);
         if (!unfinished) break;
-        RELAX();
-        if (turn % 512 == 0) sched_yield();
+        relax();
+        if (turn % 512 == 0) yield_core();
     }
-    pthread_mutex_unlock(&team.busy);
+    lock_release(&team.busy);
 }
 
 /* Python */
@@ -282,7 +253,7 @@ static PyObject *copy(PyObject *module, PyObject *const *arguments, Py_ssize_t g
         job.axis[axis].source_step = source_step;
     }
 #ifdef X86
-    job.bypass_cache = job.bypass_cache && __builtin_cpu_supports("avx2");
+    job.bypass_cache = job.bypass_cache && has_avx2();
 #endif
     Py_BEGIN_ALLOW_THREADS
     run_job(&job, (int)Py_MIN(number[4], MAX_THREADS), (int)number[6]);
@@ -310,6 +281,6 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__hostcopy(void) {
     reset_team();
-    pthread_atfork(NULL, NULL, reset_team);
+    call_after_fork(reset_team);
     return PyModule_Create(&definition);
 }
