@@ -103,7 +103,8 @@ def to_dlpack(
     stand_in = np.ndarray(array.shape, array.dtype, window, strides=(0,) * len(array.shape))
     capsule = stand_in.__dlpack__(max_version=max_version)
     tensor, _ = _open(capsule)
-    tensor.data, tensor.byte_offset = data, byte_offset
+    # DLPack asks for a null pointer where there is no element.
+    tensor.data, tensor.byte_offset = (data, byte_offset) if stand_in.size else (None, 0)
     tensor.device_type, tensor.device_id = device
     if tensor.strides:
         for axis, stride in enumerate(array.strides):

@@ -18,6 +18,7 @@ from hetmem.backend import (
     from_dlpack,
     to_dlpack,
 )
+from hetmem.backend._dlpack import _open
 
 CPU = (1, 0)
 
@@ -65,6 +66,17 @@ def test_read_only_needs_a_versioned_capsule_and_is_marked_in_it():
     assert from_dlpack(producer).readonly
     with pytest.raises(BufferError):
         producer.__dlpack__()
+
+
+@pytest.mark.parametrize("version", [None, (1, 0)])
+@pytest.mark.parametrize(
+    ("shape", "expected"), [((0,), (None, 0)), ((3, 0), (None, 0)), ((), (64, 8))]
+)
+def test_only_an_empty_tensor_has_a_null_pointer(shape, expected, version):
+    array = array_at(72, shape, None, np.dtype("f4"))
+    capsule = to_dlpack(array, 64, (2, 0), byte_offset=8, max_version=version)
+    tensor, _ = _open(capsule)
+    assert (tensor.data, tensor.byte_offset) == expected
 
 
 def test_the_owner_lives_as_long_as_the_consumers_array():
