@@ -151,7 +151,8 @@ CUDA_C = Dialect(
     local_id=("threadIdx.x", "threadIdx.y", "threadIdx.z"),
     barrier="__syncthreads()",
     prelude=_CUDA_PRELUDE
-    + _atomics("add", "int32 uint32 uint64 float32 float64", "atomicAdd")
+    + _atomics("add", "int32 uint32 uint64 float32", "atomicAdd")
+    + f"#if __CUDA_ARCH__ >= 600\n{_atomics('add', 'float64', 'atomicAdd')}#endif\n"
     + _atomics("add", "int64", "hm_add_signed")
     + _atomics("min", "int32 uint32 int64 uint64", "atomicMin")
     + _atomics("max", "int32 uint32 int64 uint64", "atomicMax"),
