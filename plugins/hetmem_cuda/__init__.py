@@ -15,7 +15,8 @@ def hetmem_backend() -> Backend:
         except ImportError as error:
             raise AcceleratorNotFoundError(
                 f"cuda-bindings does not import ({error}). "
-                'In a clone of hetmem, run: pip install ".[cuda]"'
+                'In a clone of hetmem, run: pip install ".[cuda]", or ".[cuda12]" for a CUDA 12 '
+                "driver or a GPU before Turing."
             ) from error
         return find_devices(notes)
 

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from cuda.bindings import nvrtc
 
 from hetmem.backend import DeviceError, KernelError, Source
+from hetmem_cuda._packing import Slot
+
+# As in `.param .u64 .ptr .align 1 x` or `.param .align 8 .b8 s[24]`. Only the second aligns itself.
+_PARAMETER = re.compile(rb"\.param\s+(?:\.align\s+(\d+)\s+)?\.[a-z]+(\d+)[^,\[]*(?:\[(\d+)\])?")
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -58,3 +63,15 @@ def build(source: Source, target: str) -> tuple[bytes, bytes]:
         return symbol, _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def parameter_slots(source: Source, target: str) -> list[Slot]:
+    """Where the kernel keeps its parameters, read from its PTX, for a driver that cannot say."""
+    symbol, ptx = build(source, target.replace("sm_", "compute_"))
+    entry = re.search(rb"\.entry\s+" + re.escape(symbol) + rb"\s*\(([^)]*)\)", ptx)
+    slots, end = [], 0
+    for alignment, bits, count in _PARAMETER.findall(entry[1] if entry else b""):
+        element = int(bits) // 8
+        slots.append(Slot(end + -end % int(alignment or element), element * int(count or 1)))
+        end = sum(slots[-1])
+    return slots

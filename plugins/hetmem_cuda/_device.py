@@ -63,7 +63,12 @@ class CudaDevice(Device):
         self._ordinal = ordinal
         self._target = target
         self.context = Context(device)
-        self._pinner = Pinner(self.context)
+        ask = partial(attribute, device)
+        self._pinner = Pinner(self.context, bool(ask("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM")))
+        # Where pageable memory is reached only by page faults and migration, pinning still pays.
+        self._reaches_any_page = bool(
+            ask("PAGEABLE_MEMORY_ACCESS") and ask("PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES")
+        )
         self._importer = _exchange.Importer(self.context, ordinal)
         # This saves a call for each foreign array of each launch.
         self.import_array = self._importer.describe  # type: ignore[method-assign]
@@ -71,7 +76,6 @@ class CudaDevice(Device):
         self._shares: dict[Memory, list[Piece]] = {}
         self._programs: dict[Source, Program] = {}
         """A module is never unloaded, so each source is loaded only once."""
-        ask = partial(attribute, device)
         memory = int(checked(cu.cuDeviceTotalMem(device)))
         self.info = DeviceInfo(
             name=name_of(device),
@@ -81,16 +85,16 @@ class CudaDevice(Device):
                 memory=memory,
                 max_allocation=memory,
                 constant_memory=ask("TOTAL_CONSTANT_MEMORY"),
-                local_memory=ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+                # A GPU that has nothing to opt in to may give 0 for the second.
+                local_memory=max(
+                    ask("MAX_SHARED_MEMORY_PER_BLOCK"), ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+                ),
                 group_size=ask("MAX_THREADS_PER_BLOCK"),
             ),
             dialect=CUDA_C,
             languages=frozenset({"cuda-c"}),
             kinds=frozenset({"device", "host"}),
-            # A range may be pinned in pieces, which are adjacent only at their host addresses.
-            shares_host_memory=bool(
-                ask("HOST_REGISTER_SUPPORTED") and ask("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM")
-            ),
+            shares_host_memory=self._reaches_any_page or bool(ask("HOST_REGISTER_SUPPORTED")),
             copies_rectangles=True,
             max_groups=(ask("MAX_GRID_DIM_X"), ask("MAX_GRID_DIM_Y"), ask("MAX_GRID_DIM_Z")),
             max_group=(ask("MAX_BLOCK_DIM_X"), ask("MAX_BLOCK_DIM_Y"), ask("MAX_BLOCK_DIM_Z")),
@@ -157,8 +161,15 @@ class CudaDevice(Device):
     def share(self, address: int, nbytes: int, writable: bool) -> Memory:
         if not self.info.shares_host_memory:
             raise UnsupportedError("its driver cannot map ordinary memory; use an hm.empty array")
-        memory = Memory(address, nbytes, address)
-        self._shares[memory] = REGISTRY.acquire(self._pinner, address, nbytes, writable)
+        if self._reaches_any_page:
+            return Memory(address, nbytes, address)
+        held = REGISTRY.acquire(self._pinner, address, nbytes, writable)
+        try:
+            memory = Memory(self._pinner.device_pointer(address, nbytes), nbytes, address)
+            self._shares[memory] = held
+        except BaseException:
+            REGISTRY.release(self._pinner, held)
+            raise
         return memory
 
     def find_pinned(self, address: int, nbytes: int) -> Memory | None:

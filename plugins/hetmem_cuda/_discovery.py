@@ -11,6 +11,10 @@ from hetmem_cuda import _compiler
 from hetmem_cuda._device import CudaDevice, attribute, name_of
 from hetmem_cuda._driver import Status, checked, explain
 
+_FIRST_DRIVER = 12
+# With both installed, cuda-bindings 12 loads the newer NVRTC.
+_USE_CUDA_12 = 'In a clone of hetmem, run: pip uninstall nvidia-cuda-nvrtc; pip install ".[cuda12]"'
+
 
 def _start_driver() -> int:
     """Start the driver, and return its CUDA version, as 13000 for 13.0."""
@@ -40,19 +44,25 @@ def _start_driver() -> int:
 def find_devices(notes: list[str]) -> list[CudaDevice]:
     """List the devices in CUDA's own order, fastest first, and add advice to `notes`."""
     version = _start_driver()
+    driver = f"CUDA {version // 1000}.{version % 1000 // 10}"
+    if version // 1000 < _FIRST_DRIVER:
+        raise AcceleratorNotFoundError(
+            f"NVIDIA's driver runs {driver}, and this backend needs CUDA {_FIRST_DRIVER}. "
+            "Update the driver, or use the opencl backend."
+        )
     try:
         major, minor = _compiler.version()
     except (RuntimeError, OSError) as error:
         if is_interrupt(error):
             raise
+        extra = "cuda12" if version // 1000 == _FIRST_DRIVER else "cuda"
         raise AcceleratorNotFoundError(
-            'NVRTC does not load. In a clone of hetmem, run: pip install ".[cuda]"'
+            f'NVRTC does not load. In a clone of hetmem, run: pip install ".[{extra}]"'
         ) from None
-    driver = f"CUDA {version // 1000}.{version % 1000 // 10}"
     if version // 1000 < major:
         raise AcceleratorNotFoundError(
             f"NVIDIA's driver runs {driver}, and NVRTC compiles for CUDA {major}. "
-            "Update the driver, or use the opencl backend."
+            f"Update the driver, or use CUDA 12's NVRTC. {_USE_CUDA_12}"
         )
     devices = []
     for ordinal in range(checked(cu.cuDeviceGetCount())):
@@ -60,10 +70,8 @@ def find_devices(notes: list[str]) -> list[CudaDevice]:
         capability = 10 * attribute(device, "COMPUTE_CAPABILITY_MAJOR")
         capability += attribute(device, "COMPUTE_CAPABILITY_MINOR")
         if (target := _compiler.target_for(capability)) is None:
-            notes.append(
-                f"{name_of(device)} (sm_{capability}) is too old for NVRTC {major}. "
-                "Use the opencl backend for it."
-            )
+            fix = _USE_CUDA_12 if major > _FIRST_DRIVER else "Use the opencl backend for it."
+            notes.append(f"{name_of(device)} (sm_{capability}) is too old for NVRTC {major}. {fix}")
         else:
             devices.append(CudaDevice(ordinal, target, f"{driver}, NVRTC {major}.{minor}"))
     if not devices:

@@ -22,6 +22,7 @@ _ATTRIBUTES = (c_int * 6)(
     int(_KEYS.CU_POINTER_ATTRIBUTE_DEVICE_POINTER),
 )
 _HOST, _READ_WRITE = 1, 3
+_UNMAPPED = "another library pinned it without mapping it for this GPU"
 _ASKED, _COUNT = byref(_ATTRIBUTES), len(_ATTRIBUTES)
 
 
@@ -38,8 +39,10 @@ class _Query:
 class Pinner:
     """The driver's side of the registry of pages."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, same_address: bool) -> None:
         self._context = context
+        self._same_address = same_address
+        """Whether kernels find registered memory at its host address."""
         self._idle: list[_Query] = []
 
     def find(self, address: int, nbytes: int) -> Memory | None:
@@ -68,11 +71,34 @@ class Pinner:
         unknown, start = ask(keys.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address)
         if unknown:
             return None
-        end = int(start) + int(checked(ask(keys.CU_POINTER_ATTRIBUTE_RANGE_SIZE, address)))
-        unmapped, pointer = ask(keys.CU_POINTER_ATTRIBUTE_DEVICE_POINTER, address)
-        if unmapped or int(pointer) != address or not int(start) <= address < end:
-            raise UnsupportedError("another library pinned it without mapping it for this GPU")
-        return end
+        size = int(checked(ask(keys.CU_POINTER_ATTRIBUTE_RANGE_SIZE, address)))
+        mapped = self._mapped(address)
+        if mapped == address or not self._same_address:
+            # CUDA does not say by which of its two addresses it gives the start.
+            for offset in (address - int(start), mapped - int(start)):
+                if 0 <= offset < size:
+                    return address - offset + size
+        raise UnsupportedError(_UNMAPPED)
+
+    def _mapped(self, address: int) -> int:
+        key = _KEYS.CU_POINTER_ATTRIBUTE_DEVICE_POINTER
+        unmapped, pointer = self._context.attempt(cu.cuPointerGetAttribute, key, address)
+        if unmapped:
+            raise UnsupportedError(_UNMAPPED)
+        return int(pointer)
+
+    def device_pointer(self, address: int, nbytes: int) -> int:
+        """Where kernels find a range that is wholly pinned, perhaps in several pieces."""
+        if self._same_address:
+            return address
+        first, position = self._mapped(address), address
+        while (position := self.pinned_until(position) or 0) < address + nbytes:
+            if not position or self._mapped(position) - first != position - address:
+                raise UnsupportedError(
+                    "it partly overlaps memory that is pinned already, and this driver maps the "
+                    "two parts apart"
+                )
+        return first
 
     def register(self, start: int, end: int, writable: bool) -> bool:
         flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP

@@ -7,12 +7,27 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from hetmem.backend import KernelError, LocalBytes, Source, Span, UnsupportedError, from_dlpack
+from hetmem.backend import (
+    CUDA_C,
+    KernelError,
+    LocalBytes,
+    Source,
+    Span,
+    UnsupportedError,
+    from_dlpack,
+)
+from tests.kernel import features
+from tests.kernel.launches import gpu
 from tests.plugins.drivers import devices, shared
 
 ONE = (1, 1, 1)
 PAUSE = "for (long long t = clock64(); clock64() - t < 10000000;);"
 MULTIPLY_ADD = "__global__ void k(float *x) { x[3] = x[0] * x[1] + x[2]; }"
+MIXED = """struct S { double a; char b[3]; }; struct __align__(16) V { float x; };
+__global__ void before(int n) {}
+__global__ void k(char a, double b, short c, float *__restrict__ y, S s, bool d, V v, char3 e) {
+    y[0] = a + b;
+}"""
 
 
 def source(text, *parameters, native=True):
@@ -50,6 +65,30 @@ def test_known_gpus_get_machine_code_and_newer_ones_ptx(compiler):
     assert (symbol, image[:4]) == (b"_Z1kPf", b"\x7fELF")
     assert compiler.target_for(990).startswith("compute_")
     assert compiler.target_for(35) is None
+
+
+def test_every_feature_builds_for_the_oldest_gpu_that_nvrtc_knows(compiler):
+    oldest = next(filter(None, map(compiler.target_for, range(100))))
+    assert oldest == ("sm_50" if compiler.version()[0] == 12 else "sm_75")
+    for name, launch, options in features.launches(doubles=True):
+        _, image = compiler.build(launch.code(gpu(CUDA_C), **options).source, oldest)
+        assert image.startswith(b"\x7fELF"), name
+
+
+def test_the_layout_of_parameters_is_read_from_ptx(compiler):
+    for target in ("sm_75", compiler.target_for(990)):
+        slots = compiler.parameter_slots(source(MIXED), target)
+        assert slots == [(0, 1), (8, 8), (16, 2), (24, 8), (32, 16), (48, 1), (64, 16), (80, 3)]
+    assert compiler.parameter_slots(source("__global__ void k() {}"), "sm_75") == []
+
+
+def test_ptx_gives_the_layout_that_the_driver_does(device, compiler):
+    from cuda.bindings import driver as cu
+
+    if cu.cuDriverGetVersion()[1] < 12040:
+        pytest.skip("this driver does not tell")
+    mixed = source(MIXED, *["value"] * 8)
+    assert device.compile(mixed, None)._slots() == compiler.parameter_slots(mixed, device._target)
 
 
 def test_a_failed_build_has_the_compilers_log(compiler):
