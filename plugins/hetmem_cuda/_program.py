@@ -24,6 +24,7 @@ from hetmem_cuda._packing import Slot, write_bind
 
 _ATTRIBUTE = cu.CUfunction_attribute
 _SHARED_WITHOUT_ASKING = 48 << 10
+_TELLS_PARAMETERS = 12040  # The first driver that has cuFuncGetParamInfo.
 
 
 class Constants(NamedTuple):
@@ -57,7 +58,8 @@ class CudaProgram(Program):
         if missing:
             raise KernelError(f"the source has no kernel named `{source.name}`")
 
-        slots = self._slots()
+        tells = checked(cu.cuDriverGetVersion()) >= _TELLS_PARAMETERS
+        slots = self._slots() if tells else _compiler.parameter_slots(source, target)
         given = sum(parameter != "local" for parameter in source.parameters)
         if len(slots) != given:
             raise KernelError(
