@@ -11,11 +11,13 @@ import subprocess
 import sys
 import sysconfig
 import tarfile
+import tomllib
 import venv
 import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 pytest.importorskip("build")
 pytest.importorskip("setuptools", "77")
@@ -108,3 +110,22 @@ def test_the_sdist_holds_all_that_make_test_needs(checkout, built):
         shipped = {name.partition("/")[2] for name in archive.getnames()}
     tracked = run("git", "ls-files", cwd=checkout).splitlines()
     assert [name for name in tracked if name not in shipped and not name.startswith(".git")] == []
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "extra", "expected"),
+    [
+        ("linux", "x86_64", "sycl", ["dpctl", "intel-opencl-rt"]),
+        ("win32", "AMD64", "sycl", ["dpctl", "intel-opencl-rt"]),
+        ("win32", "AMD64", "dpnp", ["hetmem", "dpnp"]),
+        ("win32", "AMD64", "cuda12", ["cuda-bindings", "nvidia-cuda-nvrtc-cu12"]),
+        ("win32", "ARM64", "sycl", []),
+        ("linux", "aarch64", "sycl", []),
+        ("darwin", "x86_64", "sycl", []),
+    ],
+)
+def test_an_extra_installs_its_packages_where_they_have_wheels(system, machine, extra, expected):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    where = {"sys_platform": system, "platform_machine": machine, "python_version": "3.12"}
+    wanted = map(Requirement, project["optional-dependencies"][extra])
+    assert [r.name for r in wanted if not r.marker or r.marker.evaluate(where)] == expected
