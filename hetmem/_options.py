@@ -18,6 +18,18 @@ CpuAccess = Literal["none", "read", "write", "read_write"]
 ShapeLike = SupportsIndex | Sequence[SupportsIndex]
 
 MAX_RANK = 32
+SELECTED_TYPES = {"gpu": ("discrete_gpu", "integrated_gpu"), "cpu": ("cpu",)}
+"""The types of accelerator that each word of a selector stands for."""
+
+
+def as_word(text: str) -> str:
+    """A name as it is compared: in lower case, with no outer spaces."""
+    return text.strip().lower()
+
+
+def as_list(text: str) -> list[str]:
+    """The items of a list with commas."""
+    return [item for part in text.split(",") if (item := part.strip())]
 
 
 def check_option(name: str, value: object, *choices: Any) -> None:

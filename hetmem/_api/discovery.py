@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 from hetmem._api.accelerator import Accelerator
 from hetmem._errors import AcceleratorNotFoundError
 from hetmem._memory import process
+from hetmem._options import SELECTED_TYPES, as_list, as_word
 from hetmem.backend import INTERFACE_VERSION, Backend, _hook
 
 if TYPE_CHECKING:
@@ -70,7 +72,7 @@ def _describe(point: EntryPoint) -> Backend:
 
 
 def _start(name: str, point: EntryPoint) -> Finding:
-    if name in (part.strip() for part in os.environ.get("HETMEM_DISABLE", "").split(",")):
+    if as_word(name) in as_list(as_word(os.environ.get("HETMEM_DISABLE", ""))):
         return Finding(name, problem="it is left out by HETMEM_DISABLE.")
     doing = "load"
     try:
@@ -89,6 +91,13 @@ def _start(name: str, point: EntryPoint) -> Finding:
             problem=f"its plugin failed to {doing} ({cause}). Repair or uninstall "
             f"{_origin(point)}, or set HETMEM_DISABLE={name}.",
         )
+
+
+def _backend_named(text: str) -> str | None:
+    """The installed backend of this name, in any letter case. The exact name comes first."""
+    if text in _entry_points():
+        return text
+    return next((name for name in _entry_points() if as_word(name) == as_word(text)), None)
 
 
 def find(name: str) -> Finding:
@@ -120,34 +129,76 @@ def survey() -> list[Finding]:
     return findings
 
 
-def accelerators() -> list[Accelerator]:
-    """All that work, best first: discrete GPUs, integrated GPUs, CPU runtimes, the reference."""
+def _ranked(findings: Iterable[Finding]) -> list[Accelerator]:
     ranked = [
         ((finding.priority < 0, _TYPES.index(found.type), -finding.priority), found)
-        for finding in survey()
+        for finding in findings
         for found in finding.accelerators
     ]
     return [found for _, found in sorted(ranked, key=lambda item: item[0])]
 
 
+def accelerators() -> list[Accelerator]:
+    """All that work, best first: discrete GPUs, integrated GPUs, CPU runtimes, the reference."""
+    return _ranked(survey())
+
+
+def _offer(finding: Finding) -> str:
+    offered = ", ".join(f"{found.id} ({found.type})" for found in finding.accelerators)
+    return f"{finding.name}: {finding.problem or f'it offers {offered}.'}"
+
+
+def _offers() -> str:
+    offers = "".join(f"\n  {_offer(finding)}" for finding in survey())
+    return offers or " No backend is registered: install hetmem with pip."
+
+
 def accelerator(selector: str | None = None) -> Accelerator:
-    """The one named, as "cuda:0" or "sycl"; else that in HETMEM_ACCELERATOR; else the best."""
+    """The one selected; else that in HETMEM_ACCELERATOR; else the best.
+
+    A selector is an id ("cuda:0"), a backend's best ("sycl"), its best of a type ("sycl:gpu",
+    "opencl:cpu") or the best GPU ("gpu"). Letter case and outer spaces are ignored.
+    """
     if selector is None:
         selector = os.environ.get("HETMEM_ACCELERATOR", "").strip() or None
     if selector is None:
         for best in accelerators():
             return best
-        problems = "".join(f"\n  {finding.name}: {finding.problem}" for finding in survey())
-        problems = problems or " No backend is registered: install hetmem with pip."
-        raise AcceleratorNotFoundError(f"no accelerator works.{problems}")
+        raise AcceleratorNotFoundError(f"no accelerator works.{_offers()}")
     if not isinstance(selector, str):
         raise TypeError(f'a selector is a string such as "cuda:0" or "sycl", not {selector!r}')
-    name, colon, _ = selector.partition(":")
-    finding = find(name)
-    for found in finding.accelerators:
-        if not colon or found.id == selector:
+    name, colon, which = (part.strip() for part in selector.partition(":"))
+    backend, unmatched = _backend_named(name), f"no accelerator matches {selector!r}."
+    if backend is None and as_word(selector) == "gpu":
+        for found in accelerators():
+            if found.type in SELECTED_TYPES["gpu"]:
+                return found
+        raise AcceleratorNotFoundError(f"{unmatched} No backend found a GPU.{_offers()}")
+    finding = find(backend or name)
+    types = SELECTED_TYPES.get(as_word(which), ())
+    for found in _ranked([finding]) if types else finding.accelerators:
+        if not colon or found.type in types or found.id == f"{backend}:{which}":
             return found
-    offered = ", ".join(found.id for found in finding.accelerators)
-    raise AcceleratorNotFoundError(
-        f"no accelerator matches {selector!r}. {name}: {finding.problem or f'it offers {offered}.'}"
-    )
+    if "," in selector or (backend is None and as_word(selector) == "all"):
+        raise AcceleratorNotFoundError(
+            f'{unmatched} Only one can be selected here, such as "gpu" or "cuda:0".'
+        )
+    raise AcceleratorNotFoundError(f"{unmatched} {_offer(finding)}")
+
+
+def select(selectors: str, whole_backends: bool = False) -> list[Accelerator]:
+    """What a list with commas selects, each once. It may hold "all", and an empty one means that.
+
+    With `whole_backends`, a backend's name stands for all of its accelerators.
+    """
+    chosen: list[Accelerator] = []
+    for selector in as_list(selectors) or ["all"]:
+        backend = _backend_named(selector)
+        if backend is None and as_word(selector) == "all":
+            if not (everything := accelerators()):
+                raise AcceleratorNotFoundError(f"no accelerator works.{_offers()}")
+            chosen += everything
+        else:
+            best = accelerator(selector)  # One that is missing is an error, never a silent skip.
+            chosen += find(backend).accelerators if backend and whole_backends else [best]
+    return list(dict.fromkeys(chosen))

@@ -6,7 +6,8 @@ import argparse
 import re
 
 import hetmem as hm
-from hetmem._cli._output import UsageError
+from hetmem._api.discovery import select
+from hetmem._options import as_list
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
 
@@ -25,19 +26,23 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, for programs")
 
 
+def selectors(text: str) -> str:
+    """A list that names something, so that an unset shell variable does not pass for `all`."""
+    if not as_list(text):
+        raise argparse.ArgumentTypeError(f"{text!r} names no accelerator; write gpu, cuda:0 or all")
+    return text
+
+
 def add_accelerator(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--accelerator",
         action="append",
+        type=selectors,
         metavar="A",
-        help="such as cuda:0 or sycl; may be repeated (default: all)",
+        help="such as gpu, cuda:0 or sycl,opencl:cpu; may be repeated (default: all)",
     )
 
 
-def accelerators(selectors: list[str] | None) -> list[hm.Accelerator]:
+def accelerators(lists: list[str] | None) -> list[hm.Accelerator]:
     """Those selected, or else all. With none at all, the error says why."""
-    try:
-        selected = dict.fromkeys(hm.accelerator(selector) for selector in selectors or ())
-    except ValueError as error:
-        raise UsageError(str(error)) from None
-    return list(selected or hm.accelerators() or [hm.accelerator()])
+    return select(",".join(lists)) if lists else hm.accelerators() or [hm.accelerator()]

@@ -20,6 +20,7 @@ from hetmem._cli import _map, _options, _verdicts
 from hetmem._cli._npy import load_values
 from hetmem._cli._output import UsageError, console, print_json, printable, progress
 from hetmem._execute.calibration import ensure_profile
+from hetmem._options import as_word
 from hetmem._units import size_text
 
 _DEFAULT_SIZE = 64 << 20
@@ -44,6 +45,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--workload",
         action="append",
+        type=as_word,
         choices=[*WORKLOADS, "all"],
         metavar="W",
         help=f"one listed below, or all; may be repeated (default: {', '.join(_TABLED)})",
@@ -54,7 +56,11 @@ def add_parser(subparsers: Any) -> None:
         help="of the main array (default: the file's, or 64MiB; less where that would be slow)",
     )
     parser.add_argument(
-        "--data", choices=DATA, default="pageable", help="where the data starts (default: pageable)"
+        "--data",
+        type=as_word,
+        choices=DATA,
+        default="pageable",
+        help="where the data starts (default: pageable)",
     )
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="sweep size and reuse, and draw where each wins"

@@ -12,7 +12,9 @@ from dataclasses import asdict
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
+from hetmem._cli import _options
 from hetmem._errors import AcceleratorNotFoundError
+from hetmem._options import as_word
 
 if TYPE_CHECKING:
     from hetmem.testing._rule import Rule
@@ -39,10 +41,16 @@ def add_parser(subparsers: Any) -> Any:
         "that it claims, the memory model and the kernel language. Exits with 1 if a rule is "
         "broken.",
     )
-    parser.add_argument("backend", metavar="BACKEND", help="a backend, or one accelerator's id")
+    parser.add_argument(
+        "backend",
+        type=_options.selectors,
+        metavar="BACKEND",
+        help="a backend, one accelerator such as opencl:1 or gpu, a list of those, or all",
+    )
     parser.add_argument(
         "--rule",
         action="append",
+        type=as_word,
         metavar="PATTERN",
         help="run only the rules that match, as in copy.offset or 'fence.*'; may be repeated",
     )
