@@ -149,9 +149,8 @@ def _candidates(selectors: tuple[str, ...]) -> list[str]:
         if ":" in selector or best.type == "cpu":  # CPU runtimes all use the same cores.
             ids.append(best.id)
         else:
-            ids += [
-                acc.id for acc in discovery.find(selector).accelerators if acc.type == best.type
-            ]
+            peers = discovery.find(best.backend).accelerators
+            ids += [acc.id for acc in peers if acc.type == best.type]
     return ids
 
 

@@ -40,7 +40,13 @@ def add_parser(subparsers: Any) -> None:
     add("--html", type=Path, metavar="FILE", help="write a self-contained page, with plots")
     add("--csv", type=Path, metavar="FILE", help="write every figure of every run, one to a row")
     add("--plot", type=Path, metavar="FILE", help="draw the first accelerator's crossover curves")
-    add("--accelerator", action="append", metavar="A", help="only this one; may be repeated")
+    add(
+        "--accelerator",
+        action="append",
+        type=_options.selectors,
+        metavar="A",
+        help="only these ids or backends, as in cuda:0,opencl; may be repeated",
+    )
     add("--machine", metavar="NAME", help="default: this one, or else the last one measured")
     add("--commit", metavar="HASH", help="the commit to report on (default: the newest)")
     add("--baseline", metavar="HASH", help="the commit to compare with (default: the one before)")
@@ -67,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         results = frame.gather(found, args.machine, args.commit)
         unmet = findings.unmet(results, args.expect.replace(",", " ").split())
-        results = frame.narrowed(results, args.accelerator or ())
+        results = frame.narrowed(results, ",".join(args.accelerator or ["all"]))
         report = findings.analyse(results, [*unmet, *damaged], args.baseline)
     except frame.SelectionError as error:
         raise UsageError(str(error)) from None

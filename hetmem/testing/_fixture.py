@@ -22,14 +22,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def _choose(selectors: str) -> list[str]:
-    from hetmem._api.discovery import find
+    from hetmem._api.discovery import select
 
-    chosen: list[hm.Accelerator] = []
-    for selector in filter(None, map(str.strip, selectors.split(","))):
-        named = hm.accelerator(selector)  # One that is missing is an error, never a silent skip.
-        chosen += [named] if ":" in selector else find(selector).accelerators
-    # With no accelerator at all, `hm.accelerator` raises and says why.
-    return list(dict.fromkeys(a.id for a in chosen or hm.accelerators() or [hm.accelerator()]))
+    return [found.id for found in select(selectors, whole_backends=True)]
 
 
 def _names_its_own(metafunc: pytest.Metafunc) -> bool:

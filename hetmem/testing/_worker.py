@@ -13,7 +13,7 @@ import traceback
 from typing import Any
 
 import hetmem as hm
-from hetmem._api.discovery import find
+from hetmem._api.discovery import select
 from hetmem.testing._rule import NotApplicable, Violation
 from hetmem.testing._rules import RULES
 from hetmem.testing._subject import Subject
@@ -23,10 +23,9 @@ _subjects: dict[str, Subject] = {}
 
 def _discover(selector: str) -> dict[str, Any]:
     try:
-        named = hm.accelerator(selector)
+        found = select(selector, whole_backends=True)
     except (hm.HetmemError, ValueError) as error:
         return {"status": "failed", "detail": str(error)}
-    found = [named] if ":" in selector else find(named.backend).accelerators
     return {"status": "passed", "accelerators": {a.id: a.name for a in found}}
 
 

@@ -187,10 +187,10 @@ def _lost(results: Results, earlier: pd.DataFrame) -> Iterator[Problem]:
 
 def unmet(results: Results, expected: Sequence[str]) -> list[Problem]:
     """A problem for each backend or accelerator that timed no workload."""
-    timed = set(of(results.current, benchmark=TIME, status="ok")["accelerator"])
+    timed = set(map(str.lower, of(results.current, benchmark=TIME, status="ok")["accelerator"]))
     timed |= {accelerator.partition(":")[0] for accelerator in timed}
     detail = "it was expected, and gave no times"
-    return [Problem("missing", name, detail) for name in expected if name not in timed]
+    return [Problem("missing", name, detail) for name in expected if name.lower() not in timed]
 
 
 def document(report: Report) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields, replace
 import pandas as pd
 
 from hetmem._bench.report.runs import Problem, Row, Run
+from hetmem._options import as_list, as_word
 
 _OF_RUN = ["machine", "environment", "commit", "date", "source"]
 COLUMNS = [*_OF_RUN, *(field.name for field in fields(Row))]
@@ -57,16 +58,19 @@ def gather(runs: Sequence[Run], machine: str | None = None, commit: str | None =
     )
 
 
-def narrowed(results: Results, selectors: Sequence[str]) -> Results:
-    """Only the accelerators that the selectors name, or all if there is no selector."""
+def narrowed(results: Results, selectors: str) -> Results:
+    """Only the accelerators that a list of ids and backends names. Their types are not stored."""
     known = [name for name in results.frame["accelerator"].unique() if name]
-    kept = []
-    for selector in selectors:
-        if not (found := [name for name in known if selector in (name, name.partition(":")[0])]):
+    wanted, kept = as_list(as_word(selectors)), []
+    if "all" in wanted:
+        return results
+    for selector in wanted:
+        found = [name for name in known if selector in (name.lower(), name.lower().split(":")[0])]
+        if not found:
             raise SelectionError(f"no results are for {selector!r}. There are: {', '.join(known)}.")
         kept += found
     frame, current = (f[f["accelerator"].isin(kept)] for f in (results.frame, results.current))
-    return replace(results, frame=frame, current=current) if kept else results
+    return replace(results, frame=frame, current=current)
 
 
 def find_commit(commits: Sequence[str], prefix: str) -> str:
