@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import platform
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,9 @@ from hetmem._api.discovery import survey
 from hetmem._bench.arrays import seeded
 from hetmem._bench.case import Arena, Case
 from hetmem._bench.workloads import GRAIN, WORKLOADS
-from hetmem._cli import _options
+from hetmem._cli import _checkup, _options
 from hetmem._cli._output import console, indented, print_json, printable, progress
+from hetmem._cli._redaction import redacted
 from hetmem._execute import host
 from hetmem._folders import cache_folder
 from hetmem._locks import is_compiled
@@ -24,10 +26,19 @@ from hetmem._locks import is_compiled
 
 def add_parser(subparsers: Any) -> None:
     summary = "say why a backend or device is missing, and try a kernel on each that is there"
-    _options.add_json(subparsers.add_parser("doctor", help=summary, description=summary))
+    parser = subparsers.add_parser("doctor", help=summary, description=summary)
+    parser.add_argument(
+        "--report",
+        type=Path,
+        metavar="FILE",
+        help="also check and time each accelerator, and write it all to a JSON file for sharing",
+    )
+    _options.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.report is not None:
+        return _report(args.report, args.json)
     findings = survey()
     found = [acc for finding in findings for acc in finding.accelerators]
     faults = {}
@@ -53,6 +64,20 @@ def run(args: argparse.Namespace) -> int:
     else:
         _show(backends, system)
     return 0 if found and not any(faults.values()) else 1
+
+
+def _report(path: Path, as_json: bool) -> int:
+    report = _checkup.write(path)
+    if as_json:
+        print_json(redacted(report))
+    else:
+        if "error" not in (diagnosis := report["doctor"]):
+            _show(diagnosis["backends"], diagnosis["host"])
+        console().print(Text("checks", "bold"))
+        for line in _checkup.summary(report):
+            console().print(indented(line))
+    console(stderr=as_json).print(f"The report is in {printable(path)}", soft_wrap=True)
+    return 0 if report["passed"] else 1
 
 
 def _fault(acc: hm.Accelerator) -> str | None:

@@ -142,3 +142,20 @@ def test_ctrl_c_is_quiet():
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 130
         assert all(line.startswith("[") for line in process.stderr)
+
+
+def test_commands_take_lists_as_people_type_them(capsys):
+    options = ["--workload", " Gather", "--data", "PAGEABLE", "--size", "4KiB", "--json"]
+    assert main(["compare", "--accelerator", "CPU:1, cpu", "--accelerator=cpu:1", *options]) == 0
+    listed = json.loads(capsys.readouterr().out)["accelerators"]
+    assert [acc["id"] for acc in listed] == ["cpu:1", "cpu:0"]
+    assert main(["conform", " cpu:1,CPU", "--rule", "Copy.Offset", "--json"]) == 0
+    listed = json.loads(capsys.readouterr().out)["accelerators"]
+    assert [acc["id"] for acc in listed] == ["cpu:1", "cpu:0"]
+
+
+@pytest.mark.parametrize("command", [["compare", "--accelerator"], ["conform"]])
+def test_an_empty_list_is_not_taken_for_all(capsys, command):
+    with pytest.raises(SystemExit, match="2"):
+        main([*command, " ,"])
+    assert "names no accelerator" in capsys.readouterr().err
