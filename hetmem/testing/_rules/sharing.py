@@ -119,11 +119,13 @@ def ragged_in_place(s: Subject) -> None:
 @rule("share.overlap")
 def share_overlap(s: Subject) -> None:
     """Shared ranges may repeat and overlap, and freeing one leaves the others, and the host's
-    memory, as they were."""
+    memory, as they were. A range that runs out of a shared one may be refused."""
     needs(s.info.shares_host_memory, _NO_SHARING)
     page, pages = mmap.PAGESIZE, s.pages(4)
     first = s.device.share(s.address(pages), 2 * page, True)
-    parts = [(s.share(data), data) for data in (pages[: 2 * page], pages[page : 3 * page])]
+    parts = [(s.share(data), data) for data in (pages[: 2 * page], pages[page : 2 * page])]
+    with suppress(UnsupportedError):
+        parts.append((s.share(data := pages[page : 3 * page]), data))
     with suppress(UnsupportedError):
         for data in (pages[3 * page :][: page // 2], pages[3 * page + page // 2 :]):
             parts.append((s.share(data), data))
