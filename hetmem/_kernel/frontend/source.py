@@ -8,6 +8,7 @@ import inspect
 import io
 import linecache
 import os
+import stat
 import sys
 import textwrap
 import tokenize
@@ -100,13 +101,23 @@ def _or_nothing(read: Callable[[], list[str]]) -> list[str]:
         return []
 
 
+def _redirected_input() -> list[str]:
+    """The text of the file that stdin is, if it is one. Python may not have read all of it yet."""
+    if not stat.S_ISREG((status := os.fstat(0)).st_mode):
+        return []
+    position = os.lseek(0, 0, os.SEEK_CUR)
+    try:
+        os.lseek(0, 0, os.SEEK_SET)
+        return [importlib.util.decode_source(os.read(0, status.st_size))]
+    finally:
+        os.lseek(0, position, os.SEEK_SET)
+
+
 def _scripts(code: CodeType) -> Iterator[str]:
     """Where a script without a file may be: `python -c`, `python < file`, or a caller of `exec`."""
     yield from sys.orig_argv
-    if code.co_filename == "<stdin>" and hasattr(os, "pread"):
-        yield from _or_nothing(
-            lambda: [importlib.util.decode_source(os.pread(0, os.fstat(0).st_size, 0))]
-        )
+    if code.co_filename == "<stdin>":
+        yield from _or_nothing(_redirected_input)
     frame: FrameType | None = inspect.currentframe()
     while frame is not None:
         if "exec" in frame.f_code.co_names:
