@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import os
 import sys
 from collections.abc import Sequence
@@ -26,14 +27,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         # unhandled, and would end by SIGINT. The next `exec` clears that note.
         exec("")
         return _INTERRUPTED
-    except BrokenPipeError:
-        # Python flushes once more at exit, and would complain there.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _BROKEN_PIPE
     except (UsageError, HetmemError, OSError, MemoryError) as error:
+        if _is_broken_pipe(error):
+            # Python flushes once more at exit, and would complain there.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return _BROKEN_PIPE
         lines = (str(error) or type(error).__name__).split("\n")
         print("hetmem:", "\n".join(map(printable, lines)), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
+
+
+def _is_broken_pipe(error: Exception) -> bool:
+    """Windows reports it as an invalid argument."""
+    invalid = isinstance(error, OSError) and (error.errno, error.filename) == (errno.EINVAL, None)
+    return isinstance(error, BrokenPipeError) or (invalid and os.name == "nt")
 
 
 def _dispatch(argv: Sequence[str] | None) -> int:

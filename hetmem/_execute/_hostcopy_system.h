@@ -4,7 +4,9 @@
 
 /* The compiler */
 
-#if (defined(__x86_64__) && defined(__GNUC__)) || (defined(_M_X64) && !defined(_M_ARM64EC))
+/* In MSVC's mode, older versions of clang hide AVX2 from a file that is not wholly built for it. */
+#if (defined(__x86_64__) && defined(__GNUC__)) ||                                                  \
+    (defined(_M_X64) && !defined(_M_ARM64EC) && !defined(__clang__))
 #include <immintrin.h>
 #define X86 1
 #endif

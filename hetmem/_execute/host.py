@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from functools import cache, partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ def _quota(root: Path, membership: Path) -> float:
             raise
         groups = []
     for group in {"/", *groups}:
-        for folder in (Path(group), *Path(group).parents):
+        for folder in (PurePosixPath(group), *PurePosixPath(group).parents):
             inside = str(folder).lstrip("/")
             first = root / "cpu" / inside
             for files in (

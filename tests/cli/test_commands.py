@@ -129,6 +129,7 @@ def test_ctrl_c_within_an_exec_gives_the_same_status(tmp_path):
     assert (done.returncode, done.stderr) == (130, b"")
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows cannot send SIGINT to one process")
 def test_ctrl_c_is_quiet():
     arguments = ["compare", "--accelerator", "cpu:0", "--workload", "all"]
     with subprocess.Popen(

@@ -1,6 +1,7 @@
 """`hetmem compare`, as a user runs it."""
 
 import json
+import os
 import pickle
 from dataclasses import replace
 from pathlib import Path
@@ -158,11 +159,12 @@ BAD_FILES = {
 
 @pytest.mark.parametrize("cause", BAD_FILES)
 def test_a_bad_file_gets_one_line(capsys, tmp_path, cause):
-    path = tmp_path / "[b]old\n.npy"
+    control, spelt = ("\x85", r"\x85") if os.name == "nt" else ("\n", r"\n")
+    path = tmp_path / f"[b]old{control}.npy"
     BAD_FILES[cause](path)
     status, out, err = compare(capsys, path)
     assert (status, out, err.count("\n")) == (2, "", 1)
-    assert cause in err and r"[b]old\n.npy" in err
+    assert cause in err and f"[b]old{spelt}.npy" in err
 
 
 @pytest.mark.parametrize(
