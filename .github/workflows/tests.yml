@@ -28,7 +28,7 @@ jobs:
           - {python: "3.11", environments: "py311-core,py311-sycl,py311-opencl"}
           - {python: "3.12", environments: "py312-core,py312-sycl,py312-opencl"}
           - {python: "3.13", environments: "py313-core,py313-sycl,py313-opencl"}
-          - {python: "3.11", environments: "oldest,nocc,lint,asv,wheel"}
+          - {python: "3.11", environments: "oldest,nocc,lint,asv,wheel,cuda12"}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -36,3 +36,16 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: python -m pip install "tox>=4.22"
       - run: tox run -e ${{ matrix.environments }}
+
+  emulated:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    container: python:3.11-bookworm
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: /usr/local/bin/micromamba
+          init-shell: none
+      - run: python -m pip install "tox>=4.22"
+      - run: tox run -e wine,aarch64
