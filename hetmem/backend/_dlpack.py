@@ -81,6 +81,7 @@ def to_dlpack(
     device: tuple[int, int],
     *,
     byte_offset: int = 0,
+    null_if_empty: bool = True,
     max_version: tuple[int, int] | None = None,
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
@@ -88,6 +89,7 @@ def to_dlpack(
     """Make the capsule that `__dlpack__` returns. It holds `array.owner`.
 
     The first element is `byte_offset` past the pointer or handle `data`, on the DLPack `device`.
+    DLPack wants an empty array's pointer null; clear `null_if_empty` for consumers that fail on it.
     The last three arguments are the consumer's.
     """
     if copy or (dl_device is not None and tuple(dl_device) != device):
@@ -103,8 +105,8 @@ def to_dlpack(
     stand_in = np.ndarray(array.shape, array.dtype, window, strides=(0,) * len(array.shape))
     capsule = stand_in.__dlpack__(max_version=max_version)
     tensor, _ = _open(capsule)
-    # DLPack asks for a null pointer where there is no element.
-    tensor.data, tensor.byte_offset = (data, byte_offset) if stand_in.size else (None, 0)
+    null = null_if_empty and not stand_in.size
+    tensor.data, tensor.byte_offset = (None, 0) if null else (data, byte_offset)
     tensor.device_type, tensor.device_id = device
     if tensor.strides:
         for axis, stride in enumerate(array.strides):

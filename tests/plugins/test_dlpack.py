@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
+import hetmem as hm
 from hetmem.backend import (
     DeviceArray,
     Memory,
@@ -19,6 +20,7 @@ from hetmem.backend import (
     to_dlpack,
 )
 from hetmem.backend._dlpack import _open
+from tests.plugins.drivers import devices
 
 CPU = (1, 0)
 
@@ -77,6 +79,16 @@ def test_only_an_empty_tensor_has_a_null_pointer(shape, expected, version):
     capsule = to_dlpack(array, 64, (2, 0), byte_offset=8, max_version=version)
     tensor, _ = _open(capsule)
     assert (tensor.data, tensor.byte_offset) == expected
+
+
+@pytest.mark.parametrize(
+    ("backend", "library"), [("sycl", "dpnp"), ("cuda", "cupy"), ("cuda", "torch")]
+)
+def test_other_libraries_import_an_empty_view(backend, library):
+    devices(backend)
+    consumer = pytest.importorskip(library)
+    with hm.Buffer(shape=(3, 0), dtype="f4").access("write", on=hm.accelerator(backend)) as view:
+        assert tuple(consumer.from_dlpack(view).shape) == (3, 0)
 
 
 def test_the_owner_lives_as_long_as_the_consumers_array():
