@@ -61,7 +61,15 @@ class DeviceView:
         if isinstance(stream, dpctl.SyclQueue) and stream not in self.queues:
             self.queues.append(stream)
         device = self.__dlpack_device__()
-        return to_dlpack(self._array, self._lowest, device, byte_offset=self._offset, **request)
+        # dpnp 0.20 raises TypeError for a null pointer, and gives its own empty arrays a real one.
+        return to_dlpack(
+            self._array,
+            self._lowest,
+            device,
+            byte_offset=self._offset,
+            null_if_empty=False,
+            **request,
+        )
 
 
 def is_usm(pointer: int, queue: Any) -> bool:
