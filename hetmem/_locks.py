@@ -12,7 +12,7 @@ class Lock:
     """Compiled code keeps the GIL between calls, so only contention needs the real lock."""
 
     def __init__(self) -> None:
-        self.owner = 0
+        self.owner: object = 0  # a thread's number is slow to turn into a compiled int
         self.depth = 0
         self._waiting = 0
         self._blocks = False
@@ -23,7 +23,7 @@ class Lock:
         self._release: Any = real.release
 
     def __enter__(self) -> None:
-        me: int = _get_ident()
+        me: object = _get_ident()
         if self.depth and self.owner == me:
             self.depth += 1
             return
@@ -48,7 +48,7 @@ class Lock:
             self._release()
 
     def _is_owned(self) -> bool:
-        return self.depth > 0 and self.owner == _get_ident()
+        return self.depth > 0 and bool(self.owner == _get_ident())
 
     def _at_fork_reinit(self) -> None:
         self.depth, self._waiting, self._blocks = 0, 0, False

@@ -89,7 +89,7 @@ class Launch(Operation):
                 else None
                 for k, (slot, operand) in enumerate(zip(slots, operands, strict=True))
             )
-            self.thread = 0
+            self.thread = None
             placing.plan_for(self, engine, self.recipe, self.frame, situations, engine.room)
 
     def run(self) -> None:
@@ -252,11 +252,11 @@ class Launch(Operation):
         if steps is None or steps.commands is not commands or not steps.are_at(sites):
             steps = Steps(commands, 0, None, sites)
             frame.steps = steps if self.engine.mover.keeps_bound else None
-        bound = steps.bound.get(report)
+        bound = steps.bound_for(report)
         if bound is None:
             launch = evaluate(commands.whole, frame.extent, frame.values, [*sites, report])
             steps.code = launch[0][1]
-            bound = steps.bound[report] = bind(launch)
+            steps.keep(report, bound := bind(launch))
         self.start(self.engine)
         if recipe.foreign:
             self.follow_others(self.arrays)

@@ -33,6 +33,8 @@ from hetmem._units import size_text
 
 _NO_RESERVE: Final = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _BYTE: Final[Any] = np.dtype(np.uint8)
+_empty: Final[Any] = np.empty
+_address: Final[Any] = host.address
 
 engines: Final[list[Engine]] = []
 
@@ -41,15 +43,15 @@ def reserve(nbytes: int) -> tuple[object, int]:
     """Page-aligned host memory whose pages appear when first touched: its owner and address."""
     try:
         if nbytes < 1 << 24 or sys.platform == "win32":
-            array = np.empty(nbytes + 4096 + 64, _BYTE)
-            address: int = host.address(array)
+            array = _empty(nbytes + 4096 + 64, _BYTE)
+            address: int = _address(array)
             return array, -(-address // 4096) * 4096
         pages = mmap.mmap(-1, nbytes + 64, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
     except (OSError, MemoryError, OverflowError, ValueError) as error:
         if is_interrupt(error):
             raise
         raise OutOfMemoryError(f"the host cannot map {size_text(nbytes)}: {error}") from None
-    return pages, host.address(pages)
+    return pages, _address(pages)
 
 
 def new_storage(shape: Any, dtype: Any, residence: Residence, pages: Any = None) -> Storage:
@@ -66,7 +68,7 @@ def new_storage(shape: Any, dtype: Any, residence: Residence, pages: Any = None)
 
 
 def wrap(array: Any) -> Storage:
-    layout = (host.address(array), array.shape, array.strides, array.dtype)
+    layout = (_address(array), array.shape, array.strides, array.dtype)
     storage = Storage(*layout, array.nbytes, array, "follows")
     storage.measure()
     storage.wraps = storage.exposed = True

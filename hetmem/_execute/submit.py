@@ -109,7 +109,8 @@ def _launch(
             if isinstance(value, Operand):
                 kind = value.kind
                 if value.storage is None and value.owner is not None:
-                    arrays = [*(arrays or ()), value.owner]
+                    arrays = [] if arrays is None else arrays
+                    arrays.append(value.owner)
                     value.owner = None  # a frame outlasts its call, and must not keep them
                 if value.home is not None and value.home is not engine:
                     raise _elsewhere(value, engine, form.labels[len(values)])

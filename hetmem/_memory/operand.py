@@ -97,7 +97,8 @@ class Operand:
             dense = "dense" if box.stop - box.start == nbytes else order
             order = "overlapping" if overlaps_itself(layout) else dense
         self.order = order
-        self.dense = order in ("C", "dense") and dtype.names is None
+        is_record = dtype.names is not None
+        self.dense = not is_record and order in ("C", "dense")
         self.offset = 0
         self.packed = strides
         """With `offset`, how it lies in a replica of its whole storage."""
@@ -108,7 +109,7 @@ class Operand:
             self.offset, packs = address - storage.start, True
             if storage.has_gaps and nbytes:
                 packs = self.place_in(storage.box)
-        padded, size = dtype.isalignedstruct, nbytes.bit_length()
+        padded, size = is_record and bool(dtype.isalignedstruct), nbytes.bit_length()
         traits: object = (
             source,
             dtype,

@@ -50,7 +50,8 @@ class Job(Task):
     """Once it has `accesses`: exactly the unfinished tasks that it follows."""
     sites: list[Site | None] | None = None
     """Where its commands find the operands. These are not evicted while it is issued or open."""
-    thread: int = 0
+    thread: object = None
+    """The number of the thread that has claimed it."""
 
     def __init__(self, operands: list[Operand], modes: list[int]) -> None:
         self.operands = operands

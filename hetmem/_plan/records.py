@@ -93,16 +93,27 @@ class Steps:
     """What the formulas of some commands gave for a frame whose arrays are at `sites`."""
 
     code: Any = None
+    _bound: Any = None
+    """For a whole launch, the driver's. If it makes checks, a dict with one for each report."""
 
-    def __init__(self, commands: Commands, rows: int, scratch: Any, sites: list[Any]) -> None:
+    def __init__(self, commands: Commands, rows: int, scratch: Any, sites: list[Site | None]) -> None:
         self.commands = commands
         self.rows = rows
         self.scratch = scratch
         self.spans: list[object] = [None if site is None else site.span for site in sites]
         self.launches: list[Any] = []
         """For each chunk, the driver's launch and its transfers."""
-        self.bound: dict[object, Any] = {}
-        """For a whole launch: the driver's, for each report that it has had, or for None."""
+
+    def bound_for(self, report: Site | None) -> Any:
+        return self._bound if report is None or self._bound is None else self._bound.get(report)
+
+    def keep(self, report: Site | None, bound: object) -> None:
+        if report is None:
+            self._bound = bound
+        elif self._bound is None:
+            self._bound = {report: bound}
+        else:
+            self._bound[report] = bound
 
     def are_at(self, sites: list[Site | None]) -> bool:
         for k, site in enumerate(sites):
