@@ -1,6 +1,7 @@
-"""What is compiled: one C file, and through mypyc the modules that every launch runs through.
+"""What is compiled: two C files, and through mypyc the modules that every launch runs through.
 
-Both are optional. Without them the same source runs as Python, and threads and NumPy copy.
+All are optional. Without them the same source runs as Python, threads and NumPy copy, and ctypes
+calls the CUDA driver.
 """
 
 import importlib.util
@@ -63,7 +64,8 @@ class Build(build_ext):
 
 setup(
     ext_modules=[
-        Extension("hetmem._execute._hostcopy", ["hetmem/_execute/_hostcopy.c"], optional=True)
+        Extension("hetmem._execute._hostcopy", ["hetmem/_execute/_hostcopy.c"], optional=True),
+        Extension("hetmem_cuda._calls", ["plugins/hetmem_cuda/_calls.c"], optional=True),
     ],
     cmdclass={"build_ext": Build},
 )

@@ -96,7 +96,9 @@ class Steps:
     _bound: Any = None
     """For a whole launch, the driver's. If it makes checks, a dict with one for each report."""
 
-    def __init__(self, commands: Commands, rows: int, scratch: Any, sites: list[Site | None]) -> None:
+    def __init__(
+        self, commands: Commands, rows: int, scratch: Any, sites: list[Site | None]
+    ) -> None:
         self.commands = commands
         self.rows = rows
         self.scratch = scratch

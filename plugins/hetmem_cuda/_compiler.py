@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
@@ -12,6 +12,34 @@ from hetmem_cuda._packing import Slot
 
 # As in `.param .u64 .ptr .align 1 x` or `.param .align 8 .b8 s[24]`. Only the second aligns itself.
 _PARAMETER = re.compile(rb"\.param\s+(?:\.align\s+(\d+)\s+)?\.[a-z]+(\d+)[^,\[]*(?:\[(\d+)\])?")
+_BEFORE_PARAMETERS = b"\0parameters("
+
+
+class Binary(NamedTuple):
+    """A built kernel."""
+
+    symbol: bytes
+    image: bytes
+    """Its module, as machine code or PTX."""
+    parameters: bytes
+    """As PTX declares them. Asking the driver would fail at the last, which debuggers report."""
+
+    def dumps(self) -> bytes:
+        return self.symbol + b"\0" + self.image + _BEFORE_PARAMETERS + self.parameters + b")"
+
+    @classmethod
+    def loads(cls, data: bytes) -> Binary | None:
+        rest, found, parameters = data.rpartition(_BEFORE_PARAMETERS)
+        symbol, _, image = rest.partition(b"\0")
+        return cls(symbol, image, parameters[:-1]) if found and parameters.endswith(b")") else None
+
+    def slots(self) -> list[Slot]:
+        slots, end = [], 0
+        for alignment, bits, count in _PARAMETER.findall(self.parameters):
+            element = int(bits) // 8
+            slots.append(Slot(end + -end % int(alignment or element), element * int(count or 1)))
+            end = sum(slots[-1])
+        return slots
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -41,8 +69,7 @@ def _fetch(program: Any, size_of: Any, get: Any) -> bytes:
     return bytes(data)
 
 
-def build(source: Source, target: str) -> tuple[bytes, bytes]:
-    """The kernel's symbol, and the image of its module."""
+def build(source: Source, target: str) -> Binary:
     text = source.text if isinstance(source.text, bytes) else source.text.encode()
     name = source.name.encode()
     options = [f"--gpu-architecture={target}".encode(), b"--std=c++17", b"--disable-warnings"]
@@ -58,20 +85,10 @@ def build(source: Source, target: str) -> tuple[bytes, bytes]:
             words = log.rstrip(b"\0").decode(errors="replace").strip() or status.name
             raise KernelError(f"kernel `{source.name}` does not build:\n{words}")
         symbol = bytes(_checked(nvrtc.nvrtcGetLoweredName(program, name)))
+        image = _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+        entry = re.search(rb"\.entry\s+" + re.escape(symbol) + rb"\s*\(([^)]*)\)", image)
         if target.startswith("sm_"):
-            return symbol, _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
-        return symbol, _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+            image = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        return Binary(symbol, image, entry[1] if entry else b"")
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-
-
-def parameter_slots(source: Source, target: str) -> list[Slot]:
-    """Where the kernel keeps its parameters, read from its PTX, for a driver that cannot say."""
-    symbol, ptx = build(source, target.replace("sm_", "compute_"))
-    entry = re.search(rb"\.entry\s+" + re.escape(symbol) + rb"\s*\(([^)]*)\)", ptx)
-    slots, end = [], 0
-    for alignment, bits, count in _PARAMETER.findall(entry[1] if entry else b""):
-        element = int(bits) // 8
-        slots.append(Slot(end + -end % int(alignment or element), element * int(count or 1)))
-        end = sum(slots[-1])
-    return slots

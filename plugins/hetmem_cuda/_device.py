@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from ctypes import byref, c_void_p
+from ctypes import addressof, c_void_p
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,7 @@ from hetmem.backend import (
     UnsupportedError,
 )
 from hetmem_cuda import _exchange
-from hetmem_cuda._direct import Function, wide
+from hetmem_cuda._direct import Function
 from hetmem_cuda._driver import Context, checked
 from hetmem_cuda._pages import REGISTRY, Piece
 from hetmem_cuda._pinning import Pinner
@@ -50,9 +50,8 @@ class _Allocation:
 
     def free(self) -> int:
         """Free it, in its context, if that is yet to be done."""
-        taken = c_void_p()
-        taken.value, self.pointer.value = self.pointer.value, None
-        return self._free(taken) if taken.value else 0
+        taken, self.pointer.value = self.pointer.value, None
+        return self._free(taken) if taken else 0
 
 
 class CudaDevice(Device):
@@ -106,13 +105,13 @@ class CudaDevice(Device):
         direct = self.context.direct
         allocation = _Allocation(direct.free_host if kind == "host" else direct.free)
         try:
-            if nbytes >> 63:  # ctypes would wrap it.
+            if nbytes >> 63:  # The call would wrap it.
                 raise OutOfMemoryError
             if kind == "host":
                 memory = self._allocate_host(allocation, nbytes, write_combined)
             else:
                 pointer = allocation.pointer
-                self.context.call_direct(direct.allocate, byref(pointer), wide(nbytes))
+                self.context.call_direct(direct.allocate, addressof(pointer), nbytes)
                 memory = Memory(pointer.value, nbytes)
             self._allocations[memory] = allocation
         except OutOfMemoryError:
@@ -130,8 +129,8 @@ class CudaDevice(Device):
             flags |= cu.CU_MEMHOSTALLOC_WRITECOMBINED
 
         def allocate(padding: int) -> int:
-            size = wide(nbytes + padding)
-            context.call_direct(context.direct.allocate_host, byref(pointer), size, flags)
+            size = nbytes + padding
+            context.call_direct(context.direct.allocate_host, addressof(pointer), size, flags)
             return pointer.value or 0
 
         base = allocate(-nbytes % mmap.PAGESIZE)

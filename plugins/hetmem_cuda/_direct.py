@@ -1,9 +1,8 @@
 """The driver's entry points as bare C functions, for calls that must be quick or interrupt-safe.
 
 cuda-bindings converts each argument and result, which costs more than many calls do, and it runs
-Python code, where a signal handler can raise. These run none. Each releases the GIL and returns
-the status as an int. They declare no parameter types: an int is passed as 32 bits, so pass
-anything wider through `wide`.
+Python code, where a signal handler can raise. These run none. Each takes ints, releases the GIL,
+and returns the status as an int.
 """
 
 from __future__ import annotations
@@ -15,34 +14,37 @@ from cuda.bindings import driver as cu
 
 Function = Callable[..., int]
 _NOT_SUPPORTED = 801
-_prototype = CFUNCTYPE(c_int)
-wide = c_uint64.from_param
-"""A pointer or a size, in the form that ctypes passes with no conversion."""
+
+try:
+    from hetmem_cuda import _calls
+except ImportError:  # There was no C compiler.
+    _calls = None  # type: ignore[assignment]
 
 
-def _find(name: str, version: int = 12000) -> Function:
+def _find(name: str, parameters: int, version: int = 12000) -> Function:
     """The function, with the signature that it has in that version of CUDA."""
     failed, address, _ = cu.cuGetProcAddress(name.encode(), version, 0)
     if failed or not address:
         return lambda *arguments: _NOT_SUPPORTED
-    function: Function = _prototype(int(address))
+    wrap = _calls.function if _calls else CFUNCTYPE(c_int, *[c_uint64] * parameters)
+    function: Function = wrap(int(address))
     return function
 
 
 class EntryPoints:
     def __init__(self) -> None:
-        self.push_context = _find("cuCtxPushCurrent")
-        self.pop_context = _find("cuCtxPopCurrent")
-        self.synchronize_context = _find("cuCtxSynchronize", 13000)
-        self.allocate = _find("cuMemAlloc")
-        self.allocate_host = _find("cuMemHostAlloc")
-        self.free = _find("cuMemFree")
-        self.free_host = _find("cuMemFreeHost")
-        self.pointer_attribute = _find("cuPointerGetAttribute")
-        self.pointer_attributes = _find("cuPointerGetAttributes")
-        self.copy = _find("cuMemcpyAsync")
-        self.launch = _find("cuLaunchKernelEx")
-        self.record_event = _find("cuEventRecord")
-        self.query_event = _find("cuEventQuery")
-        self.synchronize_event = _find("cuEventSynchronize")
-        self.wait_event = _find("cuStreamWaitEvent")
+        self.push_context = _find("cuCtxPushCurrent", 1)
+        self.pop_context = _find("cuCtxPopCurrent", 1)
+        self.synchronize_context = _find("cuCtxSynchronize", 1, 13000)
+        self.allocate = _find("cuMemAlloc", 2)
+        self.allocate_host = _find("cuMemHostAlloc", 3)
+        self.free = _find("cuMemFree", 1)
+        self.free_host = _find("cuMemFreeHost", 1)
+        self.pointer_attribute = _find("cuPointerGetAttribute", 3)
+        self.pointer_attributes = _find("cuPointerGetAttributes", 4)
+        self.copy = _find("cuMemcpyAsync", 4)
+        self.launch = _find("cuLaunchKernelEx", 4)
+        self.record_event = _find("cuEventRecord", 2)
+        self.query_event = _find("cuEventQuery", 1)
+        self.synchronize_event = _find("cuEventSynchronize", 1)
+        self.wait_event = _find("cuStreamWaitEvent", 3)

@@ -7,17 +7,18 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from ctypes import byref, c_void_p
+from ctypes import addressof, c_void_p
 from typing import Any, TypeVar
 
 from cuda.bindings import driver as cu
 
 from hetmem.backend import DeviceError, OutOfMemoryError
-from hetmem_cuda._direct import EntryPoints, Function, wide
+from hetmem_cuda._direct import EntryPoints, Function
 
 Status = cu.CUresult
 _Result = TypeVar("_Result")
-_POPPED = byref(c_void_p())  # Nothing reads it.
+_unread = c_void_p()
+_POPPED = addressof(_unread)
 _FATAL = (
     Status.CUDA_ERROR_ILLEGAL_ADDRESS,
     Status.CUDA_ERROR_MISALIGNED_ADDRESS,
@@ -58,17 +59,17 @@ class Context:
 
     def __init__(self, device: Any) -> None:
         self.direct = EntryPoints()
-        self.handle: Any = None
-        """The context as an argument of a direct call, once it has started."""
+        self.handle = 0
+        """The driver's, once it has started."""
         self._device = device
         self._lock = threading.Lock()  # Guards the retaining of the context.
 
     def attempt(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         """Make a call in this context, and give the thread its own context back."""
-        if self.handle is None:
+        if not self.handle:
             with self._lock:
-                if self.handle is None:
-                    self.handle = wide(int(checked(cu.cuDevicePrimaryCtxRetain(self._device))))
+                if not self.handle:
+                    self.handle = int(checked(cu.cuDevicePrimaryCtxRetain(self._device)))
         # No signal handler can run between the start of either block and its first call.
         status = 0
         try:
@@ -88,7 +89,6 @@ class Context:
         if status := self.attempt(function, *arguments):
             raise failure(status)
 
-    def create_event(self) -> Any:
-        """A new event, as an argument of a direct call."""
+    def create_event(self) -> int:
         flags = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
-        return wide(int(self.call(cu.cuEventCreate, int(flags))))
+        return int(self.call(cu.cuEventCreate, int(flags)))

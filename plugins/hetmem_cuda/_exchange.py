@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from ctypes import c_int
-from functools import partial
+from ctypes import addressof, c_int
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from hetmem.backend import (
     is_interrupt,
     to_dlpack,
 )
-from hetmem_cuda._direct import wide
 from hetmem_cuda._driver import Context
 
 _DL_CUDA = 2
@@ -30,8 +29,9 @@ _TENSOR_DTYPES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
     "float16 float32 float64 complex64 complex128"
 )
-_Answer = c_int * 1
 _Reader = Callable[[Any], DeviceArray | None]
+_bytes_at = lru_cache(256)(array_at)
+"""For an array that keeps its own memory alive, and so needs no other owner."""
 
 
 class DeviceView:
@@ -117,7 +117,7 @@ def _from_torch(dtypes: dict[Any, np.dtype[Any]], strided: Any, tensor: Any) -> 
     strides = []
     for step in steps:
         strides.append(step * dtype.itemsize)
-    return array_at(pointer, shape, strides, dtype, owner=tensor)
+    return _bytes_at(pointer, shape, tuple(strides), dtype)
 
 
 class Importer:
@@ -140,21 +140,17 @@ class Importer:
             data = foreign.data
             # CuPy knows the device of what it allocated. Of other memory it has only been told.
             if data.device_id == self._ordinal and type(data.mem) is self._cupy_pooled:
-                return array_at(
-                    data.ptr, foreign.shape, foreign.strides, foreign.dtype, owner=foreign
-                )
+                return _bytes_at(data.ptr, foreign.shape, foreign.strides, foreign.dtype)
         array = (self._readers.get(kind) or self._learn(kind))(foreign)
         if array is None or 0 in array.shape:
             return array
-        ask, home = self._context.direct.pointer_attribute, _Answer()
-        first = wide(array.identity + array.start.offset)
-        if ask(home, _DEVICE_ORDINAL, first) and self._context.attempt(
-            ask, home, _DEVICE_ORDINAL, first
-        ):
+        ask, home = self._context.direct.pointer_attribute, c_int()
+        question = addressof(home), _DEVICE_ORDINAL, array.identity + array.start.offset
+        if ask(*question) and self._context.attempt(ask, *question):
             raise UnsupportedError("the array's pointer is not CUDA memory")
-        if home[0] != self._ordinal:
+        if home.value != self._ordinal:
             raise UnsupportedError(
-                f"the array is on CUDA device {home[0]}, and this is device {self._ordinal}. "
+                f"the array is on CUDA device {home.value}, and this is device {self._ordinal}. "
                 "Copy it here."
             )
         return array

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from ctypes import addressof, byref, c_int, c_uint64, c_void_p
+from ctypes import addressof, c_int, c_uint64, c_void_p
 from functools import partial
+from typing import NamedTuple
 
 from cuda.bindings import driver as cu
 
 from hetmem.backend import Memory, UnsupportedError
-from hetmem_cuda._direct import wide
-from hetmem_cuda._driver import Context, checked, explain
+from hetmem_cuda._driver import Context, explain
 from hetmem_cuda._pages import REGISTRY
 
 _KEYS = cu.CUpointer_attribute
@@ -23,7 +23,18 @@ _ATTRIBUTES = (c_int * 6)(
 )
 _HOST, _READ_WRITE = 1, 3
 _UNMAPPED = "another library pinned it without mapping it for this GPU"
-_ASKED, _COUNT = byref(_ATTRIBUTES), len(_ATTRIBUTES)
+_ASKED, _COUNT = addressof(_ATTRIBUTES), len(_ATTRIBUTES)
+
+
+class _Pointer(NamedTuple):
+    """What the driver knows of an address, in the order of `_ATTRIBUTES`."""
+
+    kind: int
+    managed: int
+    access: int
+    start: int
+    size: int
+    mapped: int
 
 
 class _Query:
@@ -33,7 +44,7 @@ class _Query:
         self.answers = memoryview(storage := (c_uint64 * _COUNT)()).cast("B").cast("Q")
         first = addressof(storage)
         self._table = (c_void_p * _COUNT)(*range(first, first + 8 * _COUNT, 8))
-        self.places = byref(self._table)
+        self.places = addressof(self._table)
 
 
 class Pinner:
@@ -45,47 +56,50 @@ class Pinner:
         """Whether kernels find registered memory at its host address."""
         self._idle: list[_Query] = []
 
+    def _is_ordinary(self, address: int) -> bool:
+        """Ordinary memory has no type, and that first answer needs no context."""
+        query = self._idle.pop() if self._idle else _Query()
+        failed = self._context.direct.pointer_attributes(1, _ASKED, query.places, address)
+        ordinary = not failed and not query.answers[0]
+        self._idle.append(query)
+        return ordinary
+
+    def _describe(self, address: int) -> _Pointer | None:
+        """Asking for one attribute of ordinary memory is an error, which debuggers would report."""
+        query = self._idle.pop() if self._idle else _Query()
+        ask = self._context.direct.pointer_attributes
+        failed = self._context.attempt(ask, _COUNT, _ASKED, query.places, address)
+        found = _Pointer._make(query.answers)
+        self._idle.append(query)
+        return None if failed or not found.kind else found
+
     def find(self, address: int, nbytes: int) -> Memory | None:
         """The range as a block, if one writable allocation that the registry lacks holds it."""
-        query = self._idle.pop() if self._idle else _Query()
-        ask, pointer = self._context.direct.pointer_attributes, wide(address)
-        # Ordinary memory has no type, and that first answer needs no context.
-        if not ask(1, _ASKED, query.places, pointer) and not query.answers[0]:
-            self._idle.append(query)
+        if self._is_ordinary(address):
             return None
         with REGISTRY.lock:
-            if REGISTRY.holds(address):
-                failed = 1
-            else:
-                failed = self._context.attempt(ask, _COUNT, _ASKED, query.places, pointer)
-        kind, managed, access, start, size, mapped = query.answers
-        self._idle.append(query)
-        if failed or (kind, managed, access) != (_HOST, 0, _READ_WRITE) or not mapped:
+            found = None if REGISTRY.holds(address) else self._describe(address)
+        if found is None or found[:3] != (_HOST, 0, _READ_WRITE) or not found.mapped:
             return None
-        return (
-            Memory(mapped, nbytes, address) if start <= address <= start + size - nbytes else None
-        )
+        inside = found.start <= address <= found.start + found.size - nbytes
+        return Memory(found.mapped, nbytes, address) if inside else None
 
     def pinned_until(self, address: int) -> int | None:
-        ask, keys = partial(self._context.attempt, cu.cuPointerGetAttribute), cu.CUpointer_attribute
-        unknown, start = ask(keys.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address)
-        if unknown:
+        found = self._describe(address)
+        if found is None:
             return None
-        size = int(checked(ask(keys.CU_POINTER_ATTRIBUTE_RANGE_SIZE, address)))
-        mapped = self._mapped(address)
-        if mapped == address or not self._same_address:
+        if found.mapped == address or (found.mapped and not self._same_address):
             # CUDA does not say by which of its two addresses it gives the start.
-            for offset in (address - int(start), mapped - int(start)):
-                if 0 <= offset < size:
-                    return address - offset + size
+            for offset in (address - found.start, found.mapped - found.start):
+                if 0 <= offset < found.size:
+                    return address - offset + found.size
         raise UnsupportedError(_UNMAPPED)
 
     def _mapped(self, address: int) -> int:
-        key = _KEYS.CU_POINTER_ATTRIBUTE_DEVICE_POINTER
-        unmapped, pointer = self._context.attempt(cu.cuPointerGetAttribute, key, address)
-        if unmapped:
+        found = self._describe(address)
+        if found is None or not found.mapped:
             raise UnsupportedError(_UNMAPPED)
-        return int(pointer)
+        return found.mapped
 
     def device_pointer(self, address: int, nbytes: int) -> int:
         """Where kernels find a range that is wholly pinned, perhaps in several pieces."""

@@ -18,13 +18,11 @@ from hetmem.backend import (
     UnsupportedError,
 )
 from hetmem_cuda import _compiler
-from hetmem_cuda._direct import wide
 from hetmem_cuda._driver import Context, checked
-from hetmem_cuda._packing import Slot, write_bind
+from hetmem_cuda._packing import write_bind
 
 _ATTRIBUTE = cu.CUfunction_attribute
 _SHARED_WITHOUT_ASKING = 48 << 10
-_TELLS_PARAMETERS = 12040  # The first driver that has cuFuncGetParamInfo.
 
 
 class Constants(NamedTuple):
@@ -34,7 +32,7 @@ class Constants(NamedTuple):
     """The source, the symbol and the size of each."""
     lock: threading.Lock
     """Guards the symbols from an upload until `unused` is recorded behind its launch."""
-    unused: Any
+    unused: int
     """The event that the symbols' last user has ended."""
 
 
@@ -44,22 +42,18 @@ class CudaProgram(Program):
     ) -> None:
         self._context = context
         self._name = source.name
-        loaded = None
-        if binary:
-            symbol, _, image = binary.partition(b"\0")
-            loaded = context.attempt(cu.cuModuleLoadData, image)
-        if loaded is None or loaded[0]:
-            symbol, image = _compiler.build(source, target)
-            binary = symbol + b"\0" + image
-            loaded = context.attempt(cu.cuModuleLoadData, image)
-        self.binary = binary
+        built = _compiler.Binary.loads(binary or b"")
+        loaded = built and context.attempt(cu.cuModuleLoadData, built.image)
+        if not built or not loaded or loaded[0]:
+            built = _compiler.build(source, target)
+            loaded = context.attempt(cu.cuModuleLoadData, built.image)
+        self.binary = built.dumps()
         module = checked(loaded)
-        missing, self._function = context.attempt(cu.cuModuleGetFunction, module, symbol)
+        missing, self._function = context.attempt(cu.cuModuleGetFunction, module, built.symbol)
         if missing:
             raise KernelError(f"the source has no kernel named `{source.name}`")
 
-        tells = checked(cu.cuDriverGetVersion()) >= _TELLS_PARAMETERS
-        slots = self._slots() if tells else _compiler.parameter_slots(source, target)
+        slots = built.slots()
         given = sum(parameter != "local" for parameter in source.parameters)
         if len(slots) != given:
             raise KernelError(
@@ -79,11 +73,11 @@ class CudaProgram(Program):
                 if not unused:
                     self._symbols.append((position, int(pointer), size))
         self._symbols_lock = threading.Lock()
-        self._symbols_unused = context.create_event() if self._symbols else None
+        self._symbols_unused = context.create_event() if self._symbols else 0
 
         self._bind = write_bind(
             source.name,
-            wide(int(self._function)),
+            int(self._function),
             source.parameters,
             slots,
             self._allow_local,
@@ -93,14 +87,6 @@ class CudaProgram(Program):
 
     def _attribute(self, attribute: Any) -> int:
         return int(self._context.call(cu.cuFuncGetAttribute, attribute, self._function))
-
-    def _slots(self) -> list[Slot]:
-        slots: list[Slot] = []
-        while True:
-            past, *slot = self._context.attempt(cu.cuFuncGetParamInfo, self._function, len(slots))
-            if past:
-                return slots
-            slots.append(Slot(*slot))
 
     def _allow_local(self, dynamic: int) -> int:
         nbytes = dynamic + self._static_local

@@ -14,7 +14,7 @@ from cuda.bindings import driver as cu
 
 from hetmem.backend import Fence, Location, Span, Stream
 from hetmem_cuda import _packing
-from hetmem_cuda._direct import EntryPoints, wide
+from hetmem_cuda._direct import EntryPoints
 from hetmem_cuda._driver import Context, Status, checked, failure
 from hetmem_cuda._pages import REGISTRY
 from hetmem_cuda._program import Constants
@@ -30,7 +30,7 @@ class _Fence(Fence):
 
     __slots__ = ("direct", "event", "reached")
     direct: EntryPoints
-    event: Any
+    event: int
     reached: bool
 
     def done(self) -> bool:
@@ -52,7 +52,7 @@ class _Lease(ref[_Fence]):
     """A fence's use of an event. Its callback is C, since Python drops a finaliser's interrupt."""
 
     __slots__ = ("event", "number")
-    event: Any
+    event: int
     number: int
 
 
@@ -71,7 +71,6 @@ class CudaStream(Stream):
         self._direct = context.direct
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
         self._handle = int(context.call(cu.cuStreamCreate, int(flags)))
-        self._stream = wide(self._handle)
 
         self._launch = create_string_buffer(_packing.MOST_BYTES)
         self._launch_words = memoryview(self._launch).cast("B").cast("Q")
@@ -79,7 +78,7 @@ class CudaStream(Stream):
         self._options = (c_uint64 * 5)(
             _BUFFER_POINTER, at + _packing.PARAMETERS_AT, _BUFFER_SIZE, at + _packing.SIZE_AT, _END
         )
-        self._config, self._extra = wide(at), wide(addressof(self._options))
+        self._config, self._extra = at, addressof(self._options)
 
         self._leases: dict[int, _Lease] = {}  # A weak reference calls back only while it is kept.
         self._ended: list[_Lease] = []
@@ -95,10 +94,8 @@ class CudaStream(Stream):
             # The driver judges a range by its first byte. It refuses one that runs out of pinned
             # memory, and reads one that runs into pinned memory at once, out of the stream's order.
             part = _reach(target, _reach(source, nbytes)) if _registered else nbytes
-            if self._direct.copy(wide(target), wide(source), wide(part), self._stream):
-                self._context.call_direct(
-                    self._direct.copy, wide(target), wide(source), wide(part), self._stream
-                )
+            if self._direct.copy(target, source, part, self._handle):
+                self._context.call_direct(self._direct.copy, target, source, part, self._handle)
             if part == nbytes:
                 return
             source, target, nbytes = source + part, target + part, nbytes - part
@@ -140,22 +137,20 @@ class CudaStream(Stream):
             return
         self._launch.raw = packed
         self._launch_words[_STREAM_WORD] = self._handle
-        if self._direct.launch(self._config, function, None, self._extra):
-            self._context.call_direct(
-                self._direct.launch, self._config, function, None, self._extra
-            )
+        if self._direct.launch(self._config, function, 0, self._extra):
+            self._context.call_direct(self._direct.launch, self._config, function, 0, self._extra)
 
-    def _launch_with_constants(self, function: Any, packed: bytes, constants: Constants) -> None:
+    def _launch_with_constants(self, function: int, packed: bytes, constants: Constants) -> None:
         uploads, lock, unused = constants
         with lock:
-            if status := self._direct.wait_event(self._stream, unused, 0):
+            if status := self._direct.wait_event(self._handle, unused, 0):
                 raise failure(status)
             try:
                 for upload in uploads:
                     self.copy(*upload)
                 self.launch((function, packed, None))
             finally:
-                status = self._direct.record_event(unused, self._stream)
+                status = self._direct.record_event(unused, self._handle)
         if status:
             raise failure(status)
 
@@ -170,14 +165,14 @@ class CudaStream(Stream):
         fence.direct, fence.event, fence.reached = self._direct, event, False
         lease = self._leases[number] = _Lease(fence, self._end_lease)
         lease.event, lease.number = event, number
-        if self._direct.record_event(event, self._stream):
-            self._context.call_direct(self._direct.record_event, event, self._stream)
+        if self._direct.record_event(event, self._handle):
+            self._context.call_direct(self._direct.record_event, event, self._handle)
         return fence
 
     def wait_for(self, fence: Fence) -> None:
         assert isinstance(fence, _Fence)
-        if not fence.reached and self._direct.wait_event(self._stream, fence.event, 0):
-            self._context.call_direct(self._direct.wait_event, self._stream, fence.event, 0)
+        if not fence.reached and self._direct.wait_event(self._handle, fence.event, 0):
+            self._context.call_direct(self._direct.wait_event, self._handle, fence.event, 0)
 
     def follow(self, foreign: object) -> bool:
         # The exchange protocols name only a library's current stream, and its work on the array

@@ -15,7 +15,7 @@ def test_nvrtc_builds_every_feature():
     from hetmem_cuda._compiler import build
 
     for name, launch, options in features.launches(doubles=True):
-        _, image = build(launch.code(gpu(CUDA_C), **options).source, "sm_90")
+        image = build(launch.code(gpu(CUDA_C), **options).source, "sm_90").image
         assert image.startswith(b"\x7fELF"), name
         assert (b"hm_constant_1" in image) == (name in ("memories", "folded"))
 

@@ -1,6 +1,8 @@
 """What is particular to CUDA. The compiler's tests need no GPU."""
 
+import ctypes
 import mmap
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -56,12 +58,12 @@ def read(stream, span, count):
 
 @pytest.mark.parametrize("native", [False, True])
 def test_only_native_kernels_fuse_multiply_and_add(compiler, native):
-    _, ptx = compiler.build(source(MULTIPLY_ADD, "global", native=native), "compute_90")
+    _, ptx, _ = compiler.build(source(MULTIPLY_ADD, "global", native=native), "compute_90")
     assert (b"fma.rn" in ptx) == native
 
 
 def test_known_gpus_get_machine_code_and_newer_ones_ptx(compiler):
-    symbol, image = compiler.build(source(MULTIPLY_ADD, "global"), compiler.target_for(90))
+    symbol, image, _ = compiler.build(source(MULTIPLY_ADD, "global"), compiler.target_for(90))
     assert (symbol, image[:4]) == (b"_Z1kPf", b"\x7fELF")
     assert compiler.target_for(990).startswith("compute_")
     assert compiler.target_for(35) is None
@@ -71,15 +73,15 @@ def test_every_feature_builds_for_the_oldest_gpu_that_nvrtc_knows(compiler):
     oldest = next(filter(None, map(compiler.target_for, range(100))))
     assert oldest == ("sm_50" if compiler.version()[0] == 12 else "sm_75")
     for name, launch, options in features.launches(doubles=True):
-        _, image = compiler.build(launch.code(gpu(CUDA_C), **options).source, oldest)
+        _, image, _ = compiler.build(launch.code(gpu(CUDA_C), **options).source, oldest)
         assert image.startswith(b"\x7fELF"), name
 
 
 def test_the_layout_of_parameters_is_read_from_ptx(compiler):
     for target in ("sm_75", compiler.target_for(990)):
-        slots = compiler.parameter_slots(source(MIXED), target)
+        slots = compiler.build(source(MIXED), target).slots()
         assert slots == [(0, 1), (8, 8), (16, 2), (24, 8), (32, 16), (48, 1), (64, 16), (80, 3)]
-    assert compiler.parameter_slots(source("__global__ void k() {}"), "sm_75") == []
+    assert compiler.build(source("__global__ void k() {}"), "sm_75").slots() == []
 
 
 def test_ptx_gives_the_layout_that_the_driver_does(device, compiler):
@@ -88,7 +90,33 @@ def test_ptx_gives_the_layout_that_the_driver_does(device, compiler):
     if cu.cuDriverGetVersion()[1] < 12040:
         pytest.skip("this driver does not tell")
     mixed = source(MIXED, *["value"] * 8)
-    assert device.compile(mixed, None)._slots() == compiler.parameter_slots(mixed, device._target)
+    program = device.compile(mixed, None)
+    told = [device.context.attempt(cu.cuFuncGetParamInfo, program._function, k) for k in range(8)]
+    assert compiler.Binary.loads(program.binary).slots() == [each[1:] for each in told]
+
+
+def test_a_stored_binary_is_taken_only_if_it_is_whole(compiler):
+    built = compiler.build(source(MIXED), "sm_75")
+    assert compiler.Binary.loads(built.dumps()) == built
+    for other in (b"", built.dumps()[:-1], built.symbol + b"\0" + built.image):
+        assert compiler.Binary.loads(other) is None
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+def test_a_direct_call_passes_whole_words(compiled, monkeypatch):
+    direct, seen = pytest.importorskip("hetmem_cuda._direct"), []
+    if not compiled:
+        monkeypatch.setattr(direct, "_calls", None)
+    assert not compiled or direct._calls or os.environ.get("HETMEM_EXPECT_NO_COMPILER")
+    kind = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 4)
+    entry = kind(lambda *words: seen.append(words) or 700)
+    address = ctypes.cast(entry, ctypes.c_void_p).value
+    monkeypatch.setattr(direct.cu, "cuGetProcAddress", lambda *_: (0, address, 0))
+    copy = direct.EntryPoints().copy
+    assert copy(0, 1 << 40, 2**64 - 1, 7) == 700
+    assert seen == [(0, 1 << 40, 2**64 - 1, 7)]
+    with pytest.raises((TypeError, ctypes.ArgumentError)):
+        copy(0, 1.5, 0, 0)
 
 
 def test_a_failed_build_has_the_compilers_log(compiler):

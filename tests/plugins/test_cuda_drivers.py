@@ -1,6 +1,7 @@
 """The CUDA plugin on drivers and GPUs other than the usual, against a model of the driver."""
 
 from collections import defaultdict
+from ctypes import c_int, c_uint64
 from types import SimpleNamespace
 
 import pytest
@@ -34,16 +35,19 @@ class Driver:
     def cuMemHostUnregister(self, start):
         del self.ranges[start]
 
-    def cuPointerGetAttribute(self, key, address):
+    def pointer_attributes(self, count, keys, places, address):
+        known = defaultdict(int)
         for start, (size, mapped) in self.ranges.items():
             if start <= address < start + size:
                 first = mapped if self.gives_device_start else start
-                return OK, {
-                    KEYS.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: first,
-                    KEYS.CU_POINTER_ATTRIBUTE_RANGE_SIZE: size,
-                    KEYS.CU_POINTER_ATTRIBUTE_DEVICE_POINTER: mapped + address - start,
-                }[key]
-        return INVALID, None
+                known[KEYS.CU_POINTER_ATTRIBUTE_MEMORY_TYPE] = 1
+                known[KEYS.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR] = first
+                known[KEYS.CU_POINTER_ATTRIBUTE_RANGE_SIZE] = size
+                known[KEYS.CU_POINTER_ATTRIBUTE_DEVICE_POINTER] = mapped + address - start
+        asked = (c_int * count).from_address(keys), (c_uint64 * count).from_address(places)
+        for key, place in zip(*asked, strict=True):
+            c_uint64.from_address(place).value = known[KEYS(key)]
+        return 0
 
     def cuDeviceGetAttribute(self, key, device):
         return OK, self.abilities[key.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
@@ -67,6 +71,7 @@ def driver(monkeypatch):
         monkeypatch.setattr(cu, name, lambda *_, answer=answer: (OK, answer))
     monkeypatch.setattr(cu, "cuInit", lambda flags: (OK,))
     context = SimpleNamespace(attempt=lambda function, *arguments: function(*arguments))
+    context.direct = driver
     monkeypatch.setattr(_device, "Context", lambda device: context)
     before = list(REGISTRY.pieces)
     yield driver

@@ -1,0 +1,3 @@
+from collections.abc import Callable
+
+def function(address: int, /) -> Callable[..., int]: ...
