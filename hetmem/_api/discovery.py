@@ -177,7 +177,7 @@ def accelerator(selector: str | None = None) -> Accelerator:
     finding = find(backend or name)
     types = SELECTED_TYPES.get(as_word(which), ())
     for found in _ranked([finding]) if types else finding.accelerators:
-        if not colon or found.type in types or found.id == f"{backend}:{which}":
+        if not colon or found.type in types or found.id == f"{backend or name}:{which}":
             return found
     if "," in selector or (backend is None and as_word(selector) == "all"):
         raise AcceleratorNotFoundError(
