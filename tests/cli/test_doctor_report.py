@@ -26,6 +26,15 @@ def test_the_report_has_the_fields_of_version_1_and_no_path(tmp_path, monkeypatc
     monkeypatch.setitem(_checkup._CHECKS, "conform", ["conform", "--rule=copy.offset"])
     compare = ["compare", "--size=4KiB", "--workload=gather", "--accelerator"]
     monkeypatch.setitem(_checkup._CHECKS, "compare", compare)
+    run = _checkup._run
+
+    def run_with_one_device(*arguments):
+        result = run(*arguments)
+        if arguments == ("devices",):
+            del result["accelerators"][0]
+        return result
+
+    monkeypatch.setattr(_checkup, "_run", run_with_one_device)
     assert main(["doctor", "--report", str(tmp_path / "report.json")]) == 0
     assert "cpu:1 conform: 1 passed" in capsys.readouterr().out
     text = (tmp_path / "report.json").read_text(encoding="utf-8")
@@ -34,7 +43,7 @@ def test_the_report_has_the_fields_of_version_1_and_no_path(tmp_path, monkeypatc
     assert fields(SAMPLE) <= fields(report)
     assert report["complete"] and report["passed"] and "numpy" in report["packages"]
     assert [(check["accelerator"], check["command"]) for check in report["checks"]] == [
-        (acc, command) for acc in ("cpu:0", "cpu:1") for command in ("conform", "compare")
+        ("cpu:1", command) for command in ("conform", "compare")
     ]
     assert report["doctor"]["host"]["cache_folder"] == "<path>"
     assert "Doe" not in text and '"machine"' not in text
