@@ -39,9 +39,10 @@ def main(acc):
     written.wait()
     np.testing.assert_array_equal(array, sevens)
 
-    # 5. Let it go: by close(), by the end of a `with` block, or by dropping the last view.
+    # 5. Let it go: by close(), or by the end of a `with` block. Dropping the last view does it
+    # too, but a debugger or a traceback can keep a view alive.
     array, view = start()
-    del view
+    view.close()
     np.testing.assert_array_equal(array, sevens)
 
     print(f"{acc.id}: read 7 in five ways")

@@ -21,13 +21,18 @@ _NUMERIC: Final[set[object]] = {np.dtype(code) for code in "?bhilqBHILQefdFD"}
 _NDARRAY: Final[Any] = np.ndarray
 FOREIGN_TYPES: Final[set[object]] = set()
 """The types that have been seen to be device arrays."""
-_MOST_SITES: Final = 256
+_MOST_KNOWN: Final = 256
+_by_address: Final[dict[object, Operand]] = {}
 _address: Final[Any] = host.address
 
 
-def is_plain(array: Any) -> bool:
+def _is_simple(array: Any) -> bool:
     """Whether an ndarray needs no closer look."""
     return array.dtype in _NUMERIC and bool(array.ndim <= MAX_RANK)
+
+
+def _is_borrowed(array: Any, flags: Any) -> bool:
+    return not flags.owndata and (type(array.base) is not _NDARRAY or not array.base.flags.owndata)
 
 
 def plain(array: Any) -> Operand:
@@ -35,9 +40,31 @@ def plain(array: Any) -> Operand:
     operand = Operand(
         address, array.shape, array.strides, array.dtype, None, array, "plain", flags.writeable
     )
-    if operand.nbytes >= LEAST_FOUND and not flags.owndata:
-        operand.borrowed = type(array.base) is not _NDARRAY or not array.base.flags.owndata
+    operand.borrowed = operand.nbytes >= LEAST_FOUND and _is_borrowed(array, flags)
     return operand
+
+
+def unowned(array: Any) -> Operand | None:
+    """A simple ndarray's operand, which has no `owner`, and so can serve the next one like it."""
+    address: object = _address(array)
+    known, flags = _by_address.get(address), array.flags
+    if (
+        known is not None
+        and known.dtype is array.dtype
+        and known.shape == array.shape
+        and known.strides == array.strides
+        and known.writable is flags.writeable
+        and (known.nbytes < LEAST_FOUND or known.borrowed == _is_borrowed(array, flags))
+    ):
+        return known
+    if not _is_simple(array):
+        return None
+    if len(_by_address) >= _MOST_KNOWN:
+        _by_address.clear()
+    known = plain(array)
+    known.owner = None
+    _by_address[address] = known
+    return known
 
 
 class Foreign:
@@ -68,7 +95,7 @@ def foreign(value: Any, engine: Engine) -> Operand | None:
         site = Site(engine.pool, Span(memory), identity, None if key else found)
         site.on_device = True
         if key is not None:
-            if len(engine.foreign_sites) >= _MOST_SITES:
+            if len(engine.foreign_sites) >= _MOST_KNOWN:
                 engine.foreign_sites = {}
             engine.foreign_sites[key] = site
     operand.site, operand.offset = site, offset
@@ -77,7 +104,7 @@ def foreign(value: Any, engine: Engine) -> Operand | None:
 
 def operand_of(value: Any, engine: Engine, name: object) -> Operand:
     """`name` is for messages."""
-    if type(value) is _NDARRAY and is_plain(value):
+    if type(value) is _NDARRAY and _is_simple(value):
         return plain(value)
     ours = getattr(value, "__hetmem__", None)
     if isinstance(ours, Operand):

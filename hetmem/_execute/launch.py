@@ -193,7 +193,8 @@ class Launch(Operation):
     def _time(self, plan: Plan, tuner: Tuner, room: int) -> None:
         self.will_wait()
         self.wait_for_all()
-        began, warmth, items = perf_counter(), self._warmth(), 1
+        began, items = perf_counter(), 1
+        warmth = self._warmth() if tuner.learning else -1
         self._carry_out(plan, tuner.pick, False, room)
         if self.timeline is not None:
             self.sync(0, self.recipe.brief)
@@ -202,9 +203,8 @@ class Launch(Operation):
         for length in self.frame.extent:
             items *= length
         # Launches of other lengths in its size class count as if they had the traced one.
-        tuner.record(
-            self.choice, self.measured * self.recipe.items / items, self._warmth() != warmth
-        )
+        seconds = self.measured * self.recipe.items / items
+        tuner.record(self.choice, seconds, tuner.learning and self._warmth() != warmth)
 
     def _carry_out(self, plan: Plan, choice: int, settled: bool, room: int) -> None:
         recipe, self.choice = self.recipe, choice
@@ -294,11 +294,7 @@ class Launch(Operation):
         engine, slots, operands, sites = self.engine, self.recipe.slots, self.operands, self.sites
         assert sites is not None
         routes, frame = commands.routes, self.frame
-        moving = [
-            k
-            for k in range(len(slots))
-            if sites[k] is None and routes[k] == "copy" and commands.passing[k] is None
-        ]
+        moving = [k for k in commands.kept if sites[k] is None]
         if moving:
             storages = {operands[k].storage for k in range(len(slots)) if routes[k] == "copy"}
             whole = sum(storage.packed_bytes for storage in storages if storage) <= room
@@ -321,7 +317,7 @@ class Launch(Operation):
                 continue
             elif not operand.nbytes:
                 sites[k] = engine.pool.allocate(1, "device")
-            elif routes[k] == "zero_copy":
+            elif k in commands.in_place:
                 sites[k] = self._share(k, slot, operand)
                 if tracked and not slot.usage.overwrites and _is_stale_on_host(operand):
                     residency.fetch(self, operand, self._reason(slot))

@@ -25,7 +25,7 @@ class _Turn(Task):
     """One of the chunks in flight: its stream, its scratch blocks, and what is to come out."""
 
     fence: Any = None
-    outward: Any = ()
+    outward: tuple[Any, ...] = ()
     report: Report | None = None
 
     def __init__(self, sites: list[Site | None]) -> None:
@@ -83,20 +83,16 @@ def carry(
     areas = scratch[1]
     ring = pool.allocate(ring_bytes, engine.staging) if ring_bytes and engine.staging else None
     turns: list[_Turn] = []
-    relayed = False
     for turn in range(depth):
         if reports is not None and len(reports) <= turn:
             reports.append(engine.reports.take())
         report = None if reports is None else reports[turn]
         sites = [*(job.sites or ()), report]
-        for k, passing in enumerate(commands.passing):
-            if passing is None:
-                continue
-            if not passing.to_device:
-                sites[k] = ring
-            else:
-                own, relayed = passing.cut or not turn, True
-                sites[k] = pool.allocate(areas[k][2], "device") if own else turns[0].sites[k]
+        for k in commands.in_ring:
+            sites[k] = ring
+        for k in commands.relayed:
+            own = not turn or commands.passing[k].cut
+            sites[k] = pool.allocate(areas[k][2], "device") if own else turns[0].sites[k]
         turns.append(_Turn(sites))
         turns[-1].report = report
     job.hold(ring)
@@ -109,9 +105,10 @@ def carry(
         job.part(task, engine.timelines.borrow())
 
     copier = engine.copier
-    threads, spin, address = copier.threads, copier.spin, 0 if ring is None else ring.origin
+    address = 0 if ring is None else ring.origin
     # A copy engine reads from memory faster than from the cores' caches.
-    bypass_in = not engine.unified and ring_bytes >= (1 << 20 if relayed else _BYPASS_RING_FROM)
+    bypass_from = 1 << 20 if commands.relayed else _BYPASS_RING_FROM
+    bypass_in = not engine.unified and ring_bytes >= bypass_from
     written = 0
     for k, slot in enumerate(recipe.slots):
         written += job.operands[k].nbytes if slot.writes else 0
@@ -133,10 +130,10 @@ def carry(
             task.fence = task.keep = None
             if task.report is not None and not recipe.prints:  # or what it printed would be lost
                 raise_fault(task.report)
-            for target, source, run, axes in task.outward:
-                _copy(target, source, run, axes, threads, bypass_out, spin)
+            _copy_all(task.outward, copier, bypass_out)
         if number >= count:
             continue
+        step: tuple[tuple[Any, ...], Any, Any, Any, tuple[Any, ...]]
         if number < len(steps.launches):
             step, bound = steps.launches[number]
         else:
@@ -146,8 +143,7 @@ def carry(
             if not careful and count <= _MOST_KEPT:
                 steps.launches.append((step, bound))
         inward, uploads, launch, downloads, task.outward = step
-        for target, source, run, axes in inward:
-            _copy(target, source, run, axes, threads, bypass_in, spin)
+        _copy_all(inward, copier, bypass_in)
         assert task.timeline is not None
         stream = task.timeline.stream
         if uploads:
@@ -178,6 +174,12 @@ def carry(
     for task in reversed(turns):
         assert task.timeline is not None
         engine.timelines.spare.append(task.timeline)
+
+
+def _copy_all(copies: tuple[Any, ...], copier: Any, bypass: bool) -> None:
+    for each in copies:
+        parts: tuple[Any, ...] = each
+        _copy(parts[0], parts[1], parts[2], parts[3], copier.threads, bypass, copier.spin)
 
 
 def _transfer(task: Task, engine: Engine, transfers: Any) -> None:

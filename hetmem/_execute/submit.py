@@ -8,7 +8,7 @@ from typing import Any, Final
 import numpy as np
 
 from hetmem._execute import copying, lifetime
-from hetmem._execute.arrays import FOREIGN_TYPES, foreign, is_plain, operand_of, plain
+from hetmem._execute.arrays import FOREIGN_TYPES, foreign, operand_of, unowned
 from hetmem._execute.engine import Engine
 from hetmem._execute.executor import Operation, submit
 from hetmem._execute.launch import Launch
@@ -98,10 +98,10 @@ def _launch(
         if kind not in _SCALARS:
             ours = getattr(value, "__hetmem__", None) if kind in _VIEWS else None
             ours = foreign(value, engine) if ours is None and kind in FOREIGN_TYPES else ours
+            if kind is _NDARRAY and (ours := unowned(value)) is not None:
+                arrays = _with(arrays, value)
             if ours is not None:
                 value = ours
-            elif kind is _NDARRAY and is_plain(value):
-                value = plain(value)
             elif guessed is not None and is_compound(value):
                 return None
             else:
@@ -109,8 +109,7 @@ def _launch(
             if isinstance(value, Operand):
                 kind = value.kind
                 if value.storage is None and value.owner is not None:
-                    arrays = [] if arrays is None else arrays
-                    arrays.append(value.owner)
+                    arrays = _with(arrays, value.owner)
                     value.owner = None  # a frame outlasts its call, and must not keep them
                 if value.home is not None and value.home is not engine:
                     raise _elsewhere(value, engine, form.labels[len(values)])
@@ -149,6 +148,14 @@ def _launch(
         if job.shares:
             engine.pool.collect()  # the driver is to let go of the user's arrays at once
     return job
+
+
+def _with(arrays: list[Any] | None, owner: object) -> list[Any]:
+    """Most launches have no owners to hold, and are spared the list."""
+    if arrays is None:
+        return [owner]
+    arrays.append(owner)
+    return arrays
 
 
 def lengths_of(value: Any, name: str) -> Any:
@@ -217,6 +224,15 @@ class _Given:
         self.__hetmem__ = described
 
 
+def _holding(value: Any, arrays: object) -> Any:
+    """An argument that keeps the user's arrays alive, if it has no storage to do that."""
+    if not isinstance(value, Operand) or value.storage is not None:
+        return value
+    twin = value.but(value.traits.mode, value.traits.placement)
+    twin.owner = [value.owner, arrays]
+    return twin
+
+
 def _with_snapshots(
     engine: Engine, backlog: Backlog, recipe: Recipe, call: Any, after: Any
 ) -> Task | None:
@@ -225,8 +241,7 @@ def _with_snapshots(
     made: list[Any] = []
     try:
         for name, positions in recipe.stale:
-            old = values[positions[0]]
-            old.owner = arrays if old.storage is None else old.owner
+            old = _holding(values[positions[0]], arrays)
             why = f"`{name}` overlaps an output"
             snapshot = copying.snapshot(engine, backlog, after, old, why, False, made)
             for position in positions:
@@ -234,9 +249,7 @@ def _with_snapshots(
                 # Placement does not apply to an allocation, and so not to its snapshot.
                 free = traits.source not in ("plain", "foreign", "follows")
                 values[position] = snapshot.but(traits.mode, "any" if free else traits.placement)
-        for value in values:
-            if isinstance(value, Operand) and value.storage is None:
-                value.owner = [value.owner, arrays]
+        values = [_holding(value, arrays) for value in values]
         args = [_Given(v) if isinstance(v, Operand | LocalArray) else v for v in values]
         return _launch(engine, backlog, extent, form, None, args, group, placement, after)
     finally:

@@ -109,6 +109,7 @@ class Operand:
             self.offset, packs = address - storage.start, True
             if storage.has_gaps and nbytes:
                 packs = self.place_in(storage.box)
+        self.writable = writable
         padded, size = is_record and bool(dtype.isalignedstruct), nbytes.bit_length()
         traits: object = (
             source,
@@ -137,6 +138,7 @@ class Operand:
             *self.layout, self.storage, self.owner, traits.source, traits.writable, mode, placement
         )
         twin.site, twin.offset, twin.home = self.site, self.offset, self.home
+        twin.borrowed = self.borrowed
         return twin
 
     @property

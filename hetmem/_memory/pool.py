@@ -6,7 +6,6 @@ import ctypes
 import gc
 import weakref
 from bisect import bisect_right
-from collections import deque
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -21,7 +20,7 @@ from hetmem.backend import Device, Memory, MemoryKind, Span
 _MOST_CACHED_ON_HOST: Final = 4 << 30
 LEAST_FOUND: Final = 1 << 16
 """Staging less than this costs less than asking the driver whether it is pinned."""
-_KINDS: Final[list[str]] = ["device", "host", "pinned", "shared"]
+_KINDS: Final[dict[str, int]] = {"device": 0, "host": 2, "pinned": 4, "shared": 6}
 _ONE_BYTE: Final = ctypes.c_char()
 
 
@@ -33,6 +32,8 @@ class Site:
     """False for pinned memory that is only for copies."""
     upload: Task | None = None
     """The last upload into it, which counts as valid while it is still on its way."""
+    stop: int = 0
+    """The host address after its block, in the pool's table of those that the host sees."""
 
     def __init__(self, pool: Pool, span: Any, origin: int, keep: object) -> None:
         self.pool = pool
@@ -60,6 +61,7 @@ class Block:
 
     def __init__(self, pool: Pool, memory: Memory, shelf: Shelf | None, owner: object) -> None:
         self.site = Site(pool, Span(memory), memory.address or 0, None)
+        self.site.stop = self.site.origin + memory.nbytes
         self.site.mapped = shelf is None or shelf.kind != "pinned"
         self.shelf = shelf
         self.owner = owner
@@ -74,6 +76,7 @@ class Pool:
         self._device = device
         self._timelines = timelines
         self._limits = device.info.limits
+        self._most_cached: int = self._limits.memory // 2
         self.limit: int = self._limits.memory
         self.evict: Callable[[], bool] = lambda: False
         """Moves something out of the device, and says whether there was anything."""
@@ -84,9 +87,9 @@ class Pool:
         self.grown = 0
         self._cached_on_host = 0
         self._shelves: dict[object, Shelf] = {}
-        self._loans: dict[int, Block] = {}
+        self._loans: dict[object, Block] = {}
         """By the `id` of the weak reference that watches each."""
-        self._returned: deque[object] = deque()
+        self._returned: list[object] = []
         # A method written in C runs no Python, in which an interrupt would be dropped.
         self._give_back = self._returned.append
         self._on_host: tuple[list[int], list[Site]] = ([], [])
@@ -115,7 +118,7 @@ class Pool:
         while at < end:  # compiled, this is quicker than `bisect`
             middle = (at + end) >> 1
             at, end = (at, middle) if start < starts[middle] else (middle + 1, end)
-        if at and stop <= sites[at - 1].origin + sites[at - 1].span[0].nbytes:
+        if at and stop <= sites[at - 1].stop:
             return sites[at - 1]
         if not borrowed or stop - start < LEAST_FOUND or self._shares_all:
             return None
@@ -156,8 +159,8 @@ class Pool:
                 block.shelf.free.append(block)
         while self._unshared:
             self._unshare()
-        if 2 * self.cached > self._limits.memory:
-            self._release(True, self._limits.memory // 2)
+        if self.cached > self._most_cached:
+            self._release(True, self._most_cached)
         if self._cached_on_host > _MOST_CACHED_ON_HOST:
             self._release(False, _MOST_CACHED_ON_HOST)
 
@@ -198,7 +201,7 @@ class Pool:
         self.limit, self.peak = limit, self.held
 
     def _shelf(self, kind: MemoryKind, write_combined: bool, nbytes: int) -> Shelf:
-        key: object = nbytes * 8 + _KINDS.index(kind) * 2 + write_combined
+        key: object = nbytes * 8 + _KINDS[kind] + write_combined
         return self._shelves.get(key) or self._shelves.setdefault(
             key, Shelf(kind, write_combined, nbytes)
         )

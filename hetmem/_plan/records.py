@@ -64,6 +64,12 @@ class Commands:
         self.routes = routes
         """For each slot. So too for `passing`."""
         self.passing = passing
+        self.in_ring = [k for k, each in enumerate(passing) if each and not each.to_device]
+        """The slots that kernels use in the ring. Those that are `relayed` go on to the device."""
+        self.relayed = [k for k, each in enumerate(passing) if each and each.to_device]
+        self.kept = [k for k, route in enumerate(routes) if route == "copy" and not passing[k]]
+        """The slots that kernels use in a replica."""
+        self.in_place = [k for k, route in enumerate(routes) if route == "zero_copy"]
         self.chunks = chunks
         self.whole = chunks.whole
         self.chunked = chunked

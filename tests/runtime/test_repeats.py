@@ -21,6 +21,19 @@ def test_after_one_whose_input_overlapped_its_output(anywhere, view):
     assert_array_equal(y, 2 * view(x) + 1)
 
 
+def test_on_another_array_that_starts_at_the_same_address(anywhere):
+    queue, memory = hm.Queue(anywhere), np.zeros(16, "i4")
+    frozen = memory[:4]
+    frozen.flags.writeable = False
+    for view in (memory[:4], memory[:8], memory[:16:4], memory[:4].view("f4"), memory[:4]):
+        memory[:], expected = 0, np.zeros(16, "i4")
+        np.ndarray(view.shape, view.dtype, expected, strides=view.strides)[:] = 1
+        queue.parallel_for(len(view), increment, view)
+        assert_array_equal(memory, expected)
+    with pytest.raises(hm.AccessError, match="read-only"):
+        queue.parallel_for(4, increment, frozen)
+
+
 def test_after_one_whose_input_was_its_buffers_own_array(anywhere):
     queue, y = hm.Queue(anywhere), hm.Buffer(ints())
     queue.parallel_for(8, f, np.asarray(y), y)
