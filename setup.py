@@ -64,7 +64,12 @@ class Build(build_ext):
 
 setup(
     ext_modules=[
-        Extension("hetmem._execute._hostcopy", ["hetmem/_execute/_hostcopy.c"], optional=True),
+        Extension(
+            "hetmem._execute._hostcopy",
+            ["hetmem/_execute/_hostcopy.c"],
+            depends=["hetmem/_execute/_hostcopy_system.h"],
+            optional=True,
+        ),
         Extension("hetmem_cuda._calls", ["plugins/hetmem_cuda/_calls.c"], optional=True),
     ],
     cmdclass={"build_ext": Build},

@@ -80,11 +80,10 @@ def install_hetmem(site: Path, compiler: str, *options: object) -> None:
         if file.parts[0] != ".." and "__pycache__" not in file.parts:
             (site / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(str(file.locate()), site / file)
-    module = (
-        site / "hetmem/_execute" / ("_hostcopy" + ask("sysconfig.get_config_var('EXT_SUFFIX')"))
-    )
-    source = ROOT / "hetmem/_execute/_hostcopy.c"
-    run(compiler, "-O3", "-Wall", "-Werror", "-shared", "-fPIC", source, *options, "-o", module)
+    suffix = ask("sysconfig.get_config_var('EXT_SUFFIX')")
+    for name in ("hetmem/_execute/_hostcopy", "plugins/hetmem_cuda/_calls"):
+        source, module = ROOT / f"{name}.c", site / (name.removeprefix("plugins/") + suffix)
+        run(compiler, "-O3", "-Wall", "-Werror", "-shared", "-fPIC", source, *options, "-o", module)
 
 
 def wine() -> None:

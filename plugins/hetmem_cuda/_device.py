@@ -28,7 +28,7 @@ from hetmem_cuda._direct import Function
 from hetmem_cuda._driver import Context, checked
 from hetmem_cuda._pages import REGISTRY, Piece
 from hetmem_cuda._pinning import Pinner
-from hetmem_cuda._program import CudaProgram
+from hetmem_cuda._program import CudaProgram, Modules
 from hetmem_cuda._stream import CudaStream
 
 
@@ -73,8 +73,7 @@ class CudaDevice(Device):
         self.import_array = self._importer.describe  # type: ignore[method-assign]
         self._allocations: dict[Memory, _Allocation] = {}
         self._shares: dict[Memory, list[Piece]] = {}
-        self._programs: dict[Source, Program] = {}
-        """A module is never unloaded, so each source is loaded only once."""
+        self._modules = Modules(self.context)
         memory = int(checked(cu.cuDeviceTotalMem(device)))
         self.info = DeviceInfo(
             name=name_of(device),
@@ -177,10 +176,8 @@ class CudaDevice(Device):
     def compile(self, source: Source, binary: bytes | None) -> Program:
         if source.language not in self.info.languages:
             raise UnsupportedError(f"{self.info.name} does not build {source.language}")
-        if source not in self._programs:
-            limit = self.info.limits.local_memory
-            self._programs[source] = CudaProgram(self.context, self._target, limit, source, binary)
-        return self._programs[source]
+        limit = self.info.limits.local_memory
+        return CudaProgram(self._modules, self._target, limit, source, binary)
 
     def create_stream(self) -> Stream:
         return CudaStream(self.context)

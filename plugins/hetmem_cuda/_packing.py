@@ -28,7 +28,8 @@ def bind(groups, group, arguments):
     [{names}] = arguments
     if {misfit}:
         refuse(arguments)
-    return function, pack(x, y, z, width, height, depth, {local}, {size}, {values}), {constants}
+    packed = pack(x, y, z, width, height, depth, {local}, {size}, {values})
+    return function, packed, {constants}, module
 """
 
 
@@ -41,7 +42,8 @@ class Slot(NamedTuple):
 
 def write_bind(
     name: str,
-    function: object,
+    function: int,
+    module: object,
     parameters: Sequence[Parameter],
     slots: Sequence[Slot],
     allow_local: Callable[[int], int],
@@ -49,8 +51,8 @@ def write_bind(
 ) -> Bind:
     """Write one kernel's `bind`, which takes a third of the time of a loop over the arguments.
 
-    It returns `function`, the packed launch, and what `constants` makes of the arguments, or None.
-    Arguments of local memory have no slot: their total passes through `allow_local`.
+    It returns `function`, the packed launch, what `constants` makes of the arguments or None, and
+    `module`. Arguments of local memory have no slot: their total passes through `allow_local`.
     """
 
     def refuse(arguments: Sequence[Argument]) -> NoReturn:
@@ -92,6 +94,7 @@ def write_bind(
     )
     scope: dict[str, Any] = {
         "function": function,
+        "module": module,
         "pack": Struct(layout).pack,
         "refuse": refuse,
         "allow_local": allow_local,

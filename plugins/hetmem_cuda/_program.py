@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cu
 
 from hetmem.backend import (
     Argument,
+    DeviceError,
     KernelError,
     Program,
     Source,
@@ -18,7 +21,7 @@ from hetmem.backend import (
     UnsupportedError,
 )
 from hetmem_cuda import _compiler
-from hetmem_cuda._driver import Context, checked
+from hetmem_cuda._driver import Context
 from hetmem_cuda._packing import write_bind
 
 _ATTRIBUTE = cu.CUfunction_attribute
@@ -36,20 +39,46 @@ class Constants(NamedTuple):
     """The event that the symbols' last user has ended."""
 
 
+class Modules:
+    """A context's loaded modules. Those that nothing uses are unloaded as the next one loads."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._loaded: dict[weakref.ref[Module], Any] = {}
+
+    def load(self, image: bytes) -> Module:
+        for unused in [each for each in list(self._loaded) if each() is None]:
+            if (handle := self._loaded.pop(unused, None)) is not None:
+                self.context.attempt(cu.cuModuleUnload, handle)
+        module = Module(self.context.call(cu.cuModuleLoadData, image))
+        self._loaded[weakref.ref(module)] = module.handle
+        return module
+
+
+class Module:
+    """A program holds it, and so does each launch that the program has bound."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+
+
 class CudaProgram(Program):
     def __init__(
-        self, context: Context, target: str, local_limit: int, source: Source, binary: bytes | None
+        self, modules: Modules, target: str, local_limit: int, source: Source, binary: bytes | None
     ) -> None:
-        self._context = context
+        self._context = context = modules.context
         self._name = source.name
-        built = _compiler.Binary.loads(binary or b"")
-        loaded = built and context.attempt(cu.cuModuleLoadData, built.image)
-        if not built or not loaded or loaded[0]:
+        built, module = _compiler.Binary.loads(binary or b""), None
+        if built is not None:
+            with suppress(DeviceError):
+                module = modules.load(built.image)
+        if built is None or module is None:
             built = _compiler.build(source, target)
-            loaded = context.attempt(cu.cuModuleLoadData, built.image)
+            module = modules.load(built.image)
         self.binary = built.dumps()
-        module = checked(loaded)
-        missing, self._function = context.attempt(cu.cuModuleGetFunction, module, built.symbol)
+        missing, self._function = context.attempt(
+            cu.cuModuleGetFunction, module.handle, built.symbol
+        )
         if missing:
             raise KernelError(f"the source has no kernel named `{source.name}`")
 
@@ -69,7 +98,7 @@ class CudaProgram(Program):
         for position, parameter in enumerate(source.parameters):
             if parameter == "constant" and not source.native:
                 name = f"hm_constant_{position}".encode()
-                unused, pointer, size = context.attempt(cu.cuModuleGetGlobal, module, name)
+                unused, pointer, size = context.attempt(cu.cuModuleGetGlobal, module.handle, name)
                 if not unused:
                     self._symbols.append((position, int(pointer), size))
         self._symbols_lock = threading.Lock()
@@ -78,6 +107,7 @@ class CudaProgram(Program):
         self._bind = write_bind(
             source.name,
             int(self._function),
+            module,
             source.parameters,
             slots,
             self._allow_local,

@@ -131,7 +131,7 @@ class CudaStream(Stream):
             self.copy_rectangle(read, source_pitch, write, target_pitch, width, count)
 
     def launch(self, bound: Any) -> None:
-        function, packed, constants = bound
+        function, packed, constants, _ = bound
         if constants is not None:
             self._context.attempt(self._launch_with_constants, function, packed, constants)
             return
@@ -148,7 +148,7 @@ class CudaStream(Stream):
             try:
                 for upload in uploads:
                     self.copy(*upload)
-                self.launch((function, packed, None))
+                self.launch((function, packed, None, None))
             finally:
                 status = self._direct.record_event(unused, self._handle)
         if status:

@@ -1,6 +1,7 @@
 """What is particular to CUDA. The compiler's tests need no GPU."""
 
 import ctypes
+import gc
 import mmap
 import os
 import random
@@ -179,6 +180,24 @@ def test_local_arguments_add_up_to_more_than_48_kib(device):
     assert read(stream, y, 1) == [4]
     with pytest.raises(UnsupportedError, match="local memory"):
         program.bind(ONE, ONE, [LocalBytes(1 << 20), y, LocalBytes(4)])
+
+
+def test_a_module_is_unloaded_once_no_program_or_launch_has_it(device):
+    stream, block = device.create_stream(), Span(device.allocate(64, "device", False))
+    zero = np.zeros(1, "f4")
+    stream.copy(zero.ctypes.data, block, 4)
+    counts, first = [], None
+    for step in range(1, 6):
+        text = f"__global__ void k(float *x) {{ {PAUSE} x[0] += {step}; }}"
+        bound = device.compile(source(text, "global"), None).bind(ONE, ONE, [block])
+        first = first or bound
+        stream.launch(bound)
+        del bound
+        gc.collect()
+        counts.append(len(device._modules._loaded))
+    stream.launch(first)
+    assert read(stream, block, 1) == 16
+    assert counts[-1] <= counts[1]
 
 
 def test_two_streams_do_not_overwrite_each_others_constants(device):
