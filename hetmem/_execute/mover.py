@@ -41,6 +41,10 @@ def evaluate(formula: Any, *arguments: object) -> Any:
     return (compiled and compiled[0](*arguments)) or formula(*arguments)
 
 
+def _launch(task: Task, kernel: Any, unit: int, extent: Any, ends: Any, value: object) -> None:
+    task.launch(bind(evaluate(kernel, unit, extent, ends, value)))
+
+
 def _stream(task: Task) -> Any:
     assert task.timeline is not None
     return task.timeline.stream
@@ -60,10 +64,6 @@ class Mover:
         self._fill = builtin.launcher(builtin.fill_elements, target._replace(checked=False))
         self.keeps_bound = target.info.dialect is not None
         """An interpreter's blocks are ndarrays, which a kept launch would keep from being freed."""
-
-    def is_direct(self, start: int, stop: int) -> bool:
-        """Whether the driver copies this host memory as fast as staging would."""
-        return self._staging is None or self._pool.pinned(start, stop) is not None
 
     def fill(
         self, task: Task, site: Site, target: Operand, strides: Any, offset: int, value: bytes
@@ -86,34 +86,15 @@ class Mover:
             return
         word = int.from_bytes(value[:unit], sys.byteorder)
         if target.order == "C" and strides is target.strides:
-            extent: Any = (target.nbytes // unit,)
-            task.launch(
-                bind(
-                    evaluate(
-                        self._fill,
-                        unit,
-                        extent,
-                        ((site.span, offset, (unit,), site.alignment),),
-                        word,
-                    )
-                )
-            )
+            end: Any = (site.span, offset, (unit,), site.alignment)
+            _launch(task, self._fill, unit, (target.nbytes // unit,), (end,), word)
             return
         run, axes, shift, _ = simplify(target.shape, size, strides, strides)
         axes += ((run // unit, unit, unit),) if run > unit or not axes else ()
         extent, steps, _ = zip(*axes[-3:], strict=True)
         for corner, _ in _corners(axes[:-3], offset + shift, 0):
-            task.launch(
-                bind(
-                    evaluate(
-                        self._fill,
-                        unit,
-                        extent,
-                        ((site.span, corner, steps, site.alignment),),
-                        word,
-                    )
-                )
-            )
+            end = (site.span, corner, steps, site.alignment)
+            _launch(task, self._fill, unit, extent, (end,), word)
 
     def move(self, task: Task, shape: Shape, itemsize: int, source: End, target: End) -> None:
         """Queue a copy. The host's part in it, if it has one, is done on return."""
@@ -130,7 +111,8 @@ class Mover:
             simple = not pattern.axes or (
                 pattern.run >= _WIDE_RUN and self._fits_rectangles(pattern)
             )
-            if simple and self.is_direct(start, start + _reach(pattern, to_host)):
+            stop = start + _reach(pattern, to_host)
+            if simple and (self.copies_any or self._pool.pinned(start, stop) is not None):
                 self._by_runs(task, source, target, pattern)
             else:
                 self._by_staging(task, source, target, pattern)
@@ -239,7 +221,7 @@ class Mover:
                 (spans[0], source_offset, source_steps, source.alignment),
                 (spans[1], target_offset, target_steps, target.alignment),
             )
-            task.launch(bind(evaluate(self._copy, unit, extent, ends, None)))
+            _launch(task, self._copy, unit, extent, ends, None)
 
 
 def _reach(pattern: Pattern, in_target: bool) -> int:
