@@ -76,6 +76,9 @@ class Values:
                 f"    {self._numbers.type(UINT8 if dtype.kind == 'b' else dtype)} {name};\n"
             )
             formats += _FORMATS[dtype.kind][dtype.itemsize.bit_length() - 1]
-        formats += "x" * (-struct.calcsize(formats) % fields[0][1][0].itemsize)
+        # Drivers disagree on whether padding at the end counts, so it is spelt out.
+        padding = -struct.calcsize(formats) % fields[0][1][0].itemsize
+        lines += [f"    hm_uint8 padding_{number};\n" for number in range(padding)]
+        formats += "x" * padding
         packer = Packer(_encoder(formats), tuple(getter for _, (_, getter) in fields))
         return f"typedef struct {{\n{''.join(lines)}}} hm_values;", packer
