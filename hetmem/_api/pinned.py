@@ -11,6 +11,8 @@ from numpy.typing import DTypeLike
 from hetmem._api.accelerator import Accelerator
 from hetmem._api.discovery import accelerator
 from hetmem._api.handle import engine_of
+from hetmem._errors import OutOfMemoryError
+from hetmem._execute.engine import Engine
 from hetmem._execute.lifetime import reserve
 from hetmem._locks import gate
 from hetmem._memory import process
@@ -18,17 +20,28 @@ from hetmem._memory.layout import Layout, as_ndarray, dense_strides
 from hetmem._options import ShapeLike, as_dtype, as_shape
 
 
+def _pinned(engine: Engine, nbytes: int) -> tuple[object, int] | None:
+    if engine.staging is None or nbytes > engine.info.limits.max_allocation:
+        return None
+    try:
+        return engine.allocate_pages(nbytes, engine.staging)
+    except OutOfMemoryError:  # a driver's cap on host memory may be below the one that it states
+        return None
+
+
 def empty(
     shape: ShapeLike, dtype: DTypeLike = float, on: Accelerator | None = None
 ) -> np.ndarray[Any, Any]:
-    """An uninitialised ndarray in pooled, page-aligned memory, pinned for an accelerator."""
+    """An uninitialised ndarray in pooled, page-aligned memory, pinned for an accelerator.
+
+    If the driver will not pin that much, it is ordinary memory.
+    """
     process.check()
     lengths, element = as_shape(shape), as_dtype(dtype)
     engine = engine_of(accelerator() if on is None else on)
     nbytes = -(-prod(lengths) * element.itemsize // 64) * 64
     with gate():
-        kind = engine.staging
-        owner, address = reserve(nbytes) if kind is None else engine.allocate_pages(nbytes, kind)
+        owner, address = _pinned(engine, nbytes) or reserve(nbytes)
     return as_ndarray(
         Layout(address, lengths, dense_strides(lengths, element.itemsize), element), owner
     )

@@ -46,15 +46,37 @@ def run(args: argparse.Namespace) -> int:
         memory.add_row(
             name,
             *facts["kinds"].values(),
-            "yes" if facts["supports_cpu_shared_memory"] else "no",
+            _zero_copy(facts),
             facts["default_cpu_access"],
             "yes" if facts["doubles"] else "no",
         )
         *sizes, group_size = facts["limits"].values()
         limits.add_row(name, *map(size_text, sizes), str(group_size))
-    for part in (names, "", memory, "", limits, "", "Is one missing? Run `hetmem doctor`."):
+    advice = [line for facts in found if (line := _advice(facts, found))]
+    advice.append("Is one missing? Run `hetmem doctor`.")
+    for part in (names, "", memory, "", limits, "", *advice):
         console().print(part)
     return 0
+
+
+def _zero_copy(facts: dict[str, Any]) -> str:
+    if facts["ordinary_arrays_in_place"]:
+        return "yes"
+    return "hm.empty" if facts["kinds"]["host"] == "native" else "no"
+
+
+def _advice(facts: dict[str, Any], found: list[dict[str, Any]]) -> str | None:
+    """For an accelerator that copies ordinary arrays: the ways to use its hardware in place."""
+    if facts["ordinary_arrays_in_place"]:
+        return None
+    ways = [
+        f"use {other['id']}"
+        for other in found
+        if other["name"] == facts["name"] and other["ordinary_arrays_in_place"]
+    ]
+    ways += ["make them with hm.empty()"] * (facts["kinds"]["host"] == "native")
+    text = f"{facts['id']} copies ordinary arrays. For zero-copy, {', or '.join(ways)}."
+    return printable(text) if ways else None
 
 
 def _facts(acc: hm.Accelerator) -> dict[str, Any]:
@@ -68,6 +90,7 @@ def _facts(acc: hm.Accelerator) -> dict[str, Any]:
         "kinds": {"device": "native"}
         | {kind: "native" if kind in info.kinds else how for kind, how in _EMULATED.items()},
         "supports_cpu_shared_memory": acc.supports_cpu_shared_memory,
+        "ordinary_arrays_in_place": bool(info.shares_host_memory),
         "default_cpu_access": acc.default_cpu_access,
         "doubles": info.doubles,
         "limits": asdict(acc.limits),

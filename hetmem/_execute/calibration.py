@@ -22,7 +22,7 @@ from hetmem._locks import gate
 from hetmem._memory.pool import Site
 from hetmem._memory.process import LOCK
 from hetmem._placement import profile as profiles
-from hetmem._placement.profile import SHARED_MEMORY, Profile
+from hetmem._placement.profile import Profile, first_guess
 from hetmem._plan import builtin
 from hetmem._plan.plan import reprice
 
@@ -62,7 +62,8 @@ def ensure_profile(engine: Engine) -> Profile:
             mine = engine.calibrating = True
             stored = profiles.loads(fetch(profile_path(engine)) or b"", _identity(engine))
             if stored is not None:
-                _adopt(engine, stored)
+                guess = first_guess(engine.info.type, engine.unified)
+                _adopt(engine, profiles.with_guesses(stored, guess))
             else:
                 with suppress(HetmemError):  # the launch will meet the fault itself, if it lasts
                     calibrate(engine, thorough=False)
@@ -117,7 +118,7 @@ def _calibrate(
         with suppress(UnsupportedError):
             figures = measure(profile)
             profile = replace(profile, measured=(*profile.measured, *figures), **figures)
-    usual = SHARED_MEMORY if engine.unified else Profile()
+    usual = first_guess(engine.info.type, engine.unified)
     delay = max(
         profile.launch_latency / usual.launch_latency, profile.copy_latency / usual.copy_latency
     )
@@ -206,7 +207,7 @@ class _Probe:
             pool.collect()
 
         latency = self._best(lambda: share(_SMALL))
-        if self._engine.unified:  # it has no pages to pin
+        if self._engine.info.type == "cpu":  # it has no pages to pin
             return {"share_latency": latency}
         rate = self._rate(self._best(lambda: share(self._nbytes - _SMALL)), latency)
         return {"share_latency": latency, "share_rate": rate}

@@ -58,7 +58,7 @@ def _situation_of(
     storage, nbytes, placement = operand.storage, operand.nbytes, slot.placement
     refusal, to_share = refusal or slot.misfit, 0
     if pinned is None or not pinned.mapped:
-        if not engine.shares:
+        if not engine.shares and refusal != facts.NO_HOST_ATOMICS:
             way_out = "; hm.empty() gives some that it can" if engine.reaches_host else ""
             refusal = f"the device cannot use this host memory without a copy{way_out}"
         elif storage is None:
@@ -80,6 +80,9 @@ def _situation_of(
                 if keeps:
                     off_device = regions.size(validity.to_transfer(operand.region, replica))
     if storage is not None and storage.residence != "follows":
+        # Of the allocations that are used in place, only `shared` ones reserve device memory.
+        if refusal and storage.reserved and storage.home is engine:
+            refusal = None if refusal == facts.NO_HOST_ATOMICS else refusal
         placement = "zero_copy" if storage.residence == "in_place" and not refusal else "copy"
     elif storage is not None and not lazily:
         past = storage.history

@@ -15,6 +15,8 @@ from hetmem._placement.tuning import MOVING, WORTH_CALIBRATING
 OWES_LITTLE, OWES_TRANSFERS, OWES_ALL = 1, 2, 3
 """How a buffer's rent compares with the price of its transfers, and with that plus `MOVING`."""
 
+NO_HOST_ATOMICS = "the kernel updates it atomically, and the device has no atomics in host memory"
+
 
 @dataclass(frozen=True, eq=False)
 class Situation:

@@ -94,6 +94,9 @@ class Problem(NamedTuple):
     unified: bool
     """Whether the device has no memory apart from the host's."""
     stages_in_place: bool
+    host_atomics: bool = True
+    pins: bool = False
+    """Whether sharing host memory pins and maps its pages, as a GPU needs and a CPU does not."""
 
 
 class Choice(NamedTuple):
@@ -132,7 +135,8 @@ def choose(problem: Problem, profile: Profile) -> list[Choice]:
             f"one block. Raise memory_limit, free allocations, or {way_out}."
         )
     best = found[0]
-    if problem.unified and all(route == "zero_copy" for route in best.routes):
+    repins = problem.pins and any(array.to_share and not array.stays for array in problem.arrays)
+    if problem.unified and not repins and all(route == "zero_copy" for route in best.routes):
         return [best]
     known = all(array.touches is not None for array in problem.arrays)
     limit = best.seconds * (CLOSE if known else CLOSE_IF_UNKNOWN)
@@ -143,7 +147,8 @@ def _options(array: Array, problem: Problem) -> list[Route]:
     in_place: list[Route] = [] if array.not_in_place else ["zero_copy"]
     cut: list[Route] = []
     if array.row_bytes is not None:
-        cut = ["staged", "relayed"] if problem.stages_in_place else ["relayed"]
+        stages = problem.stages_in_place and (problem.host_atomics or not array.atomic)
+        cut = ["staged", "relayed"] if stages else ["relayed"]
     if array.placement in ("copy", "zero_copy"):
         return ["copy"] if array.placement == "copy" else in_place
     if array.placement == "stream" and cut and array.halo_rows < max(WIDE_HALO, problem.rows // 8):

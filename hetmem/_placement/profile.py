@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from hetmem._units import time_text
 
@@ -59,6 +59,21 @@ SHARED_MEMORY = Profile(
     share_rate=1e15,
 )
 """A first guess for a device that has no memory apart from the host's."""
+
+INTEGRATED_GPU = replace(SHARED_MEMORY, share_latency=50e-6, share_rate=20e9)
+"""Its driver pins each page that it is to use in place, and enters it in the GPU's tables."""
+
+
+def first_guess(device_type: str, unified: bool) -> Profile:
+    if not unified:
+        return Profile()
+    return SHARED_MEMORY if device_type == "cpu" else INTEGRATED_GPU
+
+
+def with_guesses(stored: Profile, guess: Profile) -> Profile:
+    """A stored profile, with today's guess for each figure that it did not measure."""
+    kept = {*stored.measured, "measured", "thorough"}
+    return replace(guess, **{name: value for name, value in asdict(stored).items() if name in kept})
 
 
 def dumps(profile: Profile, identity: dict[str, object]) -> bytes:

@@ -143,6 +143,17 @@ class Generated(Typed):
                 f"barriers outside the guard. {ONLY_IN_A_GROUP}"
             )
         self._check_limits(spec.static_local_bytes)
+        if not target.info.wide_atomics:
+            self._refuse_wide_atomics()
+
+    def _refuse_wide_atomics(self) -> None:
+        for node in ir.walk(*self.spec.body):
+            if isinstance(node, ir.Atomic) and node.element.stored.itemsize == 8:
+                raise UnsupportedError(
+                    f"kernel `{self.name}` updates `{node.element.array.label}` atomically, and "
+                    f"{self.target.id} has no 64-bit atomics. Use an array of int32, uint32 or "
+                    f"float32.\n  {node.element.line}"
+                )
 
     def analyse(self, call: Call) -> Analysis:
         ir.check_scalars(self.spec, call.scalars)

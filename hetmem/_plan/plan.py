@@ -93,6 +93,8 @@ def problem_of(recipe: Recipe, frame: Frame, situations: Situations, room: int) 
         max_allocation=target.info.limits.max_allocation,
         unified=target.unified,
         stages_in_place=target.staging == "host",
+        host_atomics=target.info.host_atomics,
+        pins=target.info.type != "cpu",
     )
 
 

@@ -15,6 +15,7 @@ from hetmem._memory import regions
 from hetmem._memory.layout import Layout, is_c_contiguous
 from hetmem._memory.operand import Operand
 from hetmem._options import Placement
+from hetmem._placement.facts import NO_HOST_ATOMICS
 from hetmem._placement.tuning import HABIT
 from hetmem._plan.frame import read_host, read_packed, type_of
 from hetmem._plan.kernels import Typed
@@ -54,6 +55,13 @@ def check_use(trace: Trace, kernel: Typed, position: int, operand: Operand, usag
         )
     if usage.writes or mode not in (None, "read"):
         operand.check_writable(f"`{name}`")
+    if traits.source == "foreign" and usage.atomic and not kernel.target.info.host_atomics:
+        if operand.site is not None and operand.site.span.memory.address is not None:
+            raise UnsupportedError(
+                f"`{name}` is another library's array in host memory, where {kernel.target.id} has "
+                "no atomics. Make it in device or shared memory."
+            )
+        trace.require(f"values[{position}].site.span.memory.address is None")
     if traits.source == "foreign" and kernel.is_native:
         offset = trace.read(f"values[{position}].offset", operand.offset)
         if offset % kernel.target.info.alignment or traits.order != "C":
@@ -107,6 +115,8 @@ def make_slot(
             slot.keeps = not packed.address % slot.alignment and not _misfit(kernel, packed)
         else:
             slot.keeps = False
+        if usage.atomic and not kernel.target.info.host_atomics:
+            slot.misfit = slot.misfit or NO_HOST_ATOMICS
     fixed = source != "follows"  # placement does not apply to an allocation
     slot.settles_on_device = (
         slot.keeps and traits[position].packs and (fixed or slot.placement in ("auto", "copy"))

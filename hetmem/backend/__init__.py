@@ -9,12 +9,13 @@ from hetmem._errors import (
     is_interrupt,
 )
 from hetmem.backend._device import Device, Fence, Program, Stream
-from hetmem.backend._dialect import CUDA_C, OPENCL_C, Dialect
+from hetmem.backend._dialect import CUDA_C, OPENCL_C, Dialect, opencl_options
 from hetmem.backend._dlpack import array_at, from_dlpack, to_dlpack
 from hetmem.backend._fork import abandon_after_fork
 from hetmem.backend._hook import INTERFACE_VERSION, Backend, hookimpl
 from hetmem.backend._host import host_bytes
 from hetmem.backend._icd import expose_intel_runtime, opencl_loader_faults
+from hetmem.backend._pages import SharedPages
 from hetmem.backend._records import (
     Argument,
     DeviceArray,
@@ -55,6 +56,7 @@ __all__ = [
     "OutOfMemoryError",
     "Parameter",
     "Program",
+    "SharedPages",
     "Source",
     "Span",
     "Stream",
@@ -69,5 +71,6 @@ __all__ = [
     "host_bytes",
     "is_interrupt",
     "opencl_loader_faults",
+    "opencl_options",
     "to_dlpack",
 ]

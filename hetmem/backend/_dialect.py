@@ -98,6 +98,48 @@ static inline float hm_nvidia_add(__global float *p, float v) {
 #endif
 """
 
+_FLOAT_ADDS = [(bits, space) for bits in (32, 64) for space in ("global", "local")]
+_ADD_CAPABILITY = {"global": 1 << 1, "local": 1 << 17}
+
+
+def _float_add(bits: int, space: str) -> str:
+    """The addition of `cl_ext_float_atomics`. `opencl_options` turns it on.
+
+    The compiler's own macro is not enough, since some compilers define it for every device.
+    """
+    name, held = f"hm_atomic_add_{space}_float{bits}", "float" if bits == 32 else "double"
+    scope = "device" if space == "global" else "work_group"
+    return (
+        f"#if defined(hm_has_fp{bits}_{space}_add) && !defined({name}) \\\n"
+        f"    && defined(__opencl_c_ext_fp{bits}_{space}_atomic_add)\n"
+        f"#define {name}(p, v) atomic_fetch_add_explicit( \\\n"
+        f"    (volatile __{space} atomic_{held} *)(p), ({held})(v), \\\n"
+        f"    memory_order_relaxed, memory_scope_{scope})\n"
+        "#endif\n"
+    )
+
+
+def opencl_options(
+    text: str, *, rounds: bool, float_atomics: tuple[int, int] = (0, 0), version: str = "2.0"
+) -> str:
+    """The build options for a source that hetmem wrote in `OPENCL_C`.
+
+    `rounds` says that the device can round float32 division and square root correctly.
+    `float_atomics` are its capabilities for float32 and float64, in the bits of
+    `cl_ext_float_atomics`. A kernel that uses one is built as this `version` of OpenCL C.
+    """
+    body = text.rpartition(OPENCL_C.prelude)[2]
+    options = [
+        f"-Dhm_has_fp{bits}_{space}_add"
+        for bits, space in _FLOAT_ADDS
+        if float_atomics[bits // 64] & _ADD_CAPABILITY[space]
+        and f"hm_atomic_add_{space}_float{bits}(" in body
+    ]
+    if options:
+        options += [f"-cl-std=CL{version}", "-cl-uniform-work-group-size"]
+    return " ".join(options + ["-cl-fp32-correctly-rounded-divide-sqrt"] * rounds)
+
+
 OPENCL_C = Dialect(
     language="opencl-c",
     global_id=("get_global_id(0)", "get_global_id(1)", "get_global_id(2)"),
@@ -105,6 +147,7 @@ OPENCL_C = Dialect(
     local_id=("get_local_id(0)", "get_local_id(1)", "get_local_id(2)"),
     barrier="barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)",
     prelude=_OPENCL_PRELUDE
+    + "".join(_float_add(*each) for each in _FLOAT_ADDS)
     + _atomics("add", "int32 uint32", "atomic_add")
     + _atomics("min", "int32 uint32", "atomic_min")
     + _atomics("max", "int32 uint32", "atomic_max")

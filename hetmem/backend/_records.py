@@ -49,6 +49,12 @@ class DeviceInfo:
     """Whether `Stream.copy_rectangle` works."""
     doubles: bool = True
     """Whether kernels may use float64."""
+    wide_atomics: bool = True
+    """Whether kernels may update 64-bit elements atomically."""
+    host_atomics: bool = True
+    """Whether atomics work in host memory: `host` blocks, and what `share` and `find_pinned` give.
+    They must work in `device` and `shared` blocks. Without it, give an imported array in host
+    memory an `address`."""
     alignment: int = 1
     """The offset of a `Span` that is a kernel argument is a multiple of this."""
     max_groups: Triple = (2**31 - 1, 2**31 - 1, 2**31 - 1)

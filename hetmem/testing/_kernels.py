@@ -93,7 +93,8 @@ def transpose(i: Any, x: Any, y: Any, ids: Any) -> None:
     r, c = hm.local_id(0), hm.local_id(1)
     tile[r, c] = x[i]
     hm.barrier()
-    y[hm.group_id(1) * TILE + r, hm.group_id(0) * TILE + c] = tile[c, r]
+    side = hm.group_size(0)
+    y[hm.group_id(1) * side + r, hm.group_id(0) * side + c] = tile[c, r]
     ids[i] = 1000 * hm.num_groups(0) + 100 * hm.num_groups(1) + hm.group_size(1)
 
 
@@ -120,14 +121,18 @@ def look_up(i: Any, table: Any, y: Any) -> None:
 
 
 @hm.kernel
-def tally(i: Any, x: Any, counts: Any, tickets: Any, wide: Any, real: Any) -> None:
+def tally(i: Any, x: Any, counts: Any, tickets: Any, real: Any) -> None:
     tickets[i] = hm.atomic_add(counts, x[i] % 4, 1)
-    hm.atomic_add(wide, 0, np.int64(x[i]) << 32)
-    hm.atomic_min(wide, 1, x[i])
-    hm.atomic_max(wide, 2, x[i])
     hm.atomic_add(real, 0, np.float32(x[i]))
     hm.atomic_min(real, 1, np.float32(-x[i]))
     hm.atomic_max(real, 2, np.float32(math.nan) if i == 77 else np.float32(x[i]))
+
+
+@hm.kernel
+def wide_tally(i: Any, x: Any, wide: Any) -> None:
+    hm.atomic_add(wide, 0, np.int64(x[i]) << 32)
+    hm.atomic_min(wide, 1, x[i])
+    hm.atomic_max(wide, 2, x[i])
 
 
 @hm.kernel

@@ -35,8 +35,8 @@ _BODIES = {
     "watch": f"""
     unsigned seed = p0[0];
     @DELAY
-    p1[0] = seed;
-    p1[1] = p0[{PAGE_WORDS} + late];
+    p1[2 * @X] = seed;
+    p1[2 * @X + 1] = p0[{PAGE_WORDS} + late];
 """,
     "locate": """
     unsigned i = (@Z * v.b + @Y) * v.a + @X;
@@ -80,9 +80,10 @@ def _add(groups: Triple, group: Triple, arguments: Sequence[Any]) -> None:
 
 def _watch(groups: Triple, group: Triple, arguments: Sequence[Any]) -> None:
     source, target, values = map(_words, arguments)
-    target[0] = source[0]
+    end = 2 * groups[0] * group[0]
+    target[0:end:2] = source[0]
     _delay(values[1])
-    target[1] = source[PAGE_WORDS]
+    target[1:end:2] = source[PAGE_WORDS]
 
 
 def locations(groups: Triple, group: Triple) -> Any:
@@ -142,7 +143,7 @@ def probe_source(dialect: Dialect | None, name: str) -> Source:
     """One of these kernels, with values (a, b, c):
 
     add: after b rounds of delay, p1[i] = p0[i] + a.
-    watch: p1[0] is p0's first word before b rounds of delay, and p1[1] its second page's after.
+    watch: p1[2i] is p0's first word before b rounds of delay, and p1[2i+1] its second page's after.
     locate: fills p0 with `locations`, for a launch of a x b x c work-items.
     reverse: reverses each group of a words of p0 in local memory, and adds a constant table.
     """

@@ -22,6 +22,7 @@ from hetmem.backend import (
     MemoryKind,
     OutOfMemoryError,
     Program,
+    SharedPages,
     Source,
     Span,
     Stream,
@@ -46,10 +47,10 @@ _PROBE = Source(
 
 
 def _optional(device: Any, name: str) -> Any:
-    """A property that older or newer drivers may lack."""
+    """A property that a driver may lack, or a PyOpenCL that was built for OpenCL 1.2."""
     try:
         return getattr(device, name)
-    except cl.Error:
+    except (cl.Error, AttributeError):
         return None
 
 
@@ -61,12 +62,12 @@ def _type(device: Any) -> DeviceType:
     return "other"
 
 
-def _has_fine_svm(device: Any) -> bool:
+def _has_svm(device: Any, capability: str) -> bool:
     # NVIDIA's SVM is managed memory, which can hang the GPU when it is oversubscribed.
     if "NVIDIA" in device.platform.name or device.version.startswith("OpenCL 1."):
         return False
-    abilities = _optional(device, "svm_capabilities") or 0
-    return bool(abilities & cl.device_svm_capabilities.FINE_GRAIN_BUFFER)
+    abilities = _optional(device, "svm_capabilities")
+    return bool(abilities and abilities & getattr(cl.device_svm_capabilities, capability))
 
 
 class OpenCLDevice(Device):
@@ -76,18 +77,24 @@ class OpenCLDevice(Device):
         self._lock = threading.Lock()  # Guards the making of the context and its queues.
         self._started: tuple[Any, Any, Any] | None = None
         self._probe: Program | None = None
+        self._pages: SharedPages | None = None
         abandon_after_fork(self)
 
-        self._svm = _has_fine_svm(device) and self._in_place(_memory.svm_memory)
+        self._svm = _has_svm(device, "FINE_GRAIN_BUFFER") and self._in_place(_memory.svm_memory)
         self._granule = self._find_granule()
+        if self._granule > 1:
+            self._pages = _memory.shared_pages(self._wrap)
+        # Atomics that cross a bus need its help, which only the SVM capability promises.
+        host_atomics = self._type in ("cpu", "integrated_gpu") or _has_svm(device, "ATOMICS")
         kinds: set[MemoryKind] = {"device"}
-        if self._svm:
-            kinds |= {"host", "shared"}
-        if self._granule:
+        if self._svm or self._granule:
             kinds.add("host")
+        if self._svm and host_atomics:
+            kinds.add("shared")
         if self._type == "discrete_gpu" or "host" not in kinds:
             kinds.add("pinned")
         spirv = "SPIR-V" in (_optional(device, "il_version") or "")
+        extensions = device.extensions.split()
         self.info = DeviceInfo(
             name=device.name.strip(),
             type=self._type,
@@ -104,7 +111,9 @@ class OpenCLDevice(Device):
             kinds=frozenset(kinds),
             shares_host_memory=bool(self._granule),
             copies_rectangles=True,
-            doubles="cl_khr_fp64" in device.extensions.split(),
+            doubles="cl_khr_fp64" in extensions,
+            wide_atomics="cl_khr_int64_base_atomics" in extensions,
+            host_atomics=host_atomics,
             alignment=device.mem_base_addr_align // 8,
             max_group=tuple(device.max_work_item_sizes[:3]),
         )
@@ -185,14 +194,19 @@ class OpenCLDevice(Device):
     def share(self, address: int, nbytes: int, writable: bool) -> Memory:
         if not self._granule:
             raise UnsupportedError("its driver copies host memory instead of using it in place")
+        if self._pages is None:
+            return self._wrap(address, nbytes)
         # Whole pages meet the rule of Intel's GPUs, and are mapped if any byte of them is.
-        start = address - address % self._granule
-        size = address + nbytes - start
-        size += -size % self._granule
-        if size > (limit := self.info.limits.max_allocation):
-            raise UnsupportedError(f"it is {size} bytes, and the driver allows {limit} in a buffer")
+        start, stop = self._pages.acquire(address, nbytes)
+        return Memory(_memory.SharedBlock(self._pages, start, stop), stop - start, start)
+
+    def _wrap(self, address: int, nbytes: int) -> Memory:
+        if nbytes > (limit := self.info.limits.max_allocation):
+            raise UnsupportedError(
+                f"it is {nbytes} bytes, and the driver allows {limit} in a buffer"
+            )
         try:
-            return _memory.wrapped_memory(self._start()[0], start, size)
+            return _memory.wrapped_memory(self._start()[0], address, nbytes)
         except cl.Error as error:
             raise UnsupportedError(f"the driver refuses these pages ({error})") from None
 
@@ -202,7 +216,8 @@ class OpenCLDevice(Device):
         return OpenCLProgram(self._start()[0], self.device, source, binary)
 
     def create_stream(self) -> Stream:
-        return OpenCLStream(self._start()[0])
+        stream = OpenCLStream(self._start()[0])
+        return stream if self._pages is None else self._pages.guard(stream, stream.finish)
 
     def import_array(self, foreign: Any) -> DeviceArray | None:
         if not _exchange.is_array(foreign):

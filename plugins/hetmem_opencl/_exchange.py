@@ -110,7 +110,7 @@ def _view_class() -> Any:
 def export(queue: Any, array: DeviceArray) -> object:
     memory, offset = array.start
     # Every slice of a PyOpenCL array holds its buffer object, so a private one carries the owner.
-    data = cl.Buffer.from_int_ptr(memory.handle.buffer.int_ptr)
+    data = cl.Buffer.from_int_ptr(memory.handle.lend(array).int_ptr)
     data.hetmem_owner = (array, memory.handle.backing)
     data.hetmem_address = memory.address
     data.hetmem_readonly = array.readonly

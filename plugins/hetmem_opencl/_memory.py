@@ -10,7 +10,7 @@ from weakref import ref
 import numpy as np
 import pyopencl as cl
 
-from hetmem.backend import Memory, abandon_after_fork, host_bytes
+from hetmem.backend import Memory, SharedPages, UnsupportedError, abandon_after_fork, host_bytes
 
 _FLAGS = cl.mem_flags
 PROBE_BYTES = 128
@@ -27,7 +27,7 @@ class Block:
         release: Callable[[], object] | None = None,
         staging: bool = False,
     ) -> None:
-        self.buffer = buffer
+        self.buffer: Any = buffer
         self.backing = backing
         self.staging = staging
         """Whether it stays mapped. The device may not use it then, so copies use its address."""
@@ -42,6 +42,10 @@ class Block:
         self._parts.add(ref(part, self._parts.discard))
         return part
 
+    def lend(self, holder: object) -> Any:
+        """The buffer, for another library. It stays the block's while `holder` lives."""
+        return self.buffer
+
     def free(self) -> None:
         for weak in list(self._parts):
             if (part := weak()) is not None:
@@ -52,6 +56,54 @@ class Block:
         # The buffer goes before the memory under it.
         self.buffer = None
         self.backing = None
+
+
+class SharedBlock(Block):
+    """Whole pages of ordinary host memory. Neighbours that share a page lie in one buffer."""
+
+    backing, staging = None, False
+
+    def __init__(self, pages: SharedPages, start: int, stop: int) -> None:
+        self._pages, self._start, self._stop = pages, start, stop
+        self._freed = False
+
+    @property
+    def buffer(self) -> Any:
+        """It is good for one command of a guarded stream."""
+        found = self._pages.locate(self._start)
+        if found is None or found[0] is None:
+            raise UnsupportedError("the driver has refused pages that it had accepted before")
+        (buffer, parts), offset = found
+        part = offset, self._stop - self._start
+        if part == (0, buffer.size):
+            return buffer
+        if part not in parts:
+            parts[part] = buffer.get_sub_region(*part)
+        return parts[part]
+
+    def part(self, offset: int) -> Block:
+        return SharedBlock(self._pages, self._start + offset, self._stop)
+
+    def lend(self, holder: object) -> Any:
+        self._pages.hold(self._start, holder)
+        return self.buffer
+
+    def free(self) -> None:
+        freed, self._freed = self._freed, True
+        if not freed:
+            self._pages.release(self._start, self._stop)
+
+
+def shared_pages(wrap: Callable[[int, int], Memory]) -> SharedPages:
+    """Its objects are a buffer, and the parts of it that have been asked for."""
+
+    def unregister(_address: int, handle: Any) -> None:
+        if handle is not None:
+            handle[1].clear()  # The buffer goes with the last reference to it.
+
+    return SharedPages(
+        lambda address, nbytes: (wrap(address, nbytes).handle.buffer, {}), unregister
+    )
 
 
 def device_memory(context: Any, nbytes: int) -> Memory:
@@ -79,7 +131,8 @@ def wrapped_memory(context: Any, address: int, nbytes: int, backing: object = No
 
 def aligned_memory(context: Any, nbytes: int, skew: int = 0) -> Memory:
     """New host memory that starts `skew` bytes into a page."""
-    pages = np.empty(nbytes + skew + mmap.PAGESIZE, np.uint8)
+    # It has its last page to itself too, since a neighbour there could be shared.
+    pages = np.empty(nbytes + skew + 2 * mmap.PAGESIZE, np.uint8)
     address = pages.ctypes.data + -pages.ctypes.data % mmap.PAGESIZE + skew
     return wrapped_memory(context, address, nbytes, pages)
 

@@ -17,9 +17,10 @@ from hetmem.backend import (
     Triple,
     UnsupportedError,
     abandon_after_fork,
+    opencl_options,
 )
 from hetmem_opencl._errors import translate
-from hetmem_opencl._memory import Block
+from hetmem_opencl._memory import Block, SharedBlock
 
 # `pyopencl.Program.build` would keep a second disk cache, and turn build logs into warnings.
 _Program = cl._cl._Program  # noqa: SLF001
@@ -28,15 +29,23 @@ _build_program = _Program._build  # noqa: SLF001
 _set_bytes = cl.Kernel._set_arg_buf  # noqa: SLF001
 
 _EXACT = "#pragma OPENCL FP_CONTRACT OFF\n#line 1\n"
+_NOTHING = object()
 
 
 def _options(device: Any, source: Source) -> bytes:
-    # Some compilers print warnings straight to stderr.
-    options = [b"-w"]
+    quiet = b"-w "  # Some compilers print warnings straight to stderr.
+    if source.native:
+        return quiet
     rounds = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-    if rounds and not source.native:
-        options.append(b"-cl-fp32-correctly-rounded-divide-sqrt")
-    return b" ".join(options)
+    # PyOpenCL cannot ask which float atomics a device has, so its compiler's macros decide.
+    atomics = ~0 if "cl_ext_float_atomics" in device.extensions.split() else 0
+    options = opencl_options(
+        str(source.text),
+        rounds=bool(rounds),
+        float_atomics=(atomics, atomics),
+        version="2.0" if device.version.startswith("OpenCL 2.") else "3.0",
+    )
+    return quiet + options.encode()
 
 
 def _build(context: Any, device: Any, source: Source, binary: bytes | None) -> Any:
@@ -86,7 +95,7 @@ class OpenCLProgram(Program):
             image = program.get_info(cl.program_info.BINARIES)[0]
             self.binary = image or None
         self._lock = threading.Lock()  # Guards the kernel's arguments, from set to enqueue.
-        self._loaded: object = None  # Stands for the binding whose arguments the kernel has.
+        self._loaded: object = _NOTHING  # Stands for the binding whose arguments the kernel has.
         abandon_after_fork(self)
 
     def bind(self, groups: Triple, group: Triple, arguments: Sequence[Argument]) -> Any:
@@ -113,7 +122,9 @@ class OpenCLProgram(Program):
                 f"{self._local_limit}. Use smaller local arrays."
             )
         items = (groups[0] * group[0], groups[1] * group[1], groups[2] * group[2])
-        return self, object(), values, items, group
+        # A shared block's buffer can change between launches, so its binding is never kept loaded.
+        token = None if SharedBlock in map(type, values) else object()
+        return self, token, values, items, group
 
     def enqueue(
         self, queue: Any, token: object, values: list[Any], items: Triple, group: Triple
@@ -121,18 +132,18 @@ class OpenCLProgram(Program):
         kernel = self._kernel
         with self._lock:
             if self._loaded is not token:
-                self._loaded = None
+                self._loaded = _NOTHING
                 for position, value in enumerate(values):
                     try:
                         if type(value) is bytes:
                             _set_bytes(kernel, position, value)
                         else:
                             kernel.set_arg(
-                                position, value.buffer if type(value) is Block else value
+                                position, value.buffer if isinstance(value, Block) else value
                             )
                     except cl.LogicError as error:
                         raise KernelError(
                             f"argument {position} does not suit kernel `{self._name}`: {error}"
                         ) from None
-                self._loaded = token
+                self._loaded = token or _NOTHING
             return cl.enqueue_nd_range_kernel(queue, kernel, items, group)

@@ -146,14 +146,16 @@ class OpenCLStream(Stream):
         if "is_blocking" in how:
             copies.append(self._last)
 
-    def _copy_on_host(
-        self, reader: Any, source_pitch: int, writer: Any, target_pitch: int, width: int, rows: int
-    ) -> None:
-        # OpenCL has no command that copies from host memory to host memory.
+    def finish(self) -> None:
         try:
             self._queue.finish()
         except cl.Error as error:
             raise translate(error) from None
+
+    def _copy_on_host(
+        self, reader: Any, source_pitch: int, writer: Any, target_pitch: int, width: int, rows: int
+    ) -> None:
+        self.finish()  # OpenCL has no command that copies from host memory to host memory.
         into = np.ndarray((rows, width), np.uint8, writer, strides=(target_pitch, 1))
         into[:] = np.ndarray((rows, width), np.uint8, reader, strides=(source_pitch, 1))
 

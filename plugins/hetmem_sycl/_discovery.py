@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import dpctl
@@ -15,20 +15,22 @@ from hetmem_sycl._device import SyclDevice
 # For tests: it sends every device down the route that Level Zero needs.
 _FORCE_SPIRV = "_HETMEM_SYCL_SPIRV"
 _ORDER = ("discrete_gpu", "integrated_gpu", "cpu", "other")
+Route = tuple[Any, _spirv.Compiler | None]
 
 
 def choose_routes(
-    devices: Sequence[Any], compiler: str | None, notes: list[str]
-) -> list[tuple[Any, str | None]]:
-    """Pick one driver for each piece of hardware, with the SPIR-V compiler if it needs one."""
+    devices: Sequence[Any],
+    find_compiler: Callable[[Any], _spirv.Compiler | None],
+    notes: list[str],
+) -> list[Route]:
+    """Pick one driver for each piece of hardware, with the SPIR-V compiler if it needs one.
+
+    Level Zero comes first, since dpnp's arrays are there by default.
+    """
     usable = [device for device in devices if device.has_aspect_usm_device_allocations]
-    level_zero = [device for device in usable if device.backend.name == "level_zero"]
+    level_zero = [(d, find_compiler(d)) for d in usable if d.backend.name == "level_zero"]
     opencl = [device for device in usable if device.backend.name == "opencl"]
-    if compiler is not None:
-        taken = {device.name for device in level_zero}
-        routes: list[tuple[Any, str | None]] = [(device, compiler) for device in level_zero]
-        return routes + [(device, None) for device in opencl if device.name not in taken]
-    for name in dict.fromkeys(device.name for device in level_zero):
+    for name in dict.fromkeys(device.name for device, compiler in level_zero if compiler is None):
         if any(device.name == name for device in opencl):
             outcome = "is used through SYCL's OpenCL backend, apart from dpnp's default device"
         else:
@@ -36,7 +38,9 @@ def choose_routes(
         notes.append(
             f"{name} {outcome}, because Level Zero needs a SPIR-V compiler. {_spirv.INSTALL}."
         )
-    return [(device, None) for device in opencl]
+    routes: list[Route] = [route for route in level_zero if route[1] is not None]
+    taken = {device.name for device, _ in routes}
+    return routes + [(device, None) for device in opencl if device.name not in taken]
 
 
 def _why_no_cpu(runtime: str | None) -> str:
@@ -57,15 +61,21 @@ def _why_no_cpu(runtime: str | None) -> str:
 def find_devices(notes: list[str]) -> list[SyclDevice]:
     """List the devices, and add advice to `notes`."""
     runtime = expose_intel_runtime()
-    compiler = _spirv.find_compiler()
-    routes = choose_routes(dpctl.get_devices(), compiler, notes)
+    routes = choose_routes(dpctl.get_devices(), _spirv.find_compiler, notes)
     if os.environ.get(_FORCE_SPIRV):
-        if compiler is None:
+        routes = [(device, _spirv.find_compiler(device)) for device, _ in routes]
+        if not all(compiler for _, compiler in routes):
             raise AcceleratorNotFoundError(f"{_FORCE_SPIRV} is set. {_spirv.INSTALL}.")
-        routes = [(device, compiler) for device, _ in routes]
     if not any(device.is_cpu for device, _ in routes):
         notes += [*opencl_loader_faults(), _why_no_cpu(runtime)]
     if not routes:
         raise AcceleratorNotFoundError(" ".join(["SYCL lists no usable device.", *notes]))
     devices = [SyclDevice(device, route) for device, route in routes]
+    for info in (device.info for device in devices if not device.info.shares_host_memory):
+        notes.append(
+            f"{info.name} copies ordinary arrays, since its driver offers SYCL no way to use them "
+            "in place. Arrays from hm.empty() are used in place."
+            + " The opencl backend may take ordinary ones too: see `hetmem devices`."
+            * (info.type == "integrated_gpu")
+        )
     return sorted(devices, key=lambda device: _ORDER.index(device.info.type))

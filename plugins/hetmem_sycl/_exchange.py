@@ -6,6 +6,7 @@ from typing import Any
 
 import dpctl
 import numpy as np
+from dpctl.memory import MemoryUSMDevice, MemoryUSMHost, MemoryUSMShared
 from dpctl.utils import SequentialOrderManager
 
 from hetmem.backend import (
@@ -19,6 +20,7 @@ from hetmem.backend import (
 from hetmem_sycl import _library
 
 _DL_ONEAPI = 14
+_USM_OBJECTS = (MemoryUSMDevice, MemoryUSMHost, MemoryUSMShared)
 
 
 class DeviceView:
@@ -83,14 +85,16 @@ def _speaks_oneapi(foreign: Any) -> bool:
 def _from_interface(foreign: Any, interface: dict[str, Any]) -> DeviceArray:
     dtype = np.dtype(interface["typestr"])
     strides = interface.get("strides")
-    # Producers disagree on whether the interface's flag means read-only or writable.
-    writable = getattr(getattr(foreign, "flags", None), "writable", True)
+    # The interface's flag means read-only, but dpctl's own memory objects set it for writable.
+    flag = bool(interface["data"][1])
+    writable = flag if isinstance(foreign, _USM_OBJECTS) else not flag
+    writable = getattr(getattr(foreign, "flags", None), "writable", writable)
     return array_at(
         interface["data"][0] + interface.get("offset", 0) * dtype.itemsize,
         interface["shape"],
         None if strides is None else [stride * dtype.itemsize for stride in strides],
         dtype,
-        readonly=foreign.readonly if isinstance(foreign, DeviceView) else not writable,
+        readonly=not writable,
         owner=foreign,
     )
 

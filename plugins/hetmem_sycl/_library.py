@@ -7,6 +7,7 @@ ordinary host memory, and they take arguments that were packed beforehand.
 from __future__ import annotations
 
 import ctypes
+import sys
 from ctypes import c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,36 @@ event_status = _function("DPCTLEvent_GetCommandExecutionStatus", c_int, _p)
 event_wait = _function("DPCTLEvent_Wait", None, _p)
 event_delete = _function("DPCTLEvent_Delete", None, _p)
 pointer_type = _function("DPCTLUSM_GetPointerType", c_int, _p, _p)
+queue_wait = _function("DPCTLQueue_Wait", None, _p)
+_device_platform = _function("DPCTLDevice_GetPlatform", _p, _p)
+_platform_delete = _function("DPCTLPlatform_Delete", None, _p)
 
-# SYCL's `kernel::getNative`, which dpctl does not offer. Another C++ compiler names it otherwise.
-_GET_NATIVE = "_ZNK4sycl3_V16kernel9getNativeEv"
-native_kernel = _function(_GET_NATIVE, _p, _p) if hasattr(_library, _GET_NATIVE) else None
+
+def _get_native(kind: str) -> Any:
+    """SYCL's `getNative` for one class, which dpctl does not offer; None if it cannot be found."""
+    library, name = _library, f"_ZNK4sycl3_V1{len(kind)}{kind}9getNativeEv"
+    if sys.platform == "win32":  # Here a library does not show the names of those that it loads.
+        loaded = ctypes.WinDLL("kernel32").GetModuleHandleW
+        files = [file for major in range(8, 20) if loaded(file := f"sycl{major}.dll")]
+        library = ctypes.CDLL(files[0]) if files else _library
+        name = f"?getNative@{kind}@_V1@sycl@@AEBA_KXZ"
+    if not hasattr(library, name):
+        return None
+    function = library[name]
+    function.restype, function.argtypes = _p, [_p]
+    return function
+
+
+# Each takes dpctl's reference to an object, and gives the handle of the driver under SYCL.
+native_kernel, native_event, native_device, native_context, _native_platform = map(
+    _get_native, ("kernel", "event", "device", "context", "platform")
+)
+HAS_NATIVE = all((native_event, native_device, native_context, _native_platform))
+
+
+def native_platform(device: Any) -> c_void_p:
+    platform = _device_platform(device.addressof_ref())
+    try:
+        return c_void_p(_native_platform(platform))
+    finally:
+        _platform_delete(platform)

@@ -23,12 +23,14 @@ from hetmem.backend import (
     Triple,
     UnsupportedError,
     abandon_after_fork,
+    opencl_options,
 )
 from hetmem_sycl import _library, _opencl, _spirv
+from hetmem_sycl._abilities import Abilities
 from hetmem_sycl._references import References
+from hetmem_sycl._spirv import Compiler
 
 _EXACT = "#pragma OPENCL FP_CONTRACT OFF\n#line 1\n"
-_ROUNDS_CORRECTLY = 1 << 7
 _TYPES = {
     "global": _library.POINTER,
     "constant": _library.POINTER,
@@ -36,43 +38,50 @@ _TYPES = {
     "value": _library.RAW_BYTES,
 }
 _pack_range = Struct("3N").pack
-_SPIRV_MAGIC = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")
 
 
 def _build(
-    queue: Any, compiler: str | None, source: Source, binary: bytes | None
+    queue: Any,
+    compiler: Compiler | None,
+    abilities: Abilities,
+    source: Source,
+    binary: bytes | None,
 ) -> tuple[Any, bytes | None]:
     """The program, and the SPIR-V to cache if it took a compiler to make it."""
     device = queue.sycl_device
-    # Every Level Zero GPU rounds correctly on request, whether or not OpenCL is there to say so.
-    floats = _opencl.device_number(device.name, _opencl.SINGLE_FP_CONFIG, _ROUNDS_CORRECTLY)
-    exact = not source.native and floats & _ROUNDS_CORRECTLY
-    options = "-cl-fp32-correctly-rounded-divide-sqrt" if exact else ""
     code = source.text if isinstance(source.text, bytes) else source.text.encode()
+    # A module is built from SPIR-V with `options`, and a text with `text_options`.
+    options, text_options = "", "-w"
+    if not source.native:
+        options = opencl_options("", rounds=abilities.rounds)
+        text_options += " " + opencl_options(
+            str(source.text), rounds=abilities.rounds, float_atomics=abilities.float_atomics
+        )
+    # Relaxed limits raise the largest allocation, and leave kernels with 32-bit offsets.
+    if device.backend.name == "level_zero" and device.max_mem_alloc_size > 1 << 32:
+        options += " -ze-opt-greater-than-4GB-buffer-required"
     log = "the driver refuses the SPIR-V module, and gives no log"
     with suppress(SyclProgramCompilationError):
         if source.language == "spirv":
-            if code[:4] not in _SPIRV_MAGIC or len(code) % 4:
+            if code[:4] not in _spirv.MAGIC or len(code) % 4:
                 raise KernelError(f"the source of kernel `{source.name}` is not a SPIR-V module")
             return create_program_from_spirv(queue, code, options), None
         text = ("" if source.native else _EXACT) + code.decode()
         if compiler is None:
             try:
-                return create_program_from_source(queue, text, f"-w {options}"), None
+                return create_program_from_source(queue, text, text_options), None
             except SyclProgramCompilationError:
-                log = _opencl.build_log(device.name, text, f"-w {options}") or "there is no log"
+                log = _opencl.build_log(device.name, text, text_options) or "there is no log"
                 raise
         if binary:
             with suppress(SyclProgramCompilationError):
                 return create_program_from_spirv(queue, binary, options), binary
-        module = _spirv.translate(
-            compiler, source.name, text, f"-w {options}", doubles=device.has_aspect_fp64
-        )
+        module = compiler(source.name, text, text_options)
         return create_program_from_spirv(queue, module, options), module
     raise KernelError(f"kernel `{source.name}` does not build:\n{log}")
 
 
-def references_for(queue: Any, compiler: str | None) -> References | None:
+def references_for(queue: Any, compiler: Compiler | None) -> References | None:
     """None unless dpctl builds from source, through OpenCL."""
     if compiler is not None or queue.sycl_device.backend != dpctl.backend_type.opencl:
         return None
@@ -85,13 +94,14 @@ class SyclProgram(Program):
     def __init__(
         self,
         queue: Any,
-        compiler: str | None,
+        compiler: Compiler | None,
+        abilities: Abilities,
         source: Source,
         binary: bytes | None,
         references: References | None,
     ) -> None:
         self.name = source.name
-        self._program, self.binary = _build(queue, compiler, source, binary)
+        self._program, self.binary = _build(queue, compiler, abilities, source, binary)
         # Asking for a kernel that is not there does not raise. It crashes later.
         # The question itself keeps the program for good, so hetmem's own sources are spared it.
         defines = not source.native and f" {source.name}(\n" in str(source.text)

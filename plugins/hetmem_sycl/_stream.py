@@ -6,13 +6,16 @@ import os
 import time
 import weakref
 from ctypes import byref, c_void_p
+from itertools import pairwise
 from typing import Any
 
-from hetmem.backend import DeviceError, Fence, Location, Stream, abandon_after_fork
-from hetmem_sycl import _exchange, _library
+from hetmem.backend import DeviceError, Fence, Location, SharedPages, Stream, abandon_after_fork
+from hetmem_sycl import _exchange, _level_zero, _library
 
 _THREE, _ZERO = _library.size(3), _library.size(0)
 _POLL_SECONDS = 0.001
+_HANG_SECONDS = 0.6
+"""Level Zero looks for a hung GPU only in a wait that lasts over half a second."""
 
 
 class _Fence(Fence):
@@ -28,6 +31,31 @@ class _Fence(Fence):
         if not _library.event_status(self.event):
             raise _failure("a command")
 
+    def pause(self) -> bool:
+        """Wait a little, and say whether it is done."""
+        time.sleep(_POLL_SECONDS)
+        return self.done()
+
+
+class _LevelZeroFence(_Fence):
+    """dpctl swallows the error of a lost device, whose events then seem pending or complete."""
+
+    def done(self) -> bool:
+        return super().done() or _level_zero.wait(self.event, 0) > _level_zero.NOT_READY
+
+    def wait(self) -> None:
+        _library.event_wait(self.event)
+        code = _level_zero.wait(self.event, 0)
+        if code > _level_zero.NOT_READY or _library.event_status(self.event) != _library.COMPLETE:
+            cause = f"error {code:#x}" if code > _level_zero.NOT_READY else "a command never ended"
+            raise DeviceError(
+                f"the device is lost (Level Zero: {cause}). Its driver resets it after a fault, or "
+                "a kernel that runs too long. Restart the program, with shorter launches."
+            )
+
+    def pause(self) -> bool:
+        return _level_zero.wait(self.event, _HANG_SECONDS) > _level_zero.NOT_READY or self.done()
+
 
 def _failure(what: str) -> DeviceError:
     return DeviceError(f"SYCL failed to run {what}. Set DPCTL_VERBOSITY=error to see its reason.")
@@ -37,12 +65,16 @@ def _pointer(location: Location) -> int:
     return location if isinstance(location, int) else location.memory.handle + location.offset
 
 
-def _drain(queue: Any, events: dict[weakref.ref[Fence], int], process: int) -> None:
+def _drain(
+    queue: Any, kind: type[_Fence], events: dict[weakref.ref[Fence], int], process: int
+) -> None:
     """The runtime crashes if the process ends with a command pending."""
     if os.getpid() != process or not (event := _library.barrier(queue.addressof_ref(), None, 0)):
         return
-    while _library.event_status(event) not in (_library.COMPLETE, 0):
-        time.sleep(_POLL_SECONDS)  # Ctrl-C cannot end the driver's own wait.
+    last = kind(event)
+    ended = last.done()
+    while not ended:
+        ended = last.pause()  # Ctrl-C cannot end the driver's own wait.
     queue.wait()
     _library.event_delete(event)
     for fence in list(events):
@@ -56,7 +88,9 @@ class SyclStream(Stream):
     A command clears it before it calls the driver, since an interrupt can lose the call's result.
     """
 
-    def __init__(self, queue: Any) -> None:
+    def __init__(self, queue: Any, level_zero: bool, pages: SharedPages | None) -> None:
+        self._fence = _LevelZeroFence if level_zero else _Fence
+        self._pages = pages
         self._last: int | None = None
         self._queue = queue
         self._ref = _library.pointer(queue.addressof_ref())
@@ -65,7 +99,7 @@ class SyclStream(Stream):
         self._events: dict[weakref.ref[Fence], int] = {}
         self._dead: list[weakref.ref[Fence]] = []
         abandon_after_fork(self)
-        weakref.finalize(self, _drain, queue, self._events, os.getpid())
+        weakref.finalize(self, _drain, queue, self._fence, self._events, os.getpid())
 
     def _enqueue(self, what: str, function: Any, *arguments: Any) -> int:
         previous, self._last = self._last, None
@@ -78,7 +112,19 @@ class SyclStream(Stream):
         return event
 
     def copy(self, source: Location, target: Location, nbytes: int) -> None:
-        self._enqueue("a copy", _library.memcpy, _pointer(target), _pointer(source), nbytes)
+        into, out_of = _pointer(target), _pointer(source)
+        if self._pages is None:
+            self._enqueue("a copy", _library.memcpy, into, out_of, nbytes)
+            return
+        # An array may have some pages in common with a shared one. The driver takes a pointer
+        # into those for that allocation's, and refuses a copy that runs out of it.
+        ends = (end for end in (source, target) if isinstance(end, int))
+        edges = {edge for end in ends for edge in self._pages.edges(end, nbytes)}
+        for start, stop in pairwise((0, *sorted(edges), nbytes)):
+            self._enqueue("a copy", _library.memcpy, into + start, out_of + start, stop - start)
+
+    def finish(self) -> None:
+        _library.queue_wait(self._ref)
 
     def launch(self, bound: Any) -> None:
         program, values, items, group, _ = bound
@@ -106,7 +152,7 @@ class SyclStream(Stream):
         # The queue is in order, so its last command's event is as good as a barrier's, and is free.
         event = self._last or self._enqueue("a barrier", _library.barrier, None, 0)
         self._last = None
-        fence = _Fence(event)
+        fence = self._fence(event)
         self._events[weakref.ref(fence, self._dead.append)] = event
         fence.done()  # Level Zero batches commands, and sends a batch when asked about one.
         return fence

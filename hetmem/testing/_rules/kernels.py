@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from math import isqrt
 from typing import Any
 
 import numpy as np
 
 import hetmem as hm
 from hetmem.testing import _kernels, _native
-from hetmem.testing._kernels import GROUP, TILE
+from hetmem.testing._kernels import GROUP
 from hetmem.testing._rule import equal, expect, needs, raises, rule, same
 from hetmem.testing._subject import Subject, noise
 
@@ -95,27 +97,41 @@ def records_and_helpers(s: Subject) -> None:
         equal(f"field {field}", p[field], model[field])
 
 
-def _need_groups(s: Subject) -> None:
-    needs(s.info.limits.group_size >= GROUP, f"groups of {GROUP} are beyond the device")
+def _in_groups(s: Subject, check: Callable[[int], None]) -> None:
+    """Check with groups of GROUP items, or of a quarter of that if the kernel allows no more."""
+    small = GROUP // 4
+    needs(s.info.limits.group_size >= small, f"groups of {small} are beyond the device")
+    try:
+        check(GROUP)
+    except hm.UnsupportedError as error:
+        if f"group of {GROUP} " not in str(error):
+            raise
+        check(small)
 
 
 @rule("kernel.groups")
 def groups(s: Subject) -> None:
     """Work-groups know their ids and sizes on each axis, and share `hm.local` across a barrier."""
-    _need_groups(s)
-    x = noise(6 * TILE * TILE, "f4").reshape(2 * TILE, 3 * TILE)
-    y, ids = np.zeros(x.shape[::-1], "f4"), np.zeros(x.shape, "i4")
-    _run(s, x.shape, _kernels.transpose, x, y, ids, group=(TILE, TILE))
-    equal("a transpose through local tiles", y, x.T)
-    equal("1000 * num_groups(0) + 100 * num_groups(1) + group_size(1)", ids, 2300 + TILE)
+
+    def check(size: int) -> None:
+        side = isqrt(size)
+        x = noise(6 * size, "f4").reshape(2 * side, 3 * side)
+        y, ids = np.zeros(x.shape[::-1], "f4"), np.zeros(x.shape, "i4")
+        _run(s, x.shape, _kernels.transpose, x, y, ids, group=(side, side))
+        equal("a transpose through local tiles", y, x.T)
+        equal("1000 * num_groups(0) + 100 * num_groups(1) + group_size(1)", ids, 2300 + side)
+
+    _in_groups(s, check)
 
 
 def _group_sums(s: Subject, local_words: int) -> None:
-    _need_groups(s)
-    x, sums = noise(5 * GROUP - 9, "i4"), np.zeros(5, "i4")
-    _run(s, 5 * GROUP, _kernels.group_sums, x, hm.Local(local_words, "i4"), sums, group=GROUP)
-    model = np.add.reduceat(x, range(0, x.size, GROUP))
-    equal(f"sums by group, in {4 * local_words} bytes of local memory", sums, model)
+    def check(size: int) -> None:
+        x, sums = noise(5 * size - 9, "i4"), np.zeros(5, "i4")
+        _run(s, 5 * size, _kernels.group_sums, x, hm.Local(local_words, "i4"), sums, group=size)
+        model = np.add.reduceat(x, range(0, x.size, size))
+        equal(f"sums by group, in {4 * local_words} bytes of local memory", sums, model)
+
+    _in_groups(s, check)
 
 
 @rule("kernel.barriers")
@@ -162,29 +178,66 @@ def constant_spill(s: Subject) -> None:
     expect("global" in "".join(reasons), "the trace's reason", "one about global memory", reasons)
 
 
+def _atomic_placements(s: Subject) -> list[Any]:
+    return [each for each in s.placements if s.info.host_atomics or each != "zero_copy"]
+
+
 @rule("kernel.atomics")
 def atomics(s: Subject) -> None:
-    """Atomics on 32- and 64-bit integers and on floats lose no update under any placement, and
-    give the old value. Min and max keep NaN."""
+    """Atomics on int32 and float32 lose no update under any placement, and give the old value.
+    Min and max keep NaN. Without `host_atomics`, `zero_copy` raises `UnsupportedError`."""
     x = noise(3000, "i4")
-    for placement in s.placements:
-        counts, tickets = np.zeros(4, "i4"), np.zeros_like(x)
-        wide, real = np.array([0, 999, 0], "i8"), np.zeros(3, "f4")
-        _run(s, x.size, _kernels.tally, x, counts, tickets, wide, real, placement=placement)
+    for placement in _atomic_placements(s):
+        counts, tickets, real = np.zeros(4, "i4"), np.zeros_like(x), np.zeros(3, "f4")
+        _run(s, x.size, _kernels.tally, x, counts, tickets, real, placement=placement)
         under = f"under placement={placement!r}"
         equal(f"int32 counts {under}", counts, np.bincount(x % 4))
         equal(f"old values {under}", np.sort(tickets[x % 4 == 1]), np.arange(counts[1]))
-        equal(f"int64 sum, min and max {under}", wide, [int(x.sum()) << 32, x.min(), x.max()])
         equal(f"float32 sum, min and max {under}", real, [x.sum(), -x.max(), np.nan])
+    if not s.info.host_atomics:
+        with raises("atomics in host memory", hm.UnsupportedError):
+            _run(s, x.size, _kernels.tally, x, counts, tickets, real, placement="zero_copy")
+
+
+@rule("kernel.wide-atomics")
+def wide_atomics(s: Subject) -> None:
+    """With `wide_atomics`, atomics on int64 lose no update under any placement. Without, they raise
+    `UnsupportedError`."""
+    x = noise(3000, "i4")
+    if not s.info.wide_atomics:
+        with raises("a kernel with 64-bit atomics", hm.UnsupportedError, "int32"):
+            _run(s, x.size, _kernels.wide_tally, x, np.zeros(3, "i8"))
+        return
+    for placement in _atomic_placements(s):
+        wide = np.array([0, 999, 0], "i8")
+        _run(s, x.size, _kernels.wide_tally, x, wide, placement=placement)
+        model = [int(x.sum()) << 32, x.min(), x.max()]
+        equal(f"int64 sum, min and max under placement={placement!r}", wide, model)
+
+
+@rule("kernel.allocated-atomics")
+def allocated_atomics(s: Subject) -> None:
+    """Atomics lose no update in an allocation of any kind."""
+    x = noise(3000, "i4")
+    for kind in ("device", "host", "shared"):
+        counts, tickets, real = np.zeros(4, "i4"), np.zeros_like(x), np.zeros(3, "f4")
+        with s.acc.allocate(4, "i4", kind) as bins:
+            s.queue.copy(counts, bins)
+            _run(s, x.size, _kernels.tally, x, bins, tickets, real)
+            s.queue.copy(bins, counts)
+        equal(f"int32 counts in a {kind} allocation", counts, np.bincount(x % 4))
 
 
 @rule("kernel.local-atomics")
 def local_atomics(s: Subject) -> None:
     """Atomics work in local memory, of which each group has its own."""
-    _need_groups(s)
-    x, counts = noise(20 * GROUP, "i4"), np.zeros(GROUP, "i4")
-    _run(s, x.size, _kernels.histogram, x, counts, group=GROUP)
-    equal("a histogram gathered by groups", counts, np.bincount(x % 8, minlength=GROUP))
+
+    def check(size: int) -> None:
+        x, counts = noise(20 * size, "i4"), np.zeros(size, "i4")
+        _run(s, x.size, _kernels.histogram, x, counts, group=size)
+        equal("a histogram gathered by groups", counts, np.bincount(x % 8, minlength=size))
+
+    _in_groups(s, check)
 
 
 @rule("kernel.native")

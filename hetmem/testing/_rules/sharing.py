@@ -17,6 +17,7 @@ from hetmem.testing._rule import NotApplicable, Violation, equal, expect, needs,
 from hetmem.testing._subject import Subject, noise, values
 
 _NO_SHARING = "the device does not share host memory"
+_MOST_WATCHERS = 4096
 
 
 def _aligned_part(s: Subject, block: Memory, data: Any) -> tuple[Span, Any]:
@@ -42,23 +43,26 @@ def _check_both_ways(s: Subject, what: str, span: Span, words: Any) -> None:
 
 def _check_live(s: Subject, what: str, span: Span, words: Any) -> None:
     """A copy made for each launch gives right results, but is blind while the kernel runs."""
-    rounds, result = s.slow, s.allocate(64)
-    bound = s.program("watch").bind((1, 1, 1), (1, 1, 1), [span, Span(result), values(0, rounds)])
+    rounds, items, result = s.slow, 1, s.allocate(8 * _MOST_WATCHERS)
 
     def run() -> Any:
-        s.stream.launch(bound)
-        return s.get(result, 2, np.uint32)
+        arguments = (span, Span(result), values(0, rounds))
+        s.stream.launch(s.program("watch").bind((items, 1, 1), (1, 1, 1), arguments))
+        return s.get(result, 2 * items, np.uint32)
 
+    s.program("watch")
     with ThreadPoolExecutor(1) as pool:
-        for _ in range(8):
+        for _ in range(10):
             count = words[0] = words[PAGE_WORDS] = 0
             running = pool.submit(run)
             while not running.done():
                 count = words[0] = words[PAGE_WORDS] = count + 1
                 time.sleep(0.001)
-            early, late = map(int, running.result())
+            early, late = int(running.result()[0::2].min()), int(running.result()[1::2].max())
             if late - early >= 3:
                 return
+            if count < 20:  # Some drivers cut a long loop short, so only more items take longer.
+                items = min(8 * items, _MOST_WATCHERS)
     raise Violation(
         f"a count that the CPU kept in {what}, as read at the start and end of a slow kernel",
         f"a rise of about {count}",
