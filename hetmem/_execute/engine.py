@@ -13,7 +13,7 @@ from hetmem._kernel.programs import Programs
 from hetmem._memory.pool import Pool, Site
 from hetmem._memory.storage import Space
 from hetmem._memory.timeline import Timelines
-from hetmem._placement.profile import SHARED_MEMORY, Profile
+from hetmem._placement.profile import first_guess
 from hetmem._plan.kernels import Target
 from hetmem.backend import Device, DeviceInfo, MemoryKind
 
@@ -40,7 +40,7 @@ class Engine(Space):
         )
         self.copier: Any = Copier(spins=info.type == "discrete_gpu")
         self.mover = Mover(self.target, self.pool, self.copier)
-        self.profile: Any = SHARED_MEMORY if self.unified else Profile()
+        self.profile: Any = first_guess(info.type, self.unified)
         self.foreign_sites: dict[object, Site] = {}
         self.calibrated = False
         self.calibrating = False
