@@ -9,11 +9,14 @@ SETUP := pyproject.toml setup.py hetmem/_execute/_hostcopy.c $(VENV)/has-pip
 
 # Installing compiles no bytecode, since most is never used. The rest must be kept when it is made.
 unexport PYTHONDONTWRITEBYTECODE
+export HETMEM_VENV := $(abspath $(VENV))
 
 ifeq ($(shell uname -sm),Linux x86_64)
 BACKENDS := opencl sycl
 # The two OpenCL accelerators are Intel's runtime and PoCL.
 EXPECT := cpu:0,cpu:1,sycl,opencl,opencl:1
+# Intel's GPUs are simulated wherever the tools are. In CI, and as root, their lack is an error.
+SIMULATES := $(or $(CI),$(filter 0,$(shell id -u)),$(shell command -v ocloc >/dev/null && command -v micromamba))
 else
 BACKENDS := opencl
 EXPECT := cpu:0,cpu:1,opencl
@@ -37,7 +40,7 @@ backends: $(VENV)/has-core
 	done
 
 test: lint pytest
-	$(BIN)/tox run -m quick
+	$(BIN)/tox run -m quick $(if $(SIMULATES),,--skip-env intel)
 
 lint: $(VENV)/has-tools
 	$(BIN)/ruff check

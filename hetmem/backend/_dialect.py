@@ -105,13 +105,13 @@ _ADD_CAPABILITY = {"global": 1 << 1, "local": 1 << 17}
 def _float_add(bits: int, space: str) -> str:
     """The addition of `cl_ext_float_atomics`. `opencl_options` turns it on.
 
-    The compiler's own macro is not enough, since some compilers define it for every device.
+    The extension's own macros do not serve: some compilers define them always, and some never.
     """
     name, held = f"hm_atomic_add_{space}_float{bits}", "float" if bits == 32 else "double"
     scope = "device" if space == "global" else "work_group"
     return (
         f"#if defined(hm_has_fp{bits}_{space}_add) && !defined({name}) \\\n"
-        f"    && defined(__opencl_c_ext_fp{bits}_{space}_atomic_add)\n"
+        "    && (__OPENCL_C_VERSION__ == 200 || defined(__opencl_c_atomic_scope_device))\n"
         f"#define {name}(p, v) atomic_fetch_add_explicit( \\\n"
         f"    (volatile __{space} atomic_{held} *)(p), ({held})(v), \\\n"
         f"    memory_order_relaxed, memory_scope_{scope})\n"

@@ -35,7 +35,7 @@ class _Run:
         self.holders: list[weakref.ref[Any]] = []
 
     def is_held(self) -> bool:
-        return any(holder() is not None for holder in self.holders)
+        return bool([holder for holder in self.holders if holder() is not None])
 
 
 def _runs_of(ranges: Counter[_Range]) -> list[_Run]:
@@ -155,7 +155,7 @@ class SharedPages:
             raise
 
     def _swap(self, old: list[_Run], new: list[_Run]) -> None:
-        if any(run.handle is not None and (run.ranges or run.crossed) for run in old):
+        if [run for run in old if run.handle is not None and (run.ranges or run.crossed)]:
             for stream in self._streams:
                 if (guarded := stream()) is not None:
                     guarded.drain()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from ctypes import CFUNCTYPE, POINTER, byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 import pyopencl as cl
@@ -30,6 +31,22 @@ _set_bytes = cl.Kernel._set_arg_buf  # noqa: SLF001
 
 _EXACT = "#pragma OPENCL FP_CONTRACT OFF\n#line 1\n"
 _NOTHING = object()
+_GetDeviceInfo = CFUNCTYPE(c_int, c_void_p, c_uint, c_size_t, c_void_p, c_void_p)
+_GET_DEVICE_INFO, _SINGLE_ATOMICS, _DOUBLE_ATOMICS = 3, 0x4231, 0x4232
+
+
+def _float_atomics(device: Any) -> tuple[int, int]:
+    """PyOpenCL does not know these queries, so they go through the driver's table of functions."""
+    if not (
+        "cl_ext_float_atomics" in device.extensions.split()
+        and "cl_khr_icd" in device.platform.extensions.split()
+    ):
+        return 0, 0
+    ask = POINTER(_GetDeviceInfo).from_address(device.int_ptr)[_GET_DEVICE_INFO]
+    single, double = c_uint64(), c_uint64()
+    ask(device.int_ptr, _SINGLE_ATOMICS, 8, byref(single), None)
+    ask(device.int_ptr, _DOUBLE_ATOMICS, 8, byref(double), None)
+    return single.value, double.value
 
 
 def _options(device: Any, source: Source) -> bytes:
@@ -37,12 +54,10 @@ def _options(device: Any, source: Source) -> bytes:
     if source.native:
         return quiet
     rounds = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-    # PyOpenCL cannot ask which float atomics a device has, so its compiler's macros decide.
-    atomics = ~0 if "cl_ext_float_atomics" in device.extensions.split() else 0
     options = opencl_options(
         str(source.text),
         rounds=bool(rounds),
-        float_atomics=(atomics, atomics),
+        float_atomics=_float_atomics(device),
         version="2.0" if device.version.startswith("OpenCL 2.") else "3.0",
     )
     return quiet + options.encode()

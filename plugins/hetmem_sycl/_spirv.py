@@ -48,7 +48,7 @@ def module_in(binary: bytes) -> bytes | None:
     """The SPIR-V in a driver's object file: all of it, or a section of a 64-bit ELF file."""
     sections = [binary]
     if binary.startswith(b"\x7fELF\x02\x01"):
-        with suppress(struct.error):
+        with suppress(struct.error, OverflowError):
             table, step, count = struct.unpack_from("<40xQ10xHH", binary)
             for number in range(count):
                 start, size = struct.unpack_from("<24xQQ", binary, table + number * step)

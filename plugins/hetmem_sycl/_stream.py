@@ -41,20 +41,21 @@ class _LevelZeroFence(_Fence):
     """dpctl swallows the error of a lost device, whose events then seem pending or complete."""
 
     def done(self) -> bool:
-        return super().done() or _level_zero.wait(self.event, 0) > _level_zero.NOT_READY
+        return super().done() or _level_zero.wait(self.event, 0) != _level_zero.NOT_READY
 
     def wait(self) -> None:
         _library.event_wait(self.event)
         code = _level_zero.wait(self.event, 0)
-        if code > _level_zero.NOT_READY or _library.event_status(self.event) != _library.COMPLETE:
-            cause = f"error {code:#x}" if code > _level_zero.NOT_READY else "a command never ended"
+        failed = code not in (0, _level_zero.NOT_READY)
+        if failed or (code and _library.event_status(self.event) != _library.COMPLETE):
+            cause = f"error {code:#x}" if failed else "a command never ended"
             raise DeviceError(
                 f"the device is lost (Level Zero: {cause}). Its driver resets it after a fault, or "
                 "a kernel that runs too long. Restart the program, with shorter launches."
             )
 
     def pause(self) -> bool:
-        return _level_zero.wait(self.event, _HANG_SECONDS) > _level_zero.NOT_READY or self.done()
+        return _level_zero.wait(self.event, _HANG_SECONDS) != _level_zero.NOT_READY or self.done()
 
 
 def _failure(what: str) -> DeviceError:

@@ -2,6 +2,7 @@
 
 import mmap
 import shutil
+import uuid
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -9,7 +10,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+import hetmem as hm
 from hetmem.backend import KernelError, Source, Span, UnsupportedError
+from hetmem.testing._rules import RULES
+from hetmem.testing._subject import Subject
 from tests.plugins.drivers import SCALE, SCALE_PARAMETERS, devices, run, shared
 
 SOURCE = Source(name="scale", language="opencl-c", parameters=SCALE_PARAMETERS, text=SCALE)
@@ -69,6 +73,124 @@ def test_an_integrated_gpu_with_intels_alignment_rule_gets_whole_pages(cpus, mon
     stream.copy(span, Span(span.memory, span.offset + 4), 4)
     stream.fence().wait()
     assert x[:3].tolist() == [3, 3, 5]
+
+
+@hm.kernel
+def step(i, x, y):
+    y[i] += x[i] + 1
+
+
+@hm.kernel
+def total(i, x, out):
+    hm.atomic_add(out, 0, x[i])
+
+
+@pytest.fixture
+def integrated(cpus, monkeypatch):
+    """An accelerator that shares whole pages, and whose kernels run."""
+    monkeypatch.setattr("hetmem_opencl._device._type", lambda device: "integrated_gpu")
+    return hm.Accelerator("opencl", 50, type(cpus[0])(cpus[0].device))
+
+
+def test_overlapping_shares_of_whole_pages_conform(integrated):
+    subject = Subject(integrated)
+    for name in ("share.overlap", "zero-copy.ragged"):
+        RULES[name].check(subject)
+        subject.finish(passed=True)
+
+
+def test_threads_use_neighbours_in_place_while_their_buffer_is_made_anew(integrated):
+    whole = np.zeros(8 * 1500, "i4")
+
+    def work(number):
+        x, y = (
+            whole.reshape(2, 4, -1)[:, number]
+            if number % 2
+            else whole.reshape(2, 4, -1)[::-1, number]
+        )
+        queue = hm.Queue(integrated)
+        for _ in range(10):
+            with hm.Buffer(y) as buffer:
+                for _ in range(3):
+                    queue.parallel_for(len(x), step, hm.Buffer(x), buffer, placement="zero_copy")
+            queue.parallel_for(len(x), step, x, y, placement="zero_copy")
+        return np.unique(x).tolist(), np.unique(y).tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(4))) == [([0], [40])] * 4
+
+
+def test_a_neighbour_of_an_exported_array_is_copied(integrated):
+    whole = np.zeros(6000, "i4")
+    cut = 3000 + ((whole.ctypes.data + 4 * 3000) % mmap.PAGESIZE == 0)
+    x, y = whole[:cut], whole[cut:]
+    with hm.Buffer(x) as buffer, buffer.access(on=integrated, placement="zero_copy") as exported:
+        with pytest.raises(hm.UnsupportedError, match="exported"):
+            integrated.queue.parallel_for(len(y), step, y, y, placement="zero_copy")
+        integrated.queue.parallel_for(len(y), step, y, y)
+        exported.set(np.full_like(x, 5))
+    assert (x == 5).all() and (y == 1).all()
+
+
+class Lacking:
+    """A PyOpenCL device without some attributes, and with other values for others."""
+
+    def __init__(self, device, missing=(), **values):
+        self._device, self._missing = device, missing
+        vars(self).update(values)
+
+    def __getattr__(self, name):
+        if name in self._missing:
+            raise AttributeError(name)
+        return getattr(self._device, name)
+
+
+def posing(device, monkeypatch, missing=(), **values):
+    import pyopencl as cl
+
+    context = cl.Context
+    monkeypatch.setattr(cl, "Context", lambda devices: context([device.device]))
+    monkeypatch.setattr(type(device), "_in_place", lambda self, make: True)
+    return type(device)(Lacking(device.device, missing, **values)).info
+
+
+def test_a_pyopencl_built_for_opencl_1_2_starts(cpus, monkeypatch):
+    """As the wheel for Apple silicon is."""
+    info = posing(cpus[0], monkeypatch, ("il_version", "svm_capabilities"))
+    assert info.languages == {"opencl-c"} and "shared" not in info.kinds
+
+
+@pytest.mark.parametrize("atomics", [False, True])
+def test_a_discrete_gpu_has_host_atomics_only_if_its_svm_does(cpus, monkeypatch, atomics):
+    import pyopencl as cl
+
+    svm = cl.device_svm_capabilities
+    capabilities = svm.FINE_GRAIN_BUFFER | svm.ATOMICS * atomics
+    monkeypatch.setattr("hetmem_opencl._device._type", lambda device: "discrete_gpu")
+    info = posing(cpus[0], monkeypatch, svm_capabilities=capabilities, version="OpenCL 2.0")
+    assert "host" in info.kinds
+    assert info.host_atomics == ("shared" in info.kinds) == atomics
+
+
+def test_64_bit_atomics_are_claimed_only_with_their_extension(cpus, monkeypatch):
+    assert cpus[0].info.wide_atomics
+    assert not posing(cpus[0], monkeypatch, extensions="cl_khr_fp64").wide_atomics
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_float_sums_use_the_drivers_atomic_if_it_has_one(cpus, monkeypatch, dtype):
+    import hetmem_opencl._program as program
+
+    device, options = cpus[0], program._options
+    if "cl_ext_float_atomics" not in device.device.extensions.split():
+        pytest.skip("needs a driver with cl_ext_float_atomics")
+    # With the portable loop unable to build, only the driver's atomic can give the sum.
+    spoilt = b" -Datomic_cmpxchg=missing -Datom_cmpxchg=missing"
+    monkeypatch.setattr(program, "_options", lambda *both: options(*both) + spoilt)
+    acc = hm.Accelerator(f"spoilt-{uuid.uuid4()}", 0, device)  # a name that no cached binary has
+    x, out = np.arange(3000, dtype=dtype), np.zeros(1, dtype)
+    acc.queue.parallel_for(len(x), total, x, out, placement="copy")
+    assert out[0] == x.sum()
 
 
 def test_a_discrete_gpu_stages_through_pinned_memory(cpus, monkeypatch):

@@ -1,6 +1,7 @@
 """What is particular to SYCL: the choice of driver, and the route through SPIR-V."""
 
 import shutil
+from contextlib import nullcontext
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -106,7 +107,7 @@ def test_each_piece_of_hardware_gets_one_route(listed, compiler, routes, note):
     from hetmem_sycl._discovery import choose_routes
 
     notes = []
-    assert choose_routes(listed, compiler, notes) == routes
+    assert choose_routes(listed, lambda device: compiler, notes) == routes
     assert [note in said and "ocloc" in said for said in notes] == ([True] if note else [])
 
 
@@ -128,6 +129,33 @@ def test_host_memory_that_dpctl_allocated_is_found_as_pinned():
     for kind, pinned in ((dpctl.memory.MemoryUSMHost, True), (dpctl.memory.MemoryUSMShared, False)):
         x = np.frombuffer(kind(4096, queue=queue), "u1")[64:]
         assert (device.find_pinned(x.ctypes.data, x.nbytes) is not None) == pinned
+
+
+@pytest.mark.parametrize("readonly", [False, True])
+def test_the_array_interfaces_flag_says_whether_a_kernel_may_write(readonly):
+    devices("sycl")
+    from dpctl.memory import MemoryUSMShared
+
+    acc = hm.accelerator("sycl")
+    usm = MemoryUSMShared(8, queue=acc._engine.device._queue)
+    acc.queue.fill(usm, 1).wait()  # dpctl's own objects set the flag to mean writable
+    interface = usm.__sycl_usm_array_interface__
+    bare = SimpleNamespace(
+        __sycl_usm_array_interface__=interface | {"data": (interface["data"][0], readonly)}
+    )
+    with pytest.raises(hm.AccessError) if readonly else nullcontext():
+        acc.queue.fill(bare, 2).wait()
+    assert bytes(memoryview(usm)) == bytes([1 if readonly else 2] * 8)
+
+
+@pytest.mark.parametrize(
+    "binary", [b"", b"text", b"\x7fELF\x02\x01", b"\x7fELF\x02\x01" + b"\xff" * 99]
+)
+def test_an_object_file_without_spirv_gives_none(binary):
+    devices("sycl")
+    from hetmem_sycl._spirv import module_in
+
+    assert module_in(binary) is None
 
 
 def test_dropped_programs_give_their_memory_back(tmp_path):

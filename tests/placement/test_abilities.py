@@ -1,0 +1,62 @@
+"""Devices that lack an ability still give right results, or a clear refusal."""
+
+import numpy as np
+import pytest
+
+import hetmem as hm
+from hetmem.testing._rules import RULES
+from hetmem.testing._subject import Subject
+from tests.runtime.doubles import Wrapper
+
+
+@hm.kernel
+def accumulate(i, x, sums):
+    hm.atomic_add(sums, i, x[i])
+
+
+def lacking(**claims):
+    return hm.Accelerator("lacking", 0, Wrapper(hm.accelerator("cpu:0")._engine.device, **claims))
+
+
+@pytest.mark.parametrize("rule", ["atomics", "wide-atomics", "allocated-atomics"])
+@pytest.mark.parametrize("ability", ["host_atomics", "wide_atomics"])
+def test_a_device_conforms_without_an_ability(ability, rule):
+    RULES[f"kernel.{rule}"].check(Subject(lacking(type="discrete_gpu", **{ability: False})))
+
+
+@pytest.mark.parametrize(("kind", "moves"), [("host", True), ("shared", False)])
+def test_only_host_allocations_are_mirrored_for_atomics(kind, moves):
+    acc = lacking(type="discrete_gpu", host_atomics=False)
+    sums, x = acc.allocate(8, "i4", kind), acc.allocate(8, "i4")
+    acc.queue.fill(x, 2)
+    view = np.asarray(sums)
+    view[:] = 1
+    with hm.trace() as trace:
+        for _ in range(3):
+            acc.queue.parallel_for(8, accumulate, x, sums).wait()
+    assert view.tolist() == [7] * 8
+    assert trace.bytes_to_device == trace.bytes_to_host == 3 * sums.nbytes * moves
+
+
+def test_64_bit_atomics_are_refused_with_the_line_and_the_way_out():
+    acc, x = lacking(wide_atomics=False), np.ones(4)
+    with pytest.raises(hm.UnsupportedError, match=r"(?s)`sums`.*float32.*atomic_add\(sums"):
+        acc.queue.parallel_for(4, accumulate, x, x.copy())
+
+
+def test_empty_is_ordinary_memory_when_the_driver_will_not_pin_it():
+    acc = lacking(limits={"max_allocation": 1 << 20})
+    device = acc._engine.device
+    assert hm.empty(2 << 20, "u1", acc).nbytes == 2 << 20 and not device.calls["allocate"]
+    device.fails = lambda *_: hm.OutOfMemoryError
+    x = hm.empty(100, "u1", acc)
+    x[:] = 3
+    assert x.sum() == 300 and device.calls["allocate"]
+
+
+def test_calibration_measures_the_price_of_pages_on_an_integrated_gpu():
+    from hetmem._execute.calibration import calibrate
+
+    for kind in ("integrated_gpu", "cpu"):
+        measured = calibrate(lacking(type=kind)._engine, thorough=False).measured
+        assert ("share_rate" in measured) == ("share_latency" in measured and kind != "cpu")
