@@ -19,13 +19,18 @@ from hetmem._memory import process
 from hetmem._memory.layout import Layout, as_ndarray, dense_strides
 from hetmem._options import ShapeLike, as_dtype, as_shape
 
+_LEAST_UNSTATED_CAP = 2 << 30
+"""A driver that allows larger blocks on the device may still cap a host block at 2 or 4 GiB."""
+
 
 def _pinned(engine: Engine, nbytes: int) -> tuple[object, int] | None:
     if engine.staging is None or nbytes > engine.info.limits.max_allocation:
         return None
     try:
         return engine.allocate_pages(nbytes, engine.staging)
-    except OutOfMemoryError:  # a driver's cap on host memory may be below the one that it states
+    except OutOfMemoryError:
+        if nbytes < _LEAST_UNSTATED_CAP:
+            raise
         return None
 
 
@@ -34,7 +39,7 @@ def empty(
 ) -> np.ndarray[Any, Any]:
     """An uninitialised ndarray in pooled, page-aligned memory, pinned for an accelerator.
 
-    If the driver will not pin that much, it is ordinary memory.
+    One that is too large for a block of the driver's is in ordinary memory.
     """
     process.check()
     lengths, element = as_shape(shape), as_dtype(dtype)

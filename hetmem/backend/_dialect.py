@@ -99,21 +99,22 @@ static inline float hm_nvidia_add(__global float *p, float v) {
 """
 
 _FLOAT_ADDS = [(bits, space) for bits in (32, 64) for space in ("global", "local")]
+_ATOMIC_TYPES = {32: "atomic_float", 64: "atomic_double"}
 _ADD_CAPABILITY = {"global": 1 << 1, "local": 1 << 17}
 
 
 def _float_add(bits: int, space: str) -> str:
-    """The addition of `cl_ext_float_atomics`. `opencl_options` turns it on.
+    """The addition of `cl_ext_float_atomics`. `opencl_options` turns it on, by naming its type.
 
     The extension's own macros do not serve: some compilers define them always, and some never.
     """
-    name, held = f"hm_atomic_add_{space}_float{bits}", "float" if bits == 32 else "double"
+    name, atomic = f"hm_atomic_add_{space}_float{bits}", f"hm_native_{space}_{bits}"
     scope = "device" if space == "global" else "work_group"
     return (
-        f"#if defined(hm_has_fp{bits}_{space}_add) && !defined({name}) \\\n"
+        f"#if defined({atomic}) && !defined({name}) \\\n"
         "    && (__OPENCL_C_VERSION__ == 200 || defined(__opencl_c_atomic_scope_device))\n"
         f"#define {name}(p, v) atomic_fetch_add_explicit( \\\n"
-        f"    (volatile __{space} atomic_{held} *)(p), ({held})(v), \\\n"
+        f"    (volatile __{space} {atomic} *)(p), (v), \\\n"
         f"    memory_order_relaxed, memory_scope_{scope})\n"
         "#endif\n"
     )
@@ -130,7 +131,7 @@ def opencl_options(
     """
     body = text.rpartition(OPENCL_C.prelude)[2]
     options = [
-        f"-Dhm_has_fp{bits}_{space}_add"
+        f"-Dhm_native_{space}_{bits}={_ATOMIC_TYPES[bits]}"
         for bits, space in _FLOAT_ADDS
         if float_atomics[bits // 64] & _ADD_CAPABILITY[space]
         and f"hm_atomic_add_{space}_float{bits}(" in body

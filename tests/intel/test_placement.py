@@ -4,13 +4,12 @@ import ctypes
 import itertools
 import random
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import hetmem as hm
-from hetmem._execute import calibration
-from hetmem._placement.profile import dumps
 from tests.intel.simulator import run, wrapper
 from tests.intel.work import accumulate, affine, pages, placed, traced
 
@@ -118,13 +117,17 @@ def test_neighbours_come_and_go_in_any_order(acc):
 
 @pytest.mark.gpus("xe")
 def test_pinning_pages_has_a_price(acc):
-    """Even with a stored profile, which held a guess that sharing is free."""
-    from dataclasses import replace
+    assert acc._engine.profile.share_rate < 1e11
+    assert "zero_copy" not in placed(acc, affine, pages(1), pages(1))
+
+
+@pytest.mark.gpus("xe")
+def test_a_stored_guess_that_sharing_is_free_is_dropped(acc):
+    from hetmem._execute import calibration
+    from hetmem._placement.profile import dumps
 
     fresh = hm.Accelerator(acc.backend, 8, acc._engine.device)
     engine, path = fresh._engine, calibration.profile_path(fresh._engine)
-    assert engine.profile.share_rate < 1e11
-    assert "zero_copy" not in placed(fresh, affine, pages(1), pages(1))
     stored = replace(engine.profile, share_rate=1e15, upload_rate=7e9, measured=("upload_rate",))
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(dumps(stored, calibration._identity(engine)))

@@ -44,14 +44,14 @@ def test_64_bit_atomics_are_refused_with_the_line_and_the_way_out():
         acc.queue.parallel_for(4, accumulate, x, x.copy())
 
 
-def test_empty_is_ordinary_memory_when_the_driver_will_not_pin_it():
-    acc = lacking(limits={"max_allocation": 1 << 20})
+@pytest.mark.parametrize(("cap", "size"), [(1 << 20, 2 << 20), (1 << 40, 5 << 30)])
+def test_empty_is_ordinary_memory_above_the_drivers_cap_stated_or_not(cap, size):
+    acc = lacking(limits={"max_allocation": cap})
     device = acc._engine.device
-    assert hm.empty(2 << 20, "u1", acc).nbytes == 2 << 20 and not device.calls["allocate"]
     device.fails = lambda *_: hm.OutOfMemoryError
-    x = hm.empty(100, "u1", acc)
-    x[:] = 3
-    assert x.sum() == 300 and device.calls["allocate"]
+    x = hm.empty(size, "u1", acc)
+    x[-1] = 3
+    assert (x.nbytes, x[-1], bool(device.calls["allocate"])) == (size, 3, size < cap)
 
 
 def test_calibration_measures_the_price_of_pages_on_an_integrated_gpu():
