@@ -142,11 +142,14 @@ def host_arguments(acc, monkeypatch):
     from hetmem_sycl import _library
     from hetmem_sycl._program import SyclProgram
 
-    seen, bind, context = [], SyclProgram.bind, acc._engine.device._context
+    seen, bind = [], SyclProgram.bind
+    context = acc._engine.device._queue.sycl_context
 
     def spy(self, groups, group, arguments):
         if "accumulate" in self.name:
-            seen.append(_library.pointer_type(arguments[1].memory.handle, context) == 3)
+            seen.append(
+                _library.pointer_type(arguments[1].memory.handle, context.addressof_ref()) == 3
+            )
         return bind(self, groups, group, arguments)
 
     monkeypatch.setattr(SyclProgram, "bind", spy)
