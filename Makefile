@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMPILED := $(abspath $(VENV))/compiled
 PIP := $(BIN)/python -m pip install -qq --no-compile
-SETUP := pyproject.toml setup.py hetmem/_execute/_hostcopy.c $(VENV)/has-pip
+SETUP := pyproject.toml setup.py $(wildcard hetmem/_execute/*.[ch] plugins/*/*.c) $(VENV)/has-pip
 
 # Installing compiles no bytecode, since most is never used. The rest must be kept when it is made.
 unexport PYTHONDONTWRITEBYTECODE
@@ -71,7 +71,7 @@ bench: compiled $(VENV)/extra-bench
 
 clean:
 	rm -rf $(VENV) .tox build dist *.egg-info
-	find hetmem -name '*.so' -delete
+	find hetmem plugins -name '*.so' -delete
 
 $(VENV)/has-pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \

@@ -230,7 +230,8 @@ class Hold(Operation):
             if placement == "auto":
                 return False
             raise UnsupportedError(
-                f'{engine.id} cannot use this in place: {error}. Use placement="copy".'
+                f"{engine.id} cannot use this in place: {str(error).rstrip('.')}. "
+                'Use placement="copy".'
             ) from None
         return True
 
