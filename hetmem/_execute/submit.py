@@ -64,7 +64,7 @@ def launch(
         own += ["placement"] if placement is not AUTO else []
         own += ["after"] if after else []
         form, args = binder.bind(args, named, own)
-        args = [*args, *form.hidden_arguments()]
+        args = (*args, *form.hidden_arguments())
         try:
             job = _launch(engine, backlog, lengths, form, None, args, group, placement, after)
         finally:
@@ -80,7 +80,7 @@ def _launch(
     lengths: Any,
     form: Any,
     guessed: Any,
-    args: Any,
+    args: tuple[Any, ...],
     group: object,
     placement: object,
     after: Any,
@@ -95,8 +95,8 @@ def _launch(
     arrays: list[Any] | None = None
     for value in args:
         kind: object = type(value)
-        if kind not in _SCALARS:
-            ours = getattr(value, "__hetmem__", None) if kind in _VIEWS else None
+        ours = getattr(value, "__hetmem__", None) if kind in _VIEWS else None
+        if ours is not None or kind not in _SCALARS:
             ours = foreign(value, engine) if ours is None and kind in FOREIGN_TYPES else ours
             if kind is _NDARRAY and (ours := unowned(value)) is not None:
                 arrays = _with(arrays, value)
@@ -250,7 +250,7 @@ def _with_snapshots(
                 free = traits.source not in ("plain", "foreign", "follows")
                 values[position] = snapshot.but(traits.mode, "any" if free else traits.placement)
         values = [_holding(value, arrays) for value in values]
-        args = [_Given(v) if isinstance(v, Operand | LocalArray) else v for v in values]
+        args = tuple(_Given(v) if isinstance(v, Operand | LocalArray) else v for v in values)
         return _launch(engine, backlog, extent, form, None, args, group, placement, after)
     finally:
         lifetime.close_all(made)

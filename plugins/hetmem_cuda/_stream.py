@@ -73,6 +73,8 @@ class CudaStream(Stream):
         self._handle = int(context.call(cu.cuStreamCreate, int(flags)))
 
         self._launch = create_string_buffer(_packing.MOST_BYTES)
+        self._packed = b""
+        """What the buffer holds."""
         self._launch_words = memoryview(self._launch).cast("B").cast("Q")
         at = addressof(self._launch)
         self._options = (c_uint64 * 5)(
@@ -135,8 +137,9 @@ class CudaStream(Stream):
         if constants is not None:
             self._context.attempt(self._launch_with_constants, function, packed, constants)
             return
-        self._launch.raw = packed
-        self._launch_words[_STREAM_WORD] = self._handle
+        if packed is not self._packed:
+            self._launch.raw = self._packed = packed
+            self._launch_words[_STREAM_WORD] = self._handle
         if self._direct.launch(self._config, function, 0, self._extra):
             self._context.call_direct(self._direct.launch, self._config, function, 0, self._extra)
 

@@ -219,7 +219,7 @@ def test_two_streams_do_not_overwrite_each_others_constants(device):
 def test_the_callers_context_is_left_alone(device):
     from cuda.bindings import driver as cu
 
-    _, theirs = cu.cuCtxCreate(None, 0, 0)
+    _, theirs = cu.cuCtxCreate(*[None] * (cu.CUDA_VERSION >= 13000), 0, 0)
     try:
         stream, x = device.create_stream(), Span(device.allocate(16, "device", False))
         values = np.array([2, 3, 4, 0], "f4")
