@@ -339,3 +339,19 @@ def test_a_transposed_kernel_covers_an_extent_that_its_tiles_do_not_divide(acc):
     x, y = np.arange(301 * 333.0).reshape(301, 333), np.zeros((333, 301))
     acc.queue.parallel_for(x.shape, kernel_of("r, c = i; y[c, r] = x[r, c]", "x, y"), x, y)
     assert (y == x.T).all()
+
+
+@hm.kernel
+def recurrences(i, y):
+    a, b = 0, 1
+    for _ in range(i):
+        a, b = b, a + b
+    u, v = 1.0, 2.0
+    for t in range(i):
+        u, v = v, u + t
+    y[i] = a, u
+
+
+def test_a_recurrence_that_items_leave_at_different_times(acc):
+    """Intel's vectoriser crashes on these, where it can see that all items start alike."""
+    agree(acc, 20, recurrences, np.zeros((20, 2)))

@@ -8,14 +8,14 @@ from typing import assert_never
 
 from hetmem._kernel import ir
 from hetmem._kernel.analysis.affine import Interval
-from hetmem._kernel.analysis.dependence import dependence, foreseeable_guard
+from hetmem._kernel.analysis.dependence import coupled, dependence, foreseeable_guard
 from hetmem._kernel.analysis.hoisting import Hoisted, hoistable
 from hetmem._kernel.analysis.integers import within
 from hetmem._kernel.analysis.survey import Given, Survey
 from hetmem._kernel.contract import Check
 from hetmem._kernel.emit.c_checks import FAILED, Checks
 from hetmem._kernel.emit.c_memory import Memory, Storage
-from hetmem._kernel.emit.c_numbers import INT32, Numbers, Text, fits_int32
+from hetmem._kernel.emit.c_numbers import INT32, UINT32, Numbers, Text, fits_int32
 from hetmem._kernel.emit.c_values import Values
 from hetmem._kernel.emit.grid import Grid
 from hetmem._kernel.ir import LIMITS
@@ -214,8 +214,10 @@ class BodyWriter:
                     with self._braces("else"):
                         self._body(node.otherwise)
             case ir.For():
+                self._set_items_apart(node)
                 self._loop(node)
             case ir.While():
+                self._set_items_apart(node)
                 with self._braces(f"while ({self._test(node.condition)})"):
                     self._leave_after_a_fault(node)
                     self._body(node.body)
@@ -235,6 +237,18 @@ class BodyWriter:
                 self._say(f"{type(node).__name__.lower()};")
             case _:
                 assert_never(node)
+
+    def _set_items_apart(self, loop: ir.For | ir.While) -> None:
+        """Keep a CPU's compiler from seeing that coupled variables are the same in every item.
+
+        Intel's vectoriser crashes on those, if the items leave the loop at different times.
+        """
+        if not self._grid.cpu or _has_barrier(loop):
+            return
+        for variable in coupled(loop):
+            nobody = self._values.field("no_item", UINT32, lambda *_: 1 << 31).code
+            odd = self._numbers.constant(113, self._variables[variable]).code
+            self._say(f"if ({self._dialect.global_id[0]} == {nobody}) {variable.name} = {odd};")
 
     def _test(self, condition: ir.Expression) -> str:
         """Compilers warn about an equality in double brackets, and drivers print warnings."""
