@@ -181,20 +181,111 @@ def test_a_branch_on_such_a_length_compiles_only_the_side_that_is_taken(referenc
         agree(reference, 4, kernel, np.arange(4.0 * width).reshape(4, -1), np.zeros(4))
 
 
+SHARING = """
+@hm.function
+def bump(v):
+    v += 1
+
+@hm.function
+def twice(v):
+    return v, v
+
+@hm.function
+def renamed(v):
+    w = v
+    w[0] = 1
+    return v
+
+@hm.function
+def doubled_if(v, flag):
+    if flag:
+        v = v * 2
+    return v
+
+@hm.function
+def smoothed(row):
+    old, new = row * 1, np.zeros(3)
+    for t in range(3):
+        for k in range(3):
+            new[k] = old[k - 1] + t
+        old, new = new, old
+    return old
+
+@hm.function
+def bumped(row):
+    v = row * 1
+    bump(v)
+    return v, 0
+"""
+
+
+def sharing(body):
+    lines = "".join(f"    {line}\n" for line in body.split("; "))
+    return define(f"{SHARING}def k(i, m, y):\n{lines}"), np.arange(6.0).reshape(2, 3)
+
+
 @pytest.mark.parametrize(
     "body",
     [
-        "v = m[i] * 1; for k, e in enumerate(v):;     v[k - 1] += e",
-        "v = m[i] * 1; w = v.real; v[0] = 9",
-        "a, b = twice(m[i]); a[0] = 2",
-        "v = m[i] * 1; for k in range(2):;     w = v;     v += 1",
+        "v = m[i] * 1; for k, e in enumerate(v):;     v[k - 1] += e; y[i] = v",
+        "v = m[i] * 1; w = v.real; v[0] = 9; y[i] = w",
+        "v = m[i] * 1; for k in range(2):;     w = v;     v += 1; y[i] = w",
+        "a = m[i] * 1; b = a * 2; v = a if i else b; b[0] = 9; y[i] = v",
+        "a, b = twice(m[i] * 2); a[0] = 9; y[i] = b",
+        "y[i] = renamed(m[i] * 2)",
+        "a = m[i] * 1; b = doubled_if(a, i); b[0] = 9; y[i] = a",
+        "for row in m:;     v = row * 2;     bump(v);     y[i] += v",
+        "old = np.ones(3); for row in m:;     v = smoothed(row);     y[i] += v * old;     old = v",
+        "v = np.zeros((2, 3)); v[i][1] = 5; for row in v:;     row += m[0]; y[i] = v[0] - v[1]",
+        "v = m[i]; for t in range(i):;     v = v * 2; v += (w := m[i, 1]); v[0] -= w; y[i] = v",
     ],
 )
-def test_a_computed_vector_never_changes_behind_another_name(reference, body):
-    lines = "".join(f"    {line}\n" for line in body.split("; "))
-    helper = "@hm.function\ndef twice(row):\n    v = row * 1\n    return v, v\n"
-    with pytest.raises(hm.KernelError, match="is a computed array"):
-        reference.queue.parallel_for(2, define(f"{helper}def k(i, m):\n{lines}"), np.ones((2, 3)))
+def test_a_change_to_a_computed_vector_shows_under_all_its_names(reference, body):
+    agree(reference, 2, *sharing(body), np.zeros((2, 3)))
+
+
+@pytest.mark.parametrize("making", ["v = row * 2;     bump(v)", "v, _ = bumped(row)"])
+def test_a_shared_vector_cannot_outlast_the_turn_of_the_loop_that_made_it(reference, making):
+    body = f"old = np.ones(3); for row in m:;     {making};     y[i] += v * old;     old = v"
+    with pytest.raises(hm.KernelError, match=r"`v` is a computed array.*take a .copy\(\)"):
+        reference.queue.parallel_for(2, *sharing(body), np.zeros((2, 3)))
+    mended = body.replace("v, _ = bumped(row)", "v = bumped(row)[0].copy()") + ".copy()"
+    agree(reference, 2, *sharing(mended), np.zeros((2, 3)))
+
+
+@hm.kernel
+def edit_distance(i, words, word, out):
+    above, row = hm.private(len(word) + 1, np.int32), hm.private(len(word) + 1, np.int32)
+    for k in range(len(above)):
+        above[k] = k
+    for n, a in enumerate(words[i], 1):
+        row[0] = n
+        for k, b in enumerate(word, 1):
+            row[k] = min(above[k] + 1, row[k - 1] + 1, above[k - 1] + (a != b))
+        above, row = row, above
+    out[i] = above[-1]
+
+
+def test_a_loop_may_swap_two_private_arrays(acc):
+    words, out = np.frombuffer(b"kittensittinmitten", "u1").reshape(3, 6), np.zeros(3, "i4")
+    acc.queue.parallel_for(3, edit_distance, words, np.frombuffer(b"sitting", "u1"), out)
+    assert out.tolist() == [3, 1, 3]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "k = 5; y[i] = np.array([m[i, k] * k for k in range(3)]) + k",
+        "y[i, 0] = sum(a * b for a, b in zip(m[i], m[0])) + max(abs(v - 2) for v in m[i, 1:])",
+        "y[i] = np.array([[a * b for a in m[i]] for b in (1, 2, 3) if b != 2])[i]",
+        "a, b = [doubled_if(v, v > 3) for v in m[i, :2]]; y[i] = a, b, 0",
+        "at = (i,); y[*at, 1] = max(*m[i], 3) + doubled_if(*(m[i, 0], 1)); y[i, :2] += (*at, 1)",
+        "best = (math.inf, -1); for k in range(3):;     best = min(best, (m[i, k] % 2, k)); "
+        "y[i, :2] = best",
+    ],
+)
+def test_short_comprehensions_and_stars_are_written_out(reference, body):
+    agree(reference, 2, *sharing(body), np.zeros((2, 3)))
 
 
 def test_a_row_streams_as_its_elements_do(reference):
@@ -250,7 +341,7 @@ def calendar(i, t, d, months, out, spans, numbers, step):
     spans[i, 0] = t[i] - months[i]
     spans[i, 1] = d[i] * 3 - abs(d[i]) // 7 + d[i] / -2
     spans[i, 2] = d[i] * 1.5 + d[i] % step
-    spans[i, 3] = np.timedelta64(i, "h") + -d[i] + 1
+    spans[i, 3] = np.timedelta64(i, "h") + -np.where(i % 3, d[i], step) + 1
     numbers[i, 0] = d[i] / np.timedelta64(1, "h")
     numbers[i, 1] = (t[i] < months[i]) + 2 * (t[i] != t[i]) + 4 * (d[i] >= step)
     numbers[i, 2] = d[i] // step
@@ -282,6 +373,12 @@ def test_print_gives_the_text_of_the_plain_loop(acc, capsys):
     expected = capsys.readouterr().out
     acc.queue.parallel_for((2, 3), chatty, hm.Buffer(x), hm.Buffer(z)).wait()
     assert capsys.readouterr().out == expected
+
+
+def test_a_record_prints_as_numpy_prints_it(reference, capsys):
+    p = np.array([(1, [2.5, 3], (4,))], [("n", "i4"), ("at", "f4", 2), ("in", [("k", "u1")])])
+    reference.queue.parallel_for(1, kernel_of("print(p[i])", "p"), p)
+    assert capsys.readouterr().out == f"{p[0]}\n"
 
 
 def test_print_is_bounded(acc, capsys):

@@ -56,7 +56,10 @@ def number(builder: Builder, value: Value) -> Number:
     elif isinstance(value, tuple):
         advice = "Unpack it first, as in `r, c = i`."
     elif isinstance(value, Time):
-        advice = "Divide a duration by np.timedelta64(1, 's'), or use v.view(np.int64)."
+        advice = (
+            "Loop over an array of them, one at a time. For a number, divide a duration by "
+            "np.timedelta64(1, 's'), or use v.view(np.int64)."
+        )
     elif isinstance(value, Either):
         advice = "Give it a number on every path, or use another name."
     elif value == NONE:

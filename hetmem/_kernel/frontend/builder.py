@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from hetmem._kernel import arithmetic, ir
 from hetmem._kernel.frontend import limits
 from hetmem._kernel.frontend.values import Number
 from hetmem._kernel.interrupts import raise_if_interrupt
+
+Shape = tuple[int, ...]
 
 FIXED = (ir.Constant, ir.Argument, ir.Coordinate, ir.Length)
 """The nodes whose value never changes for a work-item."""
@@ -32,6 +35,10 @@ def identifier(prefix: str, name: str) -> str:
 def fits(value: Any, dtype: ir.DType) -> bool:
     """Whether an integer dtype holds this int."""
     return bool(np.iinfo(dtype).min <= value <= np.iinfo(dtype).max)
+
+
+def declared_bytes(array: ir.Array) -> int:
+    return math.prod(array.shape or ()) * array.dtype.itemsize
 
 
 def int64(value: int) -> Number:
@@ -59,7 +66,9 @@ class Builder:
         doubles: bool,
         rank: int,
         lengths: Lengths,
+        scratch: dict[object, ir.Array],
     ) -> None:
+        """`lengths` and `scratch` are shared by all the passes over a kernel."""
         self.kernel = kernel
         self.doubles = doubles
         self.rank = rank
@@ -69,6 +78,8 @@ class Builder:
         self.declared: list[ir.Array] = []
         self.uses_groups = False
         self.depth = 0
+        self.loops = 0
+        """How many of the user's loops enclose the current statement, and are not written out."""
         self.target = ""
         """The name that the current statement assigns, which labels an array that it declares."""
         self.warnings: dict[ir.Line, str] = {}
@@ -77,6 +88,7 @@ class Builder:
         self.sources: dict[ir.Variable, list[ir.Expression]] = {}
         """All that has been assigned to each variable."""
         self._lengths = lengths
+        self._scratch = scratch
         self._names = 0
         self._operations = 0
 
@@ -175,6 +187,25 @@ class Builder:
     def variable(self, dtype: ir.DType, label: str = "") -> ir.Variable:
         return ir.Variable(self.name("v", label), dtype)
 
+    def declare(
+        self, space: Literal["local", "private"], label: str, dtype: ir.DType, shape: Shape
+    ) -> ir.Array:
+        """A scratch array. It is the same object in each pass, since a name's type may hold it."""
+        what = space, label, dtype, shape
+        count = sum((a.space, a.label, a.dtype, a.shape) == what for a in self.declared)
+        name = identifier(f"d{len(self._scratch)}", label)
+        new = ir.Array(name, label, space, dtype, len(shape), None, shape)
+        self.declared.append(self._scratch.setdefault((what, count), new))
+        self.uses_groups |= space == "local"
+        total = sum(declared_bytes(each) for each in self.declared if each.space == space)
+        limit = limits.LOCAL_BYTES if space == "local" else limits.PRIVATE_BYTES
+        if total > limit:
+            raise self.error(
+                f"its hm.{space} arrays take {min(total, 2**63):,} bytes, and the limit is "
+                f"{limit:,}. Make them smaller, or pass a scratch array as an argument."
+            )
+        return self.declared[-1]
+
     def hold(self, number: Number, label: str = "") -> Number:
         """The number as it is now, whatever is assigned or stored later."""
         return number if isinstance(number.node, FIXED) else self.copy(number, label)
@@ -214,10 +245,10 @@ class Builder:
                 return ir.Constant(dtype.type(value).item(), dtype)
         except OverflowError as error:
             raise_if_interrupt(error)
-            raise self.error(
-                f"the Python int {value} does not fit {dtype}. "
-                "Cast the other operand to a wider type, or write a float."
-            ) from None
+            advice = "Cast the other operand to a wider type, or write a float."
+            if dtype == ir.INT64:
+                advice = "Compute in np.uint64, which wraps at 2**64 by itself, or write a float."
+            raise self.error(f"the Python int {value} does not fit {dtype}. {advice}") from None
 
     def operation(self, name: str, *operands: ir.Expression) -> ir.Expression:
         """An `ir.Operation`, or its result if that is already known."""

@@ -14,14 +14,14 @@ from hetmem._kernel.frontend import (
     access,
     choices,
     formulas,
-    limits,
     operators,
     promotion,
     subscripts,
+    times,
 )
 from hetmem._kernel.frontend.access import number
 from hetmem._kernel.frontend.builder import Builder
-from hetmem._kernel.frontend.values import NONE, Either, Number, Static, Value, View, describe
+from hetmem._kernel.frontend.values import NONE, Either, Number, Static, Time, Value, View, describe
 from hetmem._kernel.interrupts import raise_if_interrupt
 from hetmem._options import MAX_RANK
 
@@ -187,7 +187,11 @@ def _is_negative(value: Number) -> bool:
     return isinstance(value.constant, int) and value.constant < 0
 
 
-def _where(builder: Builder, condition: Value, x: Value, y: Value, /) -> Number:
+def _where(builder: Builder, condition: Value, x: Value, y: Value, /) -> Value:
+    if isinstance(x, Time) and isinstance(y, Time):
+        unit = times.result_dtype(builder, "maximum", (x, y))
+        x, y = (times.convert(builder, side, unit).ticks for side in (x, y))
+        return Time(number(builder, _where(builder, condition, x, y)), unit)
     sides = [builder.share(number(builder, side)) for side in (x, y)]
     dtype = promotion.common(builder, sides).dtype
     then, otherwise = (builder.cast(side, dtype) for side in sides)
@@ -247,21 +251,7 @@ def _declare(
         raise builder.error(f"hm.{space} needs at most {MAX_RANK} lengths. Make each 1 or more.")
     element = explicit(builder, dtype, f"this hm.{space} array")
     label = builder.target or f"hm.{space}"
-    array = ir.Array(builder.name("d", label), label, space, element, len(lengths), None, lengths)
-    builder.declared.append(array)
-    builder.uses_groups |= space == "local"
-    total = sum(declared_bytes(each) for each in builder.declared if each.space == space)
-    limit = limits.LOCAL_BYTES if space == "local" else limits.PRIVATE_BYTES
-    if total > limit:
-        raise builder.error(
-            f"its hm.{space} arrays take {min(total, 2**63):,} bytes, and the limit is {limit:,}. "
-            "Make them smaller, or pass a scratch array as an argument."
-        )
-    return View.of(array, element)
-
-
-def declared_bytes(array: ir.Array) -> int:
-    return math.prod(array.shape or ()) * array.dtype.itemsize
+    return View.of(builder.declare(space, label, element, lengths), element)
 
 
 def _atomic(

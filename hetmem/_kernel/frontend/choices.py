@@ -92,7 +92,7 @@ def branch(
             x, y = on_each_side(x, y, lambda side: times.convert(builder, side, unit))  # type: ignore[arg-type]
         merged: Value = with_numbers(x, map(merge_numbers, numbers_in(x), numbers_in(y)))
         if isinstance(merged, Vector) and isinstance(y, Vector):
-            return Vector(merged.items, merged.shape, merged.owner or y.owner)
+            return Vector(merged.items, merged.shape, merged.owners | y.owners)
         return merged
 
     result = merge(a, b)

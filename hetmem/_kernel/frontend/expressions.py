@@ -66,6 +66,8 @@ class Expressions:
         self._scope = scope
         self._outside = dict(context.definitions[position].names)
         self._inline = inline
+        self._inner: dict[str, Value] = {}
+        """The names of the comprehensions that are being written out."""
         self.copy: tuple[int, ...] = ()
         """Which iteration this is, of each enclosing loop that is being written out."""
 
@@ -93,6 +95,7 @@ class Expressions:
 
     def bind(self, target: ast.Name, value: Value) -> None:
         name, parsed = target.id, self._parsed
+        value = self._scope.placed(name, value, parsed.bindings[name] - parsed.updates[name] == 1)
         once = parsed.bindings[name] == 1 and not self.is_updated(name, value)
         if once and not self.copy:
             self._scope.fix(name, value)
@@ -101,7 +104,8 @@ class Expressions:
 
     def is_updated(self, name: str, value: Value) -> bool:
         """Whether a store to one of its items will give the name a new value."""
-        return isinstance(value, Vector) and name in self._parsed.subscripted
+        computed = any(isinstance(option, Vector) for option in choices.alternatives(value))
+        return computed and name in self._parsed.subscripted
 
     def value(self, node: ast.expr) -> Value:
         with self.at(node):
@@ -125,12 +129,46 @@ class Expressions:
         builder, done = self._builder, list(first)
         for node in nodes:
             with builder.collect() as statements:
-                value = self.value(node)
+                if isinstance(node, ast.Starred):
+                    new = list(self._written_out(node.value, "`*`"))
+                else:
+                    new = [self.value(node)]
             if done and _writes(statements):
                 done = [choices.held(builder, earlier, copy=False) for earlier in done]
             builder.statements.extend(statements)
-            done.append(value)
+            done += new
         return done
+
+    def _written_out(self, node: ast.expr, what: str) -> Iterator[Value]:
+        source = self.iterable(node)
+        return iteration.written_out(self._builder, iteration.items_of(self._builder, source), what)
+
+    def _comprehend(self, element: ast.expr, clauses: list[ast.comprehension]) -> Iterator[Value]:
+        if not clauses:
+            yield choices.held(self._builder, self._loaded(element), copy=False)
+            return
+        outer, names = self.copy, self._inner
+        for k, item in enumerate(self._written_out(clauses[0].iter, "a comprehension")):
+            self.copy, self._inner = (*outer, k), names | self._named(clauses[0].target, item)
+            if all(map(self._passes, clauses[0].ifs)):
+                yield from self._comprehend(element, clauses[1:])
+        self.copy, self._inner = outer, names
+
+    def _named(self, target: ast.expr, value: Value) -> dict[str, Value]:
+        if isinstance(target, ast.Name):
+            return {target.id: value}
+        if not isinstance(target, ast.Tuple):
+            raise self._builder.error("a comprehension assigns only names. Write a `for` loop.")
+        parts = iteration.unpack(self._builder, value, len(target.elts))
+        return {k: v for found in map(self._named, target.elts, parts) for k, v in found.items()}
+
+    def _passes(self, test: ast.expr) -> bool:
+        condition = self.condition(test)
+        if not isinstance(condition, ir.Constant):
+            raise self._builder.error(
+                "the `if` of a comprehension must be known when compiling. Write a `for` loop."
+            )
+        return bool(condition.value)
 
     def _lower(self, node: ast.expr) -> Value:
         builder = self._builder
@@ -154,6 +192,9 @@ class Expressions:
                 return found if isinstance(found, Number) else self._read(target.id)
             case ast.Tuple(elts=items) | ast.List(elts=items):
                 return operators.checked_tuple(builder, tuple(self.values(items)))
+            case ast.ListComp() | ast.GeneratorExp():
+                made = self._comprehend(node.elt, node.generators)
+                return operators.checked_tuple(builder, tuple(made))
             case ast.Slice(lower=start, upper=stop, step=step):
                 ends = [
                     end or ast.copy_location(ast.Constant(None), node)
@@ -191,7 +232,7 @@ class Expressions:
         raise builder.error("this is not a number. Write x[()] for the element of a 0-d array.")
 
     def _read(self, name: str) -> Value:
-        found = self._scope.read(name)
+        found = self._inner[name] if name in self._inner else self._scope.read(name)
         if found is None:
             raise self._builder.error(
                 f"`{name}` is used before it is assigned. Give it a value above this line."
@@ -302,6 +343,8 @@ class Expressions:
     def iterable(self, node: ast.expr) -> Range | Items:
         """The head of a `for` loop."""
         builder = self._builder
+        if isinstance(node, ast.Starred):
+            raise builder.error("this function takes no `*`. Write each argument out.")
         if not self._calls(node, "range", "enumerate", "zip", "reversed"):
             return iteration.items_of(builder, self.value(node))
         assert isinstance(node, ast.Call)
@@ -332,7 +375,8 @@ class Expressions:
             method, callee = callee.attr, callee.value
         arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
         function, *given = self.values([callee, *arguments])
-        args, rest = given[: len(node.args)], given[len(node.args) :]
+        count = len(given) - len(node.keywords)
+        args, rest = given[:count], given[count:]
         named = {str(k.arg): value for k, value in zip(node.keywords, rest, strict=True)}
         if method is not None:
             return library.call_method(builder, method, [function, *args], named)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from hetmem._kernel import ir
-from hetmem._kernel.frontend import access, choices, promotion, subscripts, vectors, views
+from hetmem._kernel.frontend import access, choices, limits, promotion, subscripts, vectors, views
 from hetmem._kernel.frontend.builder import Builder, int64
 from hetmem._kernel.frontend.formulas import Term
 from hetmem._kernel.frontend.values import Either, Number, Value, Vector, View, describe
@@ -114,6 +114,17 @@ def backwards(builder: Builder, items: Items) -> Items:
     return items._replace(
         at=lambda k: items.at(Number((last - Term.of(builder, k)).node, "varying"))
     )
+
+
+def written_out(builder: Builder, items: Items, what: str) -> Iterator[Value]:
+    """Each item in turn, of something short whose length is then compiled in."""
+    length = builder.known(items.length)
+    if length is None or length > limits.VECTOR_ITEMS:
+        raise builder.error(
+            f"{what} takes at most {limits.VECTOR_ITEMS} items, and their number must be known "
+            "when compiling. Write a `for` loop."
+        )
+    return (choices.held(builder, items.at(builder.literal(k))) for k in range(length))
 
 
 def unpack(builder: Builder, value: Value, count: int) -> tuple[Value, ...]:

@@ -234,7 +234,7 @@ def _extreme(name: str, builder: Builder, /, *values: Value) -> Value:
             builder, given, functools.partial(calls.extreme, name, builder), None
         )
     items = [access.operand(builder, item) for item in given]
-    if not any(isinstance(item, Time) for item in items):
+    if not any(isinstance(item, Time | tuple) for item in items):
         return calls.extreme(name, builder, *items)
     best, *others = (choices.held(builder, item, copy=False) for item in items)
     for other in others:

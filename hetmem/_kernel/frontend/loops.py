@@ -55,12 +55,14 @@ class Loops:
         skips = bool(node.orelse) or after.copies or written_out
         self._breaks.append(_Exit(after, ir.Leave(label) if skips else ir.Break()))
         with builder.collect() as statements:
+            builder.loops += not written_out
             if isinstance(node, ast.While):
                 self._while(node)
             elif isinstance(source, Items) and written_out:
                 self._write_out(node, source)
             elif source is not None:
                 self._for(node, source)
+            builder.loops -= not written_out
             self._breaks.pop()
             if self._ends(node, statements):
                 statements += self._block(node.orelse)
@@ -73,7 +75,8 @@ class Loops:
         source = self._expressions.iterable(node.iter)
         walked = self._parsed.read(node.iter) if isinstance(source, Items) else set()
         for name in walked & self._parsed.updated(node):
-            if isinstance(self._scope.read(name), Vector):
+            if isinstance(vector := self._scope.read(name), Vector):
+                self._scope.needs_memory(vector)
                 raise self._builder.error(
                     f"`{name}` is a computed array, which cannot change while a loop goes through "
                     f"it. Write `for k in range(len({name})):`."

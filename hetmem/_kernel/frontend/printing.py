@@ -115,7 +115,10 @@ def _record(builder: Builder, value: Value, words: list[ir.Expression]) -> Reade
         ticks, unit = _record(builder, value.ticks, words), value.dtype
         return lambda source: ticks(source).view(unit)
     if isinstance(value, View) and not value.ndim:
-        value = tuple(views.field(builder, value, name) for name in value.dtype.names or ())
+        record = value.dtype
+        fields = tuple(views.field(builder, value, name) for name in record.names or ())
+        read_fields = _record(builder, fields, words)
+        return lambda source: np.array(read_fields(source), record)[()]
     if isinstance(value, tuple):
         parts, kind = [_record(builder, item, words) for item in value], kind_of(value)[0]
         join = {"string": "".join, "format": _formatted}.get(kind, tuple)

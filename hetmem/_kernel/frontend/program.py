@@ -8,8 +8,8 @@ from functools import partial
 from hetmem._errors import KernelError
 from hetmem._kernel import ir
 from hetmem._kernel.contract import Alias, ArgumentType, ScalarType
-from hetmem._kernel.frontend import calls, flow, limits, printing, syntax, views
-from hetmem._kernel.frontend.builder import Builder, Lengths, identifier
+from hetmem._kernel.frontend import flow, limits, printing, syntax, views
+from hetmem._kernel.frontend.builder import Builder, Lengths, declared_bytes, identifier
 from hetmem._kernel.frontend.context import Context
 from hetmem._kernel.frontend.definitions import Template
 from hetmem._kernel.frontend.scope import Types
@@ -32,7 +32,7 @@ def build(
     parsed = syntax.parse(own.name, own.file, own.line, own.text)
     line = parsed.line(parsed.tree)
     lengths = Lengths(length_of)
-    new_builder = partial(Builder, own.name, line, doubles, rank, lengths)
+    new_builder = partial(Builder, own.name, line, doubles, rank, lengths, {})
     arrays, values = _arguments(new_builder(), template.names, types)
     index = tuple(Number(ir.Coordinate("index", axis), "varying") for axis in range(rank))
 
@@ -62,7 +62,10 @@ def build(
     read = [node for node in nodes if isinstance(node, ir.Variable)]
     written = [node.target for node in nodes if isinstance(node, ir.Assign)]
     counters = [node.counter for node in nodes if isinstance(node, ir.For)]
-    local = (calls.declared_bytes(array) for array in builder.declared if array.space == "local")
+    # A name's type may still offer an array that only an earlier pass declared.
+    used = (node.array for node in nodes if isinstance(node, ir.Element))
+    declared = [a for a in dict.fromkeys([*builder.declared, *used]) if a.position is None]
+    local = (declared_bytes(array) for array in declared if array.space == "local")
     return ir.Program(
         name=own.name,
         symbol=identifier("k", own.name) + "_kernel",
@@ -72,7 +75,7 @@ def build(
         doubles=doubles,
         uses_groups=builder.uses_groups or any(array.space == "local" for array in arrays),
         static_local_bytes=sum(-(-nbytes // 16) * 16 for nbytes in local),
-        arrays=(*arrays, *builder.declared),
+        arrays=(*arrays, *declared),
         arguments=tuple(dict.fromkeys(node for node in nodes if isinstance(node, ir.Argument))),
         variables=tuple(dict.fromkeys(written + counters + read)),
         body=flow.without_unused(tuple(builder.statements), set(read)),
@@ -89,17 +92,21 @@ def _settle(one_pass: Callable[[Types], Builder], lengths: Lengths) -> tuple[Bui
     learnt, passes = Types(), 0
     while True:
         learnt.settled, learnt.described, passes = True, {}, passes + 1
-        fixed = len(lengths.fixed)
+        fixed, in_memory = len(lengths.fixed), len(learnt.in_memory)
         try:
             builder = one_pass(learnt)
         except KernelError as error:
             raise_if_interrupt(error)
+            if len(learnt.in_memory) > in_memory:
+                learnt, passes = Types(learnt.mixes, learnt.in_memory), 0
+                continue
             if (not learnt.settled or len(lengths.fixed) > fixed) and passes < limits.TYPING_PASSES:
                 continue  # it may have failed for what it did not know yet
             if learnt.mixes == "nothing" or not learnt.widens:
                 raise
             # A line may have failed for a common type, as when a subscript is later given a float.
-            learnt, passes = Types("sizes" if learnt.mixes == "kinds" else "nothing"), 0
+            learnt = Types("sizes" if learnt.mixes == "kinds" else "nothing", learnt.in_memory)
+            passes = 0
             continue
         if learnt.settled:
             return builder, learnt

@@ -8,13 +8,14 @@ copied into a further one. A pass over the kernel learns all this, and the next 
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
+from hetmem._errors import HetmemError
 from hetmem._kernel import ir
-from hetmem._kernel.frontend import choices, promotion, times
+from hetmem._kernel.frontend import choices, promotion, stores, times, vectors
 from hetmem._kernel.frontend.builder import Builder, int64
 from hetmem._kernel.frontend.values import (
     Either,
@@ -24,6 +25,7 @@ from hetmem._kernel.frontend.values import (
     Type,
     Value,
     Vector,
+    View,
     describe,
     form,
     like,
@@ -31,6 +33,8 @@ from hetmem._kernel.frontend.values import (
     rebuild,
     with_numbers,
 )
+
+Part = TypeVar("Part", Vector, View)
 
 RESULT = "return"
 """The name, which no user can write, that holds what a helper returns."""
@@ -50,6 +54,8 @@ class Types:
 
     mixes: Literal["kinds", "sizes", "nothing"] = "kinds"
     """What a family may mix: integers with floats, or only sizes of one kind, or no dtypes."""
+    in_memory: set[Key] = field(default_factory=set)
+    """The names whose computed arrays are put in private memory, so that they can be shared."""
     widens: bool = False
     """Whether some family does mix dtypes."""
     families: dict[Key, Family] = field(default_factory=dict)
@@ -57,6 +63,11 @@ class Types:
     """The assignments, and the names at meetings of paths, that have a family of their own."""
     aliased: set[Key] = field(default_factory=set)
     """The names whose `Vector` has another name too."""
+    lenders: defaultdict[Key, set[Key]] = field(default_factory=lambda: defaultdict(set))
+    """For each name, the others whose `Vector` it has been given."""
+    renewed: dict[ir.Array, tuple[Key, bool]] = field(default_factory=dict)
+    """The arrays of `in_memory` that each turn of a loop overwrites. Each has its name, and
+    whether that loop is in the name's own function."""
     settled: bool = False
     """Whether the latest pass learnt nothing, so that its IR is right."""
     described: dict[str, dict[str, None]] = field(default_factory=dict)
@@ -73,6 +84,7 @@ class Scope:
         self.current: dict[str, Key] = {}
         """The family that each other name is in, on the path being lowered."""
         self._prefix = prefix
+        self._outer_loops = builder.loops
         self._latest: dict[str, Key] = {}
         """The same in the order of the text, for a name that only another path has assigned."""
         self._variables: dict[Key, Value] = {}
@@ -99,10 +111,8 @@ class Scope:
             self._used.add(key)
         found = self._variables_of(key, name)
         if name == RESULT:  # it may be any of the arrays that were returned
-            owners = [vector.owner for v in self._members[key] for vector in _vectors_in(v)]
-            owner = next(filter(None, owners), None)
-            self.types.aliased.update(filter(None, owners))
-            return _with_vectors(found, lambda vector: replace(vector, owner=owner))
+            owners = frozenset(_owners_in(tuple(self._members[key])))
+            return _with_vectors(found, lambda vector: replace(vector, owners=owners))
         return self._owned(found, name)
 
     def was_assigned(self, name: str) -> bool:
@@ -111,7 +121,10 @@ class Scope:
     def fix(self, name: str, value: Value, copy: bool = True, parameter: bool = False) -> None:
         """Bind a name once. A parameter needs no copy: its caller's variables cannot change."""
         value = choices.held(self.builder, value, name, copy=copy and not parameter)
-        if not parameter:
+        if parameter:
+            own = frozenset({self.root(name)})
+            value = _with_vectors(value, lambda v: replace(v, owners=v.owners or own))
+        else:
             self._note_alias(name, value, True)
             value = self._owned(value, name)
         self.fixed[name] = value
@@ -239,35 +252,79 @@ class Scope:
         self.types.described.setdefault(self._prefix + name, {})[words] = None
 
     # A `Vector` is copied where Python would share it, so one with two names must never change.
+    # If one does, the next pass puts it in private memory, and its names are views of that.
+
+    def placed(self, name: str, value: Value, only_place: bool) -> Value:
+        """The value that an assignment gives a name. `only_place` if no other assigns the name."""
+        builder, own = self.builder, self.root(name)
+        for view in _parts_of(value, View):
+            if view.array in self.types.renewed:
+                # The loop's next turn would change it under a name that outlasts this turn.
+                first, loops = self.types.renewed[view.array]
+                if len(own) < len(first) or (loops and len(own) == len(first) and own != first):
+                    raise self._cannot_change(view.array.label)
+        loops = builder.loops > self._outer_loops
+        can_move = own in self.types.in_memory and (only_place or not loops)
+        if not (can_move and isinstance(value, Vector) and not value.owners):
+            return value
+        view = View.of(builder.declare("private", name, value.dtype, value.shape), value.dtype)
+        if builder.loops:
+            self.types.renewed[view.array] = own, loops
+        stores.store(builder, view, value)
+        return view
+
+    def needs_memory(self, vector: Vector) -> None:
+        """Call before refusing what an array in memory could do."""
+        self.types.in_memory.update(self._sharers(vector))
+
+    def _sharers(self, vector: Vector) -> list[Key]:
+        """Its names, and all that they may have had it from."""
+        names = list(vector.owners)
+        for each in names:
+            names += self.types.lenders[each].difference(names)
+        return names
+
+    def _cannot_change(self, name: str) -> HetmemError:
+        return self.builder.error(
+            f"`{name}` is a computed array that changes in place and has another name too. For "
+            "that, it must be assigned to a plain name, outside any loop. Write "
+            f"`{name} = {name} + ...`, or take a .copy() for the other name."
+        )
 
     def _owned(self, value: Value, name: str) -> Value:
-        return _with_vectors(value, lambda vector: replace(vector, owner=self.root(name)))
+        own = frozenset({self.root(name)})
+        return _with_vectors(value, lambda vector: replace(vector, owners=own))
 
     def _note_alias(self, name: str, value: Value, outlasts: bool) -> None:
         own, aliased = self.root(name), self.types.aliased
-        for vector in _vectors_in(value):
-            if vector.owner is not None and vector.owner != own:
-                found = {own, vector.owner} if outlasts else {own}
-                self.types.settled &= found <= aliased
-                aliased |= found
+        if others := set(_owners_in(value)) - {own}:
+            found = {own, *others} if outlasts else {own}
+            self.types.settled &= found <= aliased and others <= self.types.lenders[own]
+            aliased |= found
+            self.types.lenders[own] |= others
 
     def check_sole_owner(self, name: str, vector: Vector) -> None:
-        if vector.owner != self.root(name) or vector.owner in self.types.aliased:
-            raise self.builder.error(
-                f"`{name}` is a computed array that has another name too, so it cannot be changed "
-                f"in place. Write `{name} = {name} + ...`, take a .copy(), or use hm.private."
-            )
+        own = self.root(name)
+        if vector.owners != {own} or own in self.types.aliased:
+            self.needs_memory(vector)
+            raise self._cannot_change(name)
 
     def disowned(self, value: Value) -> Value:
         """A helper's result, which the helper's own names no longer refer to."""
-        owners = [vector.owner for vector in _vectors_in(value)]
+        if all(map(self._is_renewed, choices.alternatives(value))):
+            return vectors.of(self.builder, value)
+        counts = Counter(k for vector in _parts_of(value, Vector) for k in self._sharers(vector))
 
         def free(vector: Vector) -> Vector:
-            local = vector.owner is not None and vector.owner[:-1] == self.path
-            local = local and owners.count(vector.owner) == 1
-            return replace(vector, owner=None) if local else vector
+            kept = (k for k in self._sharers(vector) if len(k) <= len(self.path) or counts[k] > 1)
+            return replace(vector, owners=frozenset(kept))
 
         return _with_vectors(value, free)
+
+    def _is_renewed(self, value: Value) -> bool:
+        """Whether it is an array of this call's own, which a later call overwrites."""
+        found = isinstance(value, View) and value.ndim and self.types.renewed.get(value.array)
+        return isinstance(found, tuple) and found[0][:-1] == self.path
 
 
 class Meeting:
@@ -323,11 +380,15 @@ def _with_vectors(value: Value, change: Callable[[Vector], Vector]) -> Value:
     return change(value) if isinstance(value, Vector) else value
 
 
-def _vectors_in(value: Value) -> list[Vector]:
+def _parts_of(value: Value, kind: type[Part]) -> list[Part]:
     parts = value.options if isinstance(value, Either) else value
     if isinstance(parts, tuple):
-        return [vector for part in parts for vector in _vectors_in(part)]
-    return [value] if isinstance(value, Vector) else []
+        return [found for part in parts for found in _parts_of(part, kind)]
+    return [value] if isinstance(value, kind) else []
+
+
+def _owners_in(value: Value) -> list[Key]:
+    return [owner for vector in _parts_of(value, Vector) for owner in vector.owners]
 
 
 def _signature(value: Value, strengths: bool = True) -> object:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -47,6 +47,7 @@ class Frame:
         builder, scope = self._builder, self._scope
         with self._expressions.at(self._parsed.tree):
             for name, value in zip(self._parsed.parameters, arguments, strict=True):
+                value = scope.placed(name, value, False)
                 if self._parsed.bindings[name] > 1 or self._expressions.is_updated(name, value):
                     scope.assign(name, value, ("parameter",))
                 else:
@@ -162,42 +163,60 @@ class Frame:
                     self._bind(item, part)
             case ast.Subscript():
                 value, base, index = self._expressions.values([target.value, target.slice], [value])
-                if isinstance(base, Vector):
-                    self._replace(target.value, base, stores.changed(builder, base, index, value))
-                else:
-                    stores.store(builder, subscripts.place(builder, base, index), value)
+                if isinstance(base, Either):
+                    value = choices.held(builder, access.load(builder, value), copy=False)
+                self._store_item(target.value, base, index, value)
             case _:
                 raise builder.error(
                     'an attribute cannot be assigned. Write p[i]["name"] for a field, and '
                     "z.real[i] for a part of a complex number."
                 )
 
-    def _replace(self, target: ast.expr, old: Vector, new: Vector) -> None:
-        """Change a computed array in place, by giving its one name a new value."""
-        if not isinstance(target, ast.Name):
-            raise self._builder.error(
-                "a computed array changes only through its own name. Write d[j, k] = v."
-            )
-        self._scope.check_sole_owner(target.id, old)
-        self._expressions.bind(target, new)
+    def _store_item(self, target: ast.expr, base: Value, index: Value, value: Value) -> None:
+        builder = self._builder
+
+        def change(array: Value) -> Value:
+            if isinstance(array, Vector):
+                return stores.changed(builder, array, index, value)
+            stores.store(builder, subscripts.place(builder, array, index), value)
+            return array
+
+        if _computed(base):
+            index = choices.held(builder, index, copy=False) if isinstance(base, Either) else index
+            self._replace(target, base, change)
+        else:
+            change(base)
+
+    def _replace(self, target: ast.expr, old: Value, change: Callable[[Value], Value]) -> None:
+        """Change what may be a computed array in place, by giving its one name a new value."""
+        for vector in _computed(old):
+            if not isinstance(target, ast.Name):
+                self._scope.needs_memory(vector)
+                raise self._builder.error(
+                    "this computed array changes only through its own name. Write d[j, k] = v."
+                )
+            self._scope.check_sole_owner(target.id, vector)
+        new = choices.each(self._builder, old, change)
+        self._bind(target, choices.held(self._builder, new) if isinstance(old, Either) else new)
 
     def _update_item(self, target: ast.Subscript, op: ast.operator, node: ast.expr) -> None:
         builder, expressions = self._builder, self._expressions
         base, index = expressions.values([target.value, target.slice])
-        if isinstance(base, Vector):
+        if _computed(base):
             index = choices.held(builder, index, copy=False)
             value = expressions.operate(op, subscripts.place(builder, base, index), node)
-            return self._replace(target.value, base, stores.changed(builder, base, index, value))
+            value = choices.held(builder, value, copy=False)
+            return self._store_item(target.value, base, index, value)
         place = choices.held(builder, subscripts.place(builder, base, index), copy=False)
         if vectors.is_array(place):
-            return self._update_view(place, op, node)
+            return self._update_view(place, op, expressions.value(node))
         return stores.store(builder, place, expressions.operate(op, place, node))
 
-    def _update_view(self, view: Value, op: ast.operator, node: ast.expr) -> None:
+    def _update_view(self, view: Value, op: ast.operator, value: Value) -> None:
         if isinstance(op, ast.MatMult):
             raise self._builder.error("there is no `@=`. Write a[...] = a @ b.")
         update = functools.partial(operators.operate, self._builder, OPERATORS[type(op)])
-        stores.store(self._builder, view, self._expressions.value(node), update)
+        stores.store(self._builder, view, value, update)
 
     def _update(self, target: ast.expr, op: ast.operator, node: ast.expr) -> None:
         builder = self._builder
@@ -207,22 +226,29 @@ class Frame:
             raise builder.error(
                 f"{describe(old)} cannot be updated whole. Name one element, as in x[i]."
             )
-        options = choices.alternatives(old)
-        if any(isinstance(option, View) and option.ndim for option in options):
-            return self._update_view(old, op, node)
-        for option in options if isinstance(old, Either) else ():
-            if isinstance(option, Vector):
-                self._scope.check_sole_owner(builder.target, option)
+        if _computed(old):
+            value = self._expressions.value(node)
+            value = choices.held(builder, value, copy=False) if isinstance(old, Either) else value
+            return self._replace(target, old, functools.partial(self._updated, op, value))
+        if any(isinstance(option, View) and option.ndim for option in choices.alternatives(old)):
+            return self._update_view(old, op, self._expressions.value(node))
         new = self._expressions.operate(op, old, node)
+        return self._bind(target, new if isinstance(new, Number) else choices.held(builder, new))
+
+    def _updated(self, op: ast.operator, value: Value, old: Value) -> Value:
+        """What a name refers to after an augmented assignment."""
+        builder = self._builder
+        if isinstance(old, View) and old.ndim:
+            self._update_view(old, op, value)
+            return old
+        new = operators.operate(builder, OPERATORS[type(op)], old, value)
         if not (isinstance(old, Vector) and isinstance(new, Vector)):
-            return self._bind(
-                target, new if isinstance(new, Number) else choices.held(builder, new)
-            )
+            return new
         if new.shape != old.shape or not np.can_cast(new.dtype, old.dtype, "same_kind"):
             raise builder.error(
                 f"{describe(old)} cannot hold {describe(new)} in place. Write `v = v + ...`."
             )
-        return self._replace(target, old, vectors.converted(builder, new, old.dtype))
+        return vectors.converted(builder, new, old.dtype)
 
     def _return(self, node: ast.Return, value: Value) -> None:
         builder = self._builder
@@ -238,6 +264,10 @@ class Frame:
         else:
             self._scope.give_back(access.load(builder, value))
         builder.emit(ir.Leave(self._label))
+
+
+def _computed(value: Value) -> list[Vector]:
+    return [option for option in choices.alternatives(value) if isinstance(option, Vector)]
 
 
 def _is_shared_whole(view: View) -> bool:

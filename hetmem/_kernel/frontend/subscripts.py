@@ -43,8 +43,15 @@ def parts_of(builder: Builder, base: Value, index: Value, ndim: int) -> list[Num
     flat: list[Value] = []
     for part in given:
         flat += part if isinstance(part, tuple) and is_sequence(part) else (part,)
+    if any(part == NONE or vectors.is_array(part) for part in flat):
+        raise builder.error(
+            "a subscript is an integer or a slice, and not an array, a mask or None. Loop over "
+            "the positions, or use np.where; for a point, write m[p[0], p[1]] or m[*p]."
+        )
     dots = flat.count(Static("ellipsis"))
     if len(flat) - dots > ndim or dots > 1:
+        if isinstance(base, View) and not ndim and base.dtype.names:
+            raise builder.error(f"{describe(base)} has no positions. {views.pick_a_field(base)}")
         example = ", ".join(f"i{axis}" for axis in range(ndim)) or "()"
         name = base.array.label if isinstance(base, View) else "v"
         raise builder.error(
@@ -169,7 +176,7 @@ def attribute(builder: Builder, base: Value, name: str) -> Value:
             builder, lambda item: access.part(builder, access.number(builder, item), name), [base]
         )
         is_part = isinstance(found, Vector) and isinstance(base, Vector)
-        return replace(found, owner=base.owner) if is_part else found  # type: ignore[type-var,union-attr]
+        return replace(found, owners=base.owners) if is_part else found  # type: ignore[type-var,union-attr]
     if isinstance(base, tuple) and kind_of(base)[1]:
         raise builder.error(
             f"{describe(base)} has no `.{name}` in a kernel. Its fields are "

@@ -18,12 +18,15 @@ _ALLOWED = (
     *(ast.If, ast.For, ast.While, ast.Break, ast.Continue, ast.Assert),
     *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Call, ast.keyword),
     *(ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple),
-    *(ast.NamedExpr, ast.JoinedStr, ast.FormattedValue),
+    *(ast.NamedExpr, ast.JoinedStr, ast.FormattedValue, ast.Starred, ast.comprehension),
     *(ast.expr_context, ast.operator, ast.unaryop, ast.boolop, ast.cmpop),
 )
 _REFUSALS = {
     "List Set Dict": "there are no lists, sets or dicts. Use a tuple, np.array or hm.private.",
-    "ListComp SetComp DictComp GeneratorExp": "there are no comprehensions. Write a `for` loop.",
+    "ListComp SetComp DictComp GeneratorExp": (
+        "a comprehension can only be used on the spot, as in np.array([...]) or sum(...). "
+        "Write a `for` loop."
+    ),
     "Lambda FunctionDef AsyncFunctionDef ClassDef": (
         "nothing can be defined in a kernel. Define a helper outside, with @hm.function."
     ),
@@ -33,7 +36,6 @@ _REFUSALS = {
     "Import ImportFrom": "a kernel cannot import. Move the import outside it.",
     "Global Nonlocal": "a kernel cannot change outside names. Store into an array argument.",
     "Yield YieldFrom Await": "a kernel cannot yield or await. Store results in an array argument.",
-    "Starred": "there is no `*` unpacking. Write each item out.",
     "Match": "there is no `match`. Use `if` and `elif`.",
     "With": "there is no `with`. Open buffers and accessors outside, and pass them in.",
     "Delete": "there is no `del`. Leave it out.",
@@ -71,12 +73,16 @@ class Parsed:
         return Counter(self.parameters) + _names(self.body, ast.Store)
 
     @functools.cached_property
+    def updates(self) -> Counter[str]:
+        """How many of those places are augmented assignments."""
+        targets = (node.target for node in ast.walk(self.tree) if isinstance(node, ast.AugAssign))
+        return Counter(target.id for target in targets if isinstance(target, ast.Name))
+
+    @functools.cached_property
     def counters(self) -> frozenset[tuple[ast.For, str]]:
         """Each loop's targets that are its alone: never assigned in it, or read after it."""
         nodes = list(ast.walk(self.tree))
-        unexplained = _names(self.body, ast.Load)
-        updated = (node.target for node in nodes if isinstance(node, ast.AugAssign))
-        unexplained.update(target.id for target in updated if isinstance(target, ast.Name))
+        unexplained = _names(self.body, ast.Load) + self.updates
         pure = []
         for loop in (node for node in nodes if isinstance(node, ast.For)):
             stored, read = _names(loop.body, ast.Store), _names(loop.body, ast.Load)
@@ -217,9 +223,16 @@ def _lists_read_by(node: ast.AST) -> list[ast.AST]:
         parts = node.comparators[-1:]
     elif isinstance(node, ast.Call | ast.List):
         parts = node.args if isinstance(node, ast.Call) else node.elts
-    elif isinstance(node, ast.Assign) and all(isinstance(t, ast.Subscript) for t in node.targets):
+    elif isinstance(node, ast.Assign) and all(
+        isinstance(target, ast.Subscript | ast.Tuple) for target in node.targets
+    ):
         parts = [node.value]
-    return [part for part in parts if isinstance(part, ast.List)]
+    elif isinstance(node, ast.ListComp | ast.GeneratorExp):
+        parts = [node.elt, *(clause.iter for clause in node.generators)]
+    # A generator is run to its end at once, which only these functions are sure to do.
+    eager = isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("sum", "min", "max")
+    kinds = (ast.List, ast.ListComp, *(ast.GeneratorExp,) * eager)
+    return [part for part in parts if isinstance(part, kinds)]
 
 
 def _objection(node: ast.AST) -> str | None:
@@ -228,6 +241,8 @@ def _objection(node: ast.AST) -> str | None:
         return _ADVICE[kind]
     if not isinstance(node, _ALLOWED):
         return f"Python's {kind} is not in the kernel language. Use assignments, `if` and loops."
+    if isinstance(node, ast.Starred) and isinstance(node.ctx, ast.Store):
+        return "a name with `*` would be a list. Take a slice, as in `rest = v[1:]`."
     if isinstance(node, ast.keyword) and node.arg is None:
         return "there is no `**` unpacking. Write each argument out."
     return None

@@ -97,7 +97,7 @@ def _with_unit(kind: str, model: ir.DType) -> ir.DType:
     return np.dtype(f"{kind}8{model.str[3:]}")
 
 
-def _result_dtype(builder: Builder, name: str, operands: tuple[Time | Number, ...]) -> ir.DType:
+def result_dtype(builder: Builder, name: str, operands: tuple[Time | Number, ...]) -> ir.DType:
     dtypes = (ir.INT64 if o.dtype.kind in "iu" else o.dtype for o in operands)
     try:
         dtype: ir.DType = getattr(np, name)(*(np.empty(0, each) for each in dtypes)).dtype
@@ -112,7 +112,7 @@ def _result_dtype(builder: Builder, name: str, operands: tuple[Time | Number, ..
 
 def operate(builder: Builder, name: str, *operands: Time | Number) -> Time | Number:
     """The NumPy function of this name, where an operand is a date or a duration."""
-    dtype = _result_dtype(builder, name, operands)
+    dtype = result_dtype(builder, name, operands)
     times = [each for each in operands if isinstance(each, Time)]
     if name in ("multiply", "divide", "floor_divide") and len(times) == 1:
         factor = next(each for each in operands if isinstance(each, Number))

@@ -101,8 +101,8 @@ class Vector:
     items: tuple[Number, ...]
     """In C order."""
     shape: tuple[int, ...]
-    owner: Key | None = field(default=None, compare=False)
-    """The name that it was read from, if any."""
+    owners: frozenset[Key] = field(default=frozenset(), compare=False)
+    """The names that it may have been read from."""
 
     @property
     def dtype(self) -> ir.DType:

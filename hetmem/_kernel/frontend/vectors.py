@@ -10,7 +10,7 @@ import numpy as np
 
 from hetmem._kernel import ir
 from hetmem._kernel.frontend import access, choices, limits, promotion, views
-from hetmem._kernel.frontend.builder import Builder, int64
+from hetmem._kernel.frontend.builder import Builder, Shape, int64
 from hetmem._kernel.frontend.values import (
     Either,
     Number,
@@ -21,8 +21,6 @@ from hetmem._kernel.frontend.values import (
     is_sequence,
 )
 from hetmem._kernel.interrupts import raise_if_interrupt
-
-Shape = tuple[int, ...]
 
 
 def is_array(value: Value) -> bool:
@@ -108,7 +106,7 @@ def positions(vector: Vector) -> np.ndarray[Any, Any]:
 
 def taken(vector: Vector, where: Any) -> Vector | Number:
     items = tuple(vector.items[k] for k in np.ravel(where))
-    return Vector(items, np.shape(where), vector.owner) if np.ndim(where) else items[0]
+    return Vector(items, np.shape(where), vector.owners) if np.ndim(where) else items[0]
 
 
 def broadcast(builder: Builder, vector: Vector, shape: Shape) -> tuple[Number, ...]:
