@@ -452,3 +452,15 @@ def recurrences(i, y):
 def test_a_recurrence_that_items_leave_at_different_times(acc):
     """Intel's vectoriser crashes on these, where it can see that all items start alike."""
     agree(acc, 20, recurrences, np.zeros((20, 2)))
+
+
+@pytest.mark.parametrize(
+    ("extent", "body"),
+    [
+        (9, "v = 2; for k in range(i):;     v = 8;     y[i, 1] = 1; y[i, 0] = v"),
+        (64, "s = 0.0; for k in range(n):;     s += x[k] if i % 3 else 2; y[i, 0] = s"),
+    ],
+)
+def test_each_item_makes_its_own_choice_between_values_that_all_share(acc, extent, body):
+    """Intel's vectoriser gives eight items one choice, if a loop does not change the test."""
+    agree(acc, extent, kernel_of(body, "x, y, n"), np.arange(10, 19), np.zeros((extent, 2)), 9)

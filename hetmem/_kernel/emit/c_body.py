@@ -16,6 +16,7 @@ from hetmem._kernel.contract import Check
 from hetmem._kernel.emit.c_checks import FAILED, Checks
 from hetmem._kernel.emit.c_memory import Memory, Storage
 from hetmem._kernel.emit.c_numbers import INT32, UINT32, Numbers, Text, fits_int32
+from hetmem._kernel.emit.c_turns import Turns
 from hetmem._kernel.emit.c_values import Values
 from hetmem._kernel.emit.grid import Grid
 from hetmem._kernel.ir import LIMITS
@@ -49,6 +50,7 @@ class BodyWriter:
         self._numbers = Numbers(dialect, program.fast_math)
         self._values = Values(self._numbers)
         self._checks = Checks(self._numbers, self._values, checks)
+        self._turns = Turns(program, self._values, grid)
         self._hoisted: set[Check] = set()
         self._has_vote = any(map(self._votes, ir.walk(*program.body)))
         self._memory = Memory(
@@ -139,6 +141,8 @@ class BodyWriter:
             case ir.Select():
                 dtype = self._held(node.dtype, *bounds)
                 condition = self._expression(node.condition).code
+                if self._turns.is_at_risk(node):
+                    condition = self._turns.pinned(condition, node.condition)
                 a, b = self._as(node.then, dtype), self._as(node.otherwise, dtype)
                 return Text(f"({condition} ? {a.code} : {b.code})", dtype)
             case ir.Load():
@@ -203,12 +207,16 @@ class BodyWriter:
             case ir.Assign():
                 value = self._as(node.value, self._variables[node.target])
                 self._say(f"{node.target.name} = {value.code};")
+                self._turns.assign(node)
             case ir.Store() | ir.Atomic():
                 self._write(node)
             case ir.Barrier():
                 self._say(f"{self._dialect.barrier};")
             case ir.If():
-                with self._braces(f"if ({self._test(node.condition)})"):
+                test = self._test(node.condition)
+                if self._turns.is_at_risk(node):
+                    test = self._turns.pinned(test, node.condition)
+                with self._braces(f"if ({test})"):
                     self._body(node.then)
                 if node.otherwise:
                     with self._braces("else"):
@@ -218,9 +226,7 @@ class BodyWriter:
                 self._loop(node)
             case ir.While():
                 self._set_items_apart(node)
-                with self._braces(f"while ({self._test(node.condition)})"):
-                    self._leave_after_a_fault(node)
-                    self._body(node.body)
+                self._while(node)
             case ir.Fail():
                 if (id(node), 0) in self._checks.wanted:
                     values = [self._as(value, ir.INT64) for value in node.values]
@@ -255,6 +261,19 @@ class BodyWriter:
         code = self._expression(condition).code
         equality = isinstance(condition, ir.Operation) and condition.name == "equal"
         return code[1:-1] if equality else code
+
+    def _while(self, node: ir.While) -> None:
+        test = self._turns.pinned(self._test(node.condition), node.condition)
+        turn = f"hm_turn_{self._depth}"
+        counted = f"for (hm_uint32 {turn} = 0; {test}; {turn}++)"
+        header = counted if self._grid.cpu else f"while ({test})"
+        with self._braces(header), self._turns.inside(node, turn):
+            self._leave_after_a_fault(node)
+            self._body(node.body)
+
+    def _for_body(self, node: ir.For) -> None:
+        with self._turns.inside(node, node.counter.name):
+            self._body(node.body)
 
     def _write(self, node: ir.Store | ir.Atomic) -> None:
         value = self._as(node.value, node.value.dtype)
@@ -301,12 +320,12 @@ class BodyWriter:
                 self._hoisted = {(id(each.element), each.axis) for each in hoisted}
                 if loop.follows_data and not any(each.moves for each in hoisted):
                     self._leave_after_a_fault(node)
-                self._body(node.body)
+                self._for_body(node)
                 self._hoisted = set()
         with self._braces("else " * bool(hoisted) + header):
             if hoisted or loop.follows_data or loop.breaks or loop.escapes:
                 self._leave_after_a_fault(node)
-            self._body(node.body)
+            self._for_body(node)
 
     def _passes(self, node: ir.For, hoisted: list[Hoisted]) -> str:
         """A test that these subscripts are in range, and not negative, in every iteration."""
@@ -339,7 +358,7 @@ class BodyWriter:
         header, guard = self._for(node), foreseeable_guard(node)
         if guard is None or self._grid.cpu or not self._unrolls(node):
             with self._braces(header):
-                self._body(node.body)
+                self._for_body(node)
             return
         # A GPU keeps only a few guarded loads in flight, so items clear of the edge go unguarded.
         opening = node.body[:-1]
@@ -362,6 +381,7 @@ class BodyWriter:
     def _for(self, node: ir.For) -> str:
         counter, dtype = node.counter.name, self._variables[node.counter]
         start, stop, step = (self._as(n, dtype).code for n in (node.start, node.stop, node.step))
+        stop = self._turns.pinned(stop, node.start, node.stop)
         bounds = self._bounds.get(id(node), (LIMITS[ir.INT64],) * 3)
         least, most = bounds[2]
         up, down = f"{counter} < {stop}", f"{counter} > {stop}"
