@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from graphlib import CycleError, TopologicalSorter
 from itertools import count
 from typing import assert_never
 from weakref import WeakKeyDictionary
@@ -90,36 +88,6 @@ def foreseeable_guard(loop: ir.For) -> ir.If | None:
             return None
         unsettled.discard(node.target)
     return guard if is_settled(guard.condition) else None
-
-
-def coupled(loop: ir.For | ir.While) -> list[ir.Variable]:
-    """The variables that a loop computes from each other, as in `a, b = b, a + b`."""
-    steps = [node for node in ir.walk(*loop.body) if isinstance(node, ir.Assign)]
-    # For each variable, those whose values at the start of an iteration go into it.
-    origins = {step.target: {step.target} for step in steps}
-    copies = set(origins)
-    for step in steps:
-        read = (node for node in ir.walk(step.value) if isinstance(node, ir.Variable))
-        origins[step.target] = set().union(*(origins.get(variable, ()) for variable in read))
-        if step.value not in copies:
-            copies.discard(step.target)
-    edges = [(source, v) for v, sources in origins.items() for source in sources if source != v]
-    cyclic = _after_cycles(edges) & _after_cycles([(b, a) for a, b in edges])
-    return [] if cyclic <= copies else [variable for variable in origins if variable in cyclic]
-
-
-def _after_cycles(edges: list[tuple[ir.Variable, ir.Variable]]) -> set[ir.Variable]:
-    """The nodes of a graph that are on a cycle, or that one leads to."""
-    order = TopologicalSorter[ir.Variable]()
-    for source, target in edges:
-        order.add(target, source)
-    with suppress(CycleError):
-        order.prepare()
-    rest = {target for _, target in edges}
-    while ready := order.get_ready():
-        order.done(*ready)
-        rest.difference_update(ready)
-    return rest
 
 
 def _last_uses(body: ir.Body) -> dict[int, set[ir.Variable]]:

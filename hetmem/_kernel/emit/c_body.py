@@ -8,15 +8,15 @@ from typing import assert_never
 
 from hetmem._kernel import ir
 from hetmem._kernel.analysis.affine import Interval
-from hetmem._kernel.analysis.dependence import coupled, dependence, foreseeable_guard
+from hetmem._kernel.analysis.dependence import dependence, foreseeable_guard
 from hetmem._kernel.analysis.hoisting import Hoisted, hoistable
 from hetmem._kernel.analysis.integers import within
 from hetmem._kernel.analysis.survey import Given, Survey
 from hetmem._kernel.contract import Check
 from hetmem._kernel.emit.c_checks import FAILED, Checks
+from hetmem._kernel.emit.c_lanes import Lanes
 from hetmem._kernel.emit.c_memory import Memory, Storage
-from hetmem._kernel.emit.c_numbers import INT32, UINT32, Numbers, Text, fits_int32
-from hetmem._kernel.emit.c_turns import Turns
+from hetmem._kernel.emit.c_numbers import INT32, Numbers, Text, fits_int32
 from hetmem._kernel.emit.c_values import Values
 from hetmem._kernel.emit.grid import Grid
 from hetmem._kernel.ir import LIMITS
@@ -50,7 +50,7 @@ class BodyWriter:
         self._numbers = Numbers(dialect, program.fast_math)
         self._values = Values(self._numbers)
         self._checks = Checks(self._numbers, self._values, checks)
-        self._turns = Turns(program, self._values, grid)
+        self._lanes = Lanes(program, self._numbers, self._values, grid.cpu)
         self._hoisted: set[Check] = set()
         self._has_vote = any(map(self._votes, ir.walk(*program.body)))
         self._memory = Memory(
@@ -141,9 +141,8 @@ class BodyWriter:
             case ir.Select():
                 dtype = self._held(node.dtype, *bounds)
                 condition = self._expression(node.condition).code
-                if self._turns.is_at_risk(node):
-                    condition = self._turns.pinned(condition, node.condition)
                 a, b = self._as(node.then, dtype), self._as(node.otherwise, dtype)
+                a = self._lanes.selected(node, a)
                 return Text(f"({condition} ? {a.code} : {b.code})", dtype)
             case ir.Load():
                 test, positions = self._positions(node.element)
@@ -206,27 +205,23 @@ class BodyWriter:
         match node:
             case ir.Assign():
                 value = self._as(node.value, self._variables[node.target])
-                self._say(f"{node.target.name} = {value.code};")
-                self._turns.assign(node)
+                self._say(f"{node.target.name} = {self._lanes.assigned(node, value).code};")
             case ir.Store() | ir.Atomic():
                 self._write(node)
             case ir.Barrier():
                 self._say(f"{self._dialect.barrier};")
             case ir.If():
-                test = self._test(node.condition)
-                if self._turns.is_at_risk(node):
-                    test = self._turns.pinned(test, node.condition)
-                with self._braces(f"if ({test})"):
+                with self._braces(f"if ({self._test(node.condition)})"):
                     self._body(node.then)
                 if node.otherwise:
                     with self._braces("else"):
                         self._body(node.otherwise)
             case ir.For():
-                self._set_items_apart(node)
                 self._loop(node)
             case ir.While():
-                self._set_items_apart(node)
-                self._while(node)
+                with self._braces(f"while ({self._test(node.condition)})"):
+                    self._leave_after_a_fault(node)
+                    self._body(node.body)
             case ir.Fail():
                 if (id(node), 0) in self._checks.wanted:
                     values = [self._as(value, ir.INT64) for value in node.values]
@@ -244,39 +239,14 @@ class BodyWriter:
             case _:
                 assert_never(node)
 
-    def _set_items_apart(self, loop: ir.For | ir.While) -> None:
-        """Keep a CPU's compiler from seeing that coupled variables are the same in every item.
-
-        Intel's vectoriser crashes on those, if the items leave the loop at different times.
-        """
-        if not self._grid.cpu or _has_barrier(loop):
-            return
-        for variable in coupled(loop):
-            nobody = self._values.field("no_item", UINT32, lambda *_: 1 << 31).code
-            odd = self._numbers.constant(113, self._variables[variable]).code
-            self._say(f"if ({self._dialect.global_id[0]} == {nobody}) {variable.name} = {odd};")
-
     def _test(self, condition: ir.Expression) -> str:
         """Compilers warn about an equality in double brackets, and drivers print warnings."""
         code = self._expression(condition).code
         equality = isinstance(condition, ir.Operation) and condition.name == "equal"
         return code[1:-1] if equality else code
 
-    def _while(self, node: ir.While) -> None:
-        test = self._turns.pinned(self._test(node.condition), node.condition)
-        turn = f"hm_turn_{self._depth}"
-        counted = f"for (hm_uint32 {turn} = 0; {test}; {turn}++)"
-        header = counted if self._grid.cpu else f"while ({test})"
-        with self._braces(header), self._turns.inside(node, turn):
-            self._leave_after_a_fault(node)
-            self._body(node.body)
-
-    def _for_body(self, node: ir.For) -> None:
-        with self._turns.inside(node, node.counter.name):
-            self._body(node.body)
-
     def _write(self, node: ir.Store | ir.Atomic) -> None:
-        value = self._as(node.value, node.value.dtype)
+        value = self._lanes.stored(node, self._as(node.value, node.value.dtype))
         test, positions = self._positions(node.element)
         computed, value = value, value if test is None else Text("hm_value", value.dtype)
         if isinstance(node, ir.Store):
@@ -320,12 +290,12 @@ class BodyWriter:
                 self._hoisted = {(id(each.element), each.axis) for each in hoisted}
                 if loop.follows_data and not any(each.moves for each in hoisted):
                     self._leave_after_a_fault(node)
-                self._for_body(node)
+                self._body(node.body)
                 self._hoisted = set()
         with self._braces("else " * bool(hoisted) + header):
             if hoisted or loop.follows_data or loop.breaks or loop.escapes:
                 self._leave_after_a_fault(node)
-            self._for_body(node)
+            self._body(node.body)
 
     def _passes(self, node: ir.For, hoisted: list[Hoisted]) -> str:
         """A test that these subscripts are in range, and not negative, in every iteration."""
@@ -358,7 +328,7 @@ class BodyWriter:
         header, guard = self._for(node), foreseeable_guard(node)
         if guard is None or self._grid.cpu or not self._unrolls(node):
             with self._braces(header):
-                self._for_body(node)
+                self._body(node.body)
             return
         # A GPU keeps only a few guarded loads in flight, so items clear of the edge go unguarded.
         opening = node.body[:-1]
@@ -381,7 +351,6 @@ class BodyWriter:
     def _for(self, node: ir.For) -> str:
         counter, dtype = node.counter.name, self._variables[node.counter]
         start, stop, step = (self._as(n, dtype).code for n in (node.start, node.stop, node.step))
-        stop = self._turns.pinned(stop, node.start, node.stop)
         bounds = self._bounds.get(id(node), (LIMITS[ir.INT64],) * 3)
         least, most = bounds[2]
         up, down = f"{counter} < {stop}", f"{counter} > {stop}"

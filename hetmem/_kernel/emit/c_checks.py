@@ -87,11 +87,11 @@ class Checks:
         space = spaced(self._numbers.dialect.global_space)
         return [f"{space}hm_uint8 *hm_reports", f"{space}hm_uint8 *hm_locks"]
 
-    def declarations(self) -> list[str]:
+    def declarations(self, zero: str) -> list[str]:
         names = (
             f"{self._numbers.type(dtype)} {name};" for name, dtype in self._temporaries.items()
         )
-        return ["hm_note hm_fault = {0, 0, 0};", *names]
+        return [f"hm_note hm_fault = {{{zero}, {zero}, {zero}}};", *names]
 
     def report(self, index: Sequence[Text]) -> list[str]:
         """The lock is in device memory, since the report's may take no atomics."""

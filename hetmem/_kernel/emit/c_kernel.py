@@ -45,7 +45,7 @@ class Writer(BodyWriter):
             for line in memory.declarations:
                 self._say(line)
             for variable, dtype in self._variables.items():
-                zero = numbers.constant(0, dtype).code
+                zero = self._lanes.initial(variable, numbers.constant(0, dtype)).code
                 self._say(f"{numbers.type(dtype)} {variable.name} = {zero};")
             opening = len(self._lines)
             if self._has_vote:
@@ -59,11 +59,13 @@ class Writer(BodyWriter):
                 self._say("hm_done:;")
             if self._checks.wanted:
                 indent = "    " * self._depth
-                self._lines[opening:opening] = [indent + d for d in self._checks.declarations()]
+                zero = self._lanes.disguised(numbers.constant(0, UINT32)).code
+                self._lines[opening:opening] = [indent + d for d in self._checks.declarations(zero)]
                 index = [self._coordinates["index", axis] for axis in range(self._program.rank)]
                 for line in self._checks.report(index):
                     self._say(line)
 
+        self._lines[:0] = [f"    {line}" for line in self._lanes.declarations()]
         kinds, parameters = list(memory.kinds), list(memory.parameters)
         if self._checks.wanted:
             kinds += ["global", "global"]
