@@ -128,6 +128,25 @@ def test_a_value_that_only_some_items_get(acc, shape):
     assert not differs(acc, f"{head}{SHAPES[shape]}\n    out[i] = a\n")
 
 
+@hm.kernel
+def by_rows(i, x, m, n, out):
+    r, c = i
+    total = 0
+    for _ in range(n):
+        for _ in range(n - 5):
+            total = total * 3 + 5
+        total = total * 3 + (6 if m[c % 8] > 2 else x[r])
+    out[r, c] = total
+
+
+def test_a_value_that_the_items_of_a_row_share(acc):
+    inputs, (expected, found) = (np.arange(9), np.arange(9) % 5, 7), np.zeros((2, 2, 9), "i8")
+    for i in np.ndindex(expected.shape):
+        by_rows.__wrapped__(i, *inputs, expected)
+    acc.queue.parallel_for(found.shape, by_rows, *inputs, found)
+    np.testing.assert_array_equal(found, expected)
+
+
 def test_random_paths(acc):
     start = 1000 * (sum(acc.id.encode()) % 50)  # so that each accelerator meets others
     check(acc, range(start, start + 8))

@@ -135,11 +135,11 @@ class Writer(BodyWriter):
         )
         with self._braces(f"if ({dialect.group_id[0]} < {full.code})"):
             self._body(self._program.body)
+        # This runs once at most. As an `if`, it would be merged back into the copy above.
         count = self._count(self._program.rank - 1, ir.UINT64)
-        with self._braces(f"else if ({dialect.global_id[0]} < {count})"):
+        once = f"hm_uint64 hm_at = {dialect.global_id[0]}; hm_at < {count}; hm_at += {count}"
+        with self._braces(f"else for ({once})"):
             self._body(self._program.body)
-            # With the same ending, this copy would be merged back into the one above.
-            self._say("volatile hm_int32 hm_apart = 0;")
 
     def _name(self, kind: str, axis: int, dtype: ir.DType, code: str) -> str:
         name = f"hm_{kind}_{axis}"

@@ -23,6 +23,7 @@ class Lanes:
         self._sources = dependence(program).sources
         self._irregular = set(self._paths.merged if self._paths else ())
         """The variables in which a compiler can see no pattern from item to item."""
+        self._index = {ir.Coordinate("index", axis) for axis in range(program.rank)}
         self._uses = 0
 
     def declarations(self) -> list[str]:
@@ -76,10 +77,11 @@ class Lanes:
     def _is_irregular(self, *values: ir.Expression) -> bool:
         return self._paths is not None and any(
             (isinstance(node, ir.Variable) and node in self._irregular)
-            or (
-                isinstance(node, ir.Load)
-                and node.element.array.space != "private"
-                and any(isinstance(i, ir.Coordinate) and i.kind == "index" for i in ir.walk(node))
-            )
+            or (isinstance(node, ir.Element) and self._is_items_own(node))
             for node in ir.walk(*values)
         )
+
+    def _is_items_own(self, element: ir.Element) -> bool:
+        """A vector's items may lie along any one axis, so the subscripts must follow them all."""
+        used = {node for node in ir.walk(element) if isinstance(node, ir.Coordinate)}
+        return element.array.space != "private" and self._index <= used
