@@ -10,7 +10,9 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from hetmem._api.accelerator import Accelerator
+from hetmem._api.provenance import fingerprint
 from hetmem._errors import AcceleratorNotFoundError
+from hetmem._kernel import programs
 from hetmem._memory import process
 from hetmem._options import SELECTED_TYPES, as_list, as_word
 from hetmem.backend import INTERFACE_VERSION, Backend, _hook
@@ -78,7 +80,8 @@ def _start(name: str, point: EntryPoint) -> Finding:
     try:
         backend = _describe(point)
         doing, process.STATE.started = "list its devices", True
-        devices = backend.discover()
+        devices = list(backend.discover())
+        programs.PLUGINS[name] = fingerprint(point, devices)
         found = tuple(Accelerator(name, index, device) for index, device in enumerate(devices))
         problem = None if found else "it found no device."
         return Finding(name, found, problem, tuple(backend.notes()), backend.priority)

@@ -16,6 +16,9 @@ _RECENT = 16
 _MAGIC = b"hetmem-kernel-1\n"
 """A cache file is this line, the SHA-256 of the binary, and the binary."""
 
+PLUGINS: dict[str, str] = {}
+"""For each backend that has started, a hash of its plugin's version and source."""
+
 
 def read_binary(stored: bytes) -> bytes | None:
     """The binary in a cache file, or None if the file is damaged or of another version."""
@@ -33,7 +36,7 @@ class Programs:
     def __init__(self, backend: str, device: Device) -> None:
         self.info = device.info
         self.compiled = 0
-        self._identity = (backend, device.info.name, device.info.driver)
+        self._identity = (backend, PLUGINS.get(backend), device.info.name, device.info.driver)
         self._device = device
         self._programs: dict[Source, weakref.ref[Program]] = {}
         self._recent: deque[Program] = deque(maxlen=_RECENT)
