@@ -18,11 +18,15 @@ import pytest
 
 import hetmem as hm
 from hetmem import _cli
+from hetmem._bench.comparison import Comparison
 from hetmem._execute import tracing
+from hetmem.bench import suite
 
 LISTING = Path(__file__).with_name("public_api.txt")
 HAS_DASK = bool(importlib.util.find_spec("distributed"))
-MODULES = ["hetmem", "hetmem.backend", "hetmem.testing"] + ["hetmem.dask"] * HAS_DASK
+MODULES = ["hetmem", "hetmem.backend", "hetmem.bench", "hetmem.testing"] + [
+    "hetmem.dask"
+] * HAS_DASK
 PROTOCOLS = {"__array__", "__await__", "__enter__", "__getitem__", "__len__", "__setitem__"}
 # Users get these from hetmem, and never make them.
 HANDED_OUT = {hm.Accelerator, hm.Accessor, hm.Allocation, hm.Event}
@@ -90,6 +94,8 @@ def surface():
         module = importlib.import_module(name)
         for member in module.__all__:
             lines.update(describe(f"{name}.{member}", getattr(module, member)))
+    lines.update(members("hetmem.bench.compare()", Comparison))
+    lines.update(f"hetmem.bench.suite.{name}" for name in suite.__all__)
     lines.update(members("hetmem.trace()", tracing.Trace))
     lines.update(f"hetmem.trace().{name}" for name in vars(hm.trace()) if name[0] != "_")
     lines.update(members("hetmem.trace().transfers[]", tracing.Transfer))
@@ -113,9 +119,12 @@ def test_all_that_is_public_is_listed():
 
 
 def test_hetmem_has_no_public_name_outside_all():
-    assert {name for name in vars(hm) if name[0] != "_"} - {"backend", "dask", "testing"} == set(
-        hm.__all__
-    )
+    assert {name for name in vars(hm) if name[0] != "_"} - {
+        "backend",
+        "bench",
+        "dask",
+        "testing",
+    } == set(hm.__all__)
 
 
 def test_importing_starts_no_thread_or_driver_and_loads_nothing_heavy():

@@ -1,24 +1,31 @@
 """Runs the named targets, one after another, and carries on if one fails."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import traceback
-from importlib import import_module
 from pathlib import Path
 from time import perf_counter
 
-NAMES = (
-    *("roundtrip", "launch", "layouts", "limit", "kernels", "checks", "short_axes"),
-    *("everyday", "cg", "learning", "interrupt"),
-    *("cpu_runtime", "footprint", "flat", "first_use", "grid"),
-)
+import hetmem as hm
+from hetmem._bench.case import DATA, Arena
+from hetmem._bench.internals import calibrate
+from hetmem._bench.workloads import GRAIN, WORKLOADS
+
+from . import compiler, copies, placement, process, programs, rows
+from .sheet import Sheet
+
+TARGETS = {
+    target.__name__: target
+    for target in (
+        *(copies.roundtrip, programs.launch, copies.layouts, copies.limit, compiler.kernels),
+        *(compiler.checks, rows.short_axes, programs.everyday, programs.cg, placement.learning),
+        *(process.interrupt, copies.cpu_runtime, process.footprint, programs.flat),
+        *(process.first_use, placement.grid),
+    )
+}
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
-    from hetmem._bench.case import DATA
-    from hetmem._bench.workloads import GRAIN, WORKLOADS
     from hetmem._cli._options import size
 
     parser = argparse.ArgumentParser(
@@ -26,7 +33,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         description="Measure hetmem against its targets. The status is 1 if any is missed.",
     )
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help=f"{', '.join(NAMES)} (default: all)")
+    add("names", nargs="*", metavar="NAME", help=f"{', '.join(TARGETS)} (default: all)")
     add("--accelerator", action="append", metavar="A", help="may be repeated (default: the best)")
     add("--json", type=Path, metavar="FILE", help="also write every figure there")
     add("--sizes", nargs="+", type=size, metavar="S", help="in place of each target's own")
@@ -34,8 +41,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--data", nargs="+", choices=DATA, default=DATA, help="for grid")
     add("--effort", type=float, default=1.0, help="multiplies every time budget")
     options = parser.parse_args(argv)
-    if unknown := [name for name in options.names if name not in NAMES]:
-        parser.error(f"there is no target {unknown[0]!r}; choose from {', '.join(NAMES)}")
+    if unknown := [name for name in options.names if name not in TARGETS]:
+        parser.error(f"there is no target {unknown[0]!r}; choose from {', '.join(TARGETS)}")
     if any(not nbytes or nbytes % GRAIN for nbytes in options.sizes or ()):
         parser.error("sizes must be multiples of 4KiB")
     if not options.effort > 0:
@@ -44,11 +51,6 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 
 def main(argv: list[str] | None = None) -> int:
-    import hetmem as hm
-    from hetmem._execute.calibration import ensure_profile
-
-    from .sheet import Sheet
-
     options = parse(argv)
     sheets = []
 
@@ -60,7 +62,7 @@ def main(argv: list[str] | None = None) -> int:
             )
 
     options.save = save  # A long target calls it as it goes, in case the run is cut short.
-    for name in options.names or NAMES:
+    for name in options.names or TARGETS:
         for selector in options.accelerator or ["sycl" if name == "cpu_runtime" else None]:
             sheet, start = Sheet(name), perf_counter()
             sheets.append(sheet)
@@ -68,8 +70,8 @@ def main(argv: list[str] | None = None) -> int:
                 acc = hm.accelerator(selector)
                 sheet.accelerator, sheet.device = acc.id, acc.name
                 print(f"== {name} on {acc.id} ({acc.name})", flush=True)
-                ensure_profile(acc.__hetmem__)
-                import_module(f"{__package__}.{name}").run(acc, options, sheet)
+                calibrate(acc)
+                TARGETS[name](Arena(acc), options, sheet)
                 acc.trim()
             except Exception:
                 sheet.error = traceback.format_exc(limit=-6)

@@ -1,16 +1,14 @@
 """A target's findings: each figure beside what it should be."""
 
-from __future__ import annotations
-
 import operator
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import hetmem as hm
 from hetmem import _units  # Not its names: asv takes any `time_*` here for a benchmark.
-from hetmem._bench.timing import Rival, Timing, race
+from hetmem._bench.timing import Contest, Timing
 
+Times = dict[str, float | None]
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
 _RELATIONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt, "==": operator.eq}
@@ -41,14 +39,7 @@ class Sheet:
         return not self.error and all(line.verdict != "MISSED" for line in self.lines)
 
     def judge(
-        self,
-        label: str,
-        figure: float | None,
-        relation: str,
-        target: float,
-        unit: str = "x",
-        *,
-        applies: bool = True,
+        self, label: str, figure: float | None, relation: str, target: float, unit="x", applies=True
     ) -> None:
         """Add a line. `applies` is False on hardware for which the target was not set."""
         if figure is None:
@@ -67,38 +58,30 @@ class Sheet:
         if text not in self.notes:
             self.notes.append(text)
 
-    def record(self, case: str, timings: Mapping[str, Timing]) -> dict[str, float | None]:
-        """Keep a race's samples, and give its medians. A wrong result is a missed target."""
-        for name, timing in timings.items():
-            entry = {"case": case, "rival": name, "seconds": timing.seconds}
-            self.measurements.append(entry | asdict(timing))
-            if timing.status == "skipped":
-                self.note(f"{name} skipped: {timing.reason}")
-            elif timing.status != "ok":
-                self.fault(f"{name}, {case}", timing.reason)
-        return {name: timing.seconds for name, timing in timings.items()}
+    def record(self, case: str, timings: Mapping[str, Timing], per: float = 1) -> Times:
+        """Keep a race's samples, and print and give its medians. A wrong result misses a target."""
+        if [entry.get("rival") for entry in self.measurements[-len(timings) :]] != list(timings):
+            print_row("", *timings)
+        for name, t in timings.items():
+            entry = {"case": case, "rival": name, "seconds": t.seconds, "status": t.status}
+            self.measurements.append(entry | {"reason": t.reason, "samples": t.samples})
+            if t.status == "skipped":
+                self.note(f"{name} skipped: {t.reason}")
+            elif t.status != "ok":
+                self.fault(f"{name}, {case}", t.reason)
+        times = {name: ratio(timing.seconds, per) for name, timing in timings.items()}
+        print_row(case, *map(shown, times.values()))
+        return times
 
-    def contest(
-        self, case: str, makers: Mapping[str, Callable[[], Rival]], budget: float
-    ) -> dict[str, float | None]:
-        """Set rivals up, race them and record it. One that fails does not cost the others."""
-        rivals, timings = {}, {}
-        for name, make in makers.items():
-            try:
-                rival = make()
-                rival.poison()
-                rival.run()
-                rival.check()
-                rivals[name] = rival
-            except hm.UnsupportedError as error:
-                timings[name] = Timing("skipped", str(error))
-            except Exception as error:
-                timings[name] = Timing("failed", repr(error))
-        try:
-            timings |= race(rivals, budget)
-        except Exception as error:
-            timings |= dict.fromkeys(rivals, Timing("failed", repr(error)))
-        return self.record(case, timings)
+    def race(
+        self, case: str, prepare: Callable, names: Collection[str], budget: float, per: float = 1
+    ) -> Times:
+        """Time one cell of a scenario, and record it."""
+        return self.record(case, Contest(prepare).once(list(names), budget), per)
+
+    def contest(self, case: str, makers: Mapping[str, Callable], budget: float, per=1) -> Times:
+        """`race`, for rivals that each have a function of the `ExitStack` to set them up."""
+        return self.race(case, lambda stack: lambda name: makers[name](stack), makers, budget, per)
 
     def fault(self, label: str, reason: str) -> None:
         self.lines.append(Line(label, None, "", "a right result", "MISSED"))
@@ -124,10 +107,6 @@ def shown(seconds: float | None) -> str:
     return "-" if seconds is None else _units.time_text(seconds)
 
 
-def times_text(figure: float | None) -> str:
-    return "-" if figure is None else f"{figure:.2f}x"
-
-
-def print_row(label: str, *cells: str, width: int = 9) -> None:
+def print_row(label: str, *cells: str) -> None:
     """Print at once, so that a run that is cut short still leaves its figures."""
-    print(f"{label:{width}}" + "".join(f" {cell:>9}" for cell in cells), flush=True)
+    print(f"{label:30}" + "".join(f" {cell:>10}" for cell in cells), flush=True)

@@ -1,1 +1,1 @@
-"""Workloads, timing and reports, for the command line and for asv."""
+"""The benchmark harness, behind `hetmem.bench` and the commands `compare`, `gate` and `report`."""

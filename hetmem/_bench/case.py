@@ -12,7 +12,9 @@ import numpy as np
 import hetmem as hm
 from hetmem._bench import arrays, kernels
 from hetmem._bench.arrays import Array
-from hetmem._bench.workloads import Problem
+from hetmem._bench.own import Arguments
+from hetmem._bench.timing import Rival, placed
+from hetmem._bench.workloads import BuiltIn, Problem, Workload
 
 Data = Literal["pageable", "pinned", "resident"]
 Placement = Literal["copy", "zero_copy", "stream", "auto"]
@@ -21,11 +23,24 @@ PLACEMENTS: tuple[Placement, ...] = get_args(Placement)
 
 
 class Arena:
-    """Host memory that one case after another reuses, as pinning and first touches are slow."""
+    """What one case after another reuses, since pinning, first touches and NumPy are slow."""
 
-    def __init__(self, acc: hm.Accelerator) -> None:
+    def __init__(self, acc: hm.Accelerator, values: Array | None = None) -> None:
         self.acc = acc
+        self._values = np.empty(0, np.float32) if values is None else values
         self._blocks: dict[tuple[str, bool], Array] = {}
+        self._posed: dict[tuple[BuiltIn, int], Problem] = {}
+
+    def values(self, nbytes: int) -> Array:
+        if self._values.nbytes < nbytes:
+            self._values = arrays.seeded(nbytes)
+        return self._values[: nbytes // 4]
+
+    def problem(self, workload: BuiltIn, nbytes: int) -> Problem:
+        if (workload, nbytes) not in self._posed:
+            self._posed.clear()
+            self._posed[workload, nbytes] = workload.pose(self.values(nbytes))
+        return self._posed[workload, nbytes]
 
     def like(self, model: Array, role: str, pinned: bool) -> Array:
         block = self._blocks.pop((role, pinned), None)
@@ -65,9 +80,6 @@ class Case:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
         while self._buffers:
             buffer = self._buffers.pop()
             buffer.discard()
@@ -83,12 +95,12 @@ class Case:
             self._launch(self._problem.launches(*buffers), placement)
             buffers[-1].discard()
 
-    def runner(self, placement: Placement) -> Callable[[], object]:
-        """`run`, with nothing round a single launch on plain arrays, which needs no wait."""
-        if self._buffers or self._problem.iterates:
-            return partial(self.run, placement)
-        (launch,) = self._launches
-        return partial(self._queue.parallel_for, *launch, placement=placement)
+    def rival(self, placement: Placement) -> Rival:
+        """It has nothing round a single launch on plain arrays, which needs no wait."""
+        run: Callable[[], object] = partial(self.run, placement)
+        if not (self._buffers or self._problem.iterates):
+            run = partial(self._queue.parallel_for, *self._launches[0], placement=placement)
+        return placed(placement, run=run, reset=self.reset, poison=self.poison, check=self.check)
 
     def reset(self) -> None:
         """Put the data back where it starts."""
@@ -126,3 +138,14 @@ class Case:
                 queue.parallel_for(*launch, placement=placement)
         finally:
             queue.wait()
+
+
+def placements(
+    stack: ExitStack, arena: Arena, size: int, workload: Workload, data: Data = "pageable"
+) -> Callable[[Any], Rival]:
+    """The scenario of a workload under each placement."""
+    if isinstance(workload, BuiltIn):
+        return stack.enter_context(Case(arena, arena.problem(workload, size), data)).rival
+    made = workload.make(size)
+    args = made if isinstance(made, tuple | list) else [made]
+    return Arguments(workload.run, args, workload.expected).rivals(stack, arena.acc, data)

@@ -1,117 +1,105 @@
-"""Measuring a cell: every placement of one workload, at one size, on one kind of data."""
+"""Measuring cells, each the rivals of one size, and foreseeing which are too slow to run."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
-import hetmem as hm
-from hetmem._bench.case import PLACEMENTS, Arena, Case, Data, Placement
-from hetmem._bench.results import Decision, Result
-from hetmem._bench.timing import SETTLING_RUNS, Rival, Timing, race, recording_failure
-from hetmem._bench.workloads import Problem, Workload
-from hetmem._units import time_text
+from hetmem._bench.case import PLACEMENTS, Arena, Data, placements
+from hetmem._bench.results import Result, results_of
+from hetmem._bench.timing import Contest, Tell, Timing
+from hetmem._bench.workloads import Named
+from hetmem._units import size_text, time_text
 
-
-def rival(case: Case, placement: Placement) -> Rival:
-    return Rival(
-        run=case.runner(placement),
-        reset=case.reset,
-        poison=case.poison,
-        check=case.check,
-        warm_ups=SETTLING_RUNS if placement in ("auto", "stream") else 1,
-        may_drop=placement != "auto",
-    )
-
-
-def measure(
-    arena: Arena,
-    workload: Workload,
-    problem: Problem,
-    nbytes: int,
-    data: Data = "pageable",
-    *,
-    budget: float = 0.5,
-    placements: Sequence[Placement] = PLACEMENTS,
-    traced: Collection[str] = PLACEMENTS,
-    skip: Mapping[str, str] | None = None,
-) -> list[Result]:
-    """Give a result for each placement. `skip` gives reasons not to run some.
-
-    Those in `traced` run once more, untimed, to learn what they move and why.
-    """
-    timings = {name: Timing("skipped", why) for name, why in (skip or {}).items()}
-    wanted = [placement for placement in placements if placement not in timings]
-    traces = {}
-    whole = Timing()
-    if wanted:
-        with recording_failure(whole), Case(arena, problem, data) as case:
-            timings |= race({placement: rival(case, placement) for placement in wanted}, budget)
-            for placement in wanted:
-                if placement in traced and timings[placement].status == "ok":
-                    with recording_failure(timings[placement]):
-                        case.reset()
-                        with hm.trace() as trace:
-                            case.run(placement)
-                        traces[placement] = trace
-    results = []
-    for placement in placements:
-        timing = timings.get(placement, whole)
-        result = Result(
-            accelerator=arena.acc.id,
-            workload=workload.name,
-            reuse=workload.reuse,
-            nbytes=nbytes,
-            data=data,
-            placement=placement,
-            status=timing.status,
-            reason=timing.reason,
-            seconds=timing.seconds,
-            samples=tuple(timing.samples),
-        )
-        if placement in traces:
-            seen = traces[placement]
-            decisions = (Decision(d.argument, d.placement, d.reason) for d in seen.decisions)
-            result = replace(
-                result,
-                bytes_to_device=seen.bytes_to_device,
-                bytes_to_host=seen.bytes_to_host,
-                decisions=tuple(dict.fromkeys(decisions)),
-            )
-        results.append(result)
-    return results
+_FIRST_SIZE = 16 << 10
+_FORCED = [placement for placement in PLACEMENTS if placement != "auto"]
+_SLOWEST_LOSER, _SLOWEST_WINNER = 2.0, 10.0
 
 
 class Forecast:
     """Foresees from a smaller cell which runs of a larger one are not worth their time.
 
     A launch cannot be stopped once it has begun, and some take minutes: atomics into host memory
-    across a bus, say. Keep one forecast for each accelerator, workload and kind of data.
+    across a bus, say. Keep one forecast for each series of cells that differ only in size.
     """
 
     def __init__(self) -> None:
-        self._latest: dict[str, tuple[int, float]] = {}
+        self._rates: dict[str, float] = {}
 
-    def learn(self, cell: Sequence[Result]) -> None:
-        self._latest |= {r.placement: (r.nbytes, min(r.samples)) for r in cell if r.samples}
+    def learn(self, nbytes: int, timings: Mapping[str, Timing]) -> None:
+        self._rates |= {name: min(t.samples) / nbytes for name, t in timings.items() if t.samples}
 
     def seconds(self, nbytes: int) -> dict[str, float]:
-        """Each placement's time for one run. Every workload's work is linear in its size."""
-        return {name: time * nbytes / size for name, (size, time) in self._latest.items()}
+        """Each rival's time for one run, taking the work to be linear in its size."""
+        return {name: rate * nbytes for name, rate in self._rates.items()}
 
     def hopeless(self, nbytes: int, loser: float, winner: float) -> dict[str, str]:
-        """Reasons to skip: a forced placement that is over `loser` seconds and thrice the best;
-        `auto` if it is far over `winner`; and all if even the best is over `winner`."""
+        """Reasons to skip: a rival that is over `loser` seconds and thrice the best; `auto` only
+        if it is far over `winner`; and all if even the best is over `winner`."""
         times = self.seconds(nbytes)
         best = min((time for name, time in times.items() if name != "auto"), default=0.0)
-        if best > winner:
-            return dict.fromkeys(PLACEMENTS, _too_slow(best))
         return {
-            name: _too_slow(time)
-            for name, time in times.items()
-            if time > (4 * winner if name == "auto" else max(loser, 3 * best))
+            name: f"over the time budget: going by a smaller size, a run takes {time_text(time)}"
+            for name, time in ({"auto": best} | times).items()
+            if best > winner or time > (4 * winner if name == "auto" else max(loser, 3 * best))
         }
 
 
-def _too_slow(seconds: float) -> str:
-    return f"over the time budget: going by a smaller size, a run takes {time_text(seconds)}"
+@dataclass
+class Series:
+    """The placements of one workload on one kind of data, at growing sizes."""
+
+    arena: Arena
+    workload: Named
+    data: Data = "pageable"
+    tell: Tell = lambda _: None
+    forecast: Forecast = field(default_factory=Forecast)
+
+    def measure(
+        self,
+        nbytes: int,
+        budget: float,
+        skip: Mapping[str, str] = {},
+        names: Sequence[str] = PLACEMENTS,
+        traced: Collection[str] = PLACEMENTS,
+    ) -> list[Result]:
+        prepare = partial(placements, size=nbytes, workload=self.workload, data=self.data)
+        timings = Contest(prepare, self.arena).once(
+            names, budget, traced, skip, lambda name: self.tell(f"{size_text(nbytes)}, {name}")
+        )
+        self.forecast.learn(nbytes, timings)
+        case = self.workload.name, self.workload.reuse, nbytes, self.data
+        return results_of(self.arena.acc.id, *case, timings)
+
+    def largest(self, goal: int, patience: float) -> list[Result]:
+        """The cell of `goal` bytes, or the last in which a run of each placement takes under
+        `patience` seconds in all. Probes of smaller sizes tell which that is."""
+        size = min(_FIRST_SIZE, goal)
+        while size < goal:
+            probe = self.measure(size, 0, self._skip(size, patience), _FORCED, ())
+            following = self._next(size, 16, goal, patience)
+            if following is None or not any(result.samples for result in probe):
+                size = goal if following else size
+                break
+            size = following
+        return self.measure(size, 0.3, self._skip(size, patience))
+
+    def every(self, goal: int, patience: float) -> Iterator[list[Result]]:
+        """The cells at all sizes within reach, smallest first."""
+        size: int | None = min(_FIRST_SIZE, goal)
+        while size is not None:
+            yield self.measure(size, 0.05, self._skip(size, patience))
+            size = self._next(size, 4, goal, patience)
+
+    def _skip(self, size: int, patience: float) -> dict[str, str]:
+        return self.forecast.hopeless(size, min(2 * patience, _SLOWEST_LOSER), _SLOWEST_WINNER)
+
+    def _next(self, size: int, leap: int, goal: int, patience: float) -> int | None:
+        for following in (min(size * step, goal) for step in (leap, 4)):
+            skipped = self.forecast.hopeless(following, patience, float("inf"))
+            times = self.forecast.seconds(following)
+            total = sum(times.get(name, 0) for name in _FORCED if name not in skipped)
+            if following > size and total <= patience:
+                return following
+        return None

@@ -1,73 +1,116 @@
-"""Choosing the sizes at which to compare placements, so that a slow device ends in good time."""
+"""`hetmem.bench.compare`, and what it returns."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import json
+import os
+from base64 import b64encode
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from hetmem._bench.arrays import Array
-from hetmem._bench.case import PLACEMENTS, Arena, Data
-from hetmem._bench.cells import Forecast, measure
-from hetmem._bench.results import Result
-from hetmem._bench.workloads import Workload
+import hetmem as hm
+from hetmem._bench import charts, display, verdicts
+from hetmem._bench.case import PLACEMENTS
+from hetmem._bench.internals import calibrate
+from hetmem._bench.own import Arguments
+from hetmem._bench.results import Result, document, results_of
+from hetmem._bench.timing import Contest
+from hetmem._terminal import progress
 
-_FIRST_SIZE = 16 << 10
-_FORCED = [placement for placement in PLACEMENTS if placement != "auto"]
-_SLOWEST_LOSER, _SLOWEST_WINNER = 2.0, 10.0
+if TYPE_CHECKING:
+    import pandas
+
+Selector = str | hm.Accelerator
 
 
-@dataclass(frozen=True)
 class Comparison:
-    """Climbs from a small size to that of `values`, foreseeing each step's time from the last."""
+    """The time of each placement on each accelerator. Print it, or show it in a notebook."""
 
-    values: Array
-    data: Data
-    patience: float
-    """Stop short of a size at which one run of each forced placement takes more seconds."""
+    def __init__(self, cells: dict[hm.Accelerator, list[Result]], checked: str) -> None:
+        self._cells = cells
+        self._results = [result for cell in cells.values() for result in cell]
+        self._document = document(list(cells), self._results)
+        self._blocks = [b for acc, cell in cells.items() for b in verdicts.accelerator(acc, [cell])]
+        self._blocks += verdicts.summary(self._results, checked)
 
-    def largest(self, arena: Arena, workload: Workload) -> list[Result]:
-        """The cell at the largest size within reach."""
-        forecast = Forecast()
-        size = min(_FIRST_SIZE, self.values.nbytes)
-        while size < self.values.nbytes:
-            probe = self._cell(arena, workload, forecast, size, 0)
-            following = self._next(forecast, size, 16)
-            if following is None or not any(result.samples for result in probe):
-                size = self.values.nbytes if following else size
-                break
-            size = following
-        return self._cell(arena, workload, forecast, size, 0.3)
+    def to_frame(self) -> pandas.DataFrame:
+        """A row for each placement on each accelerator, with the fields of `compare --json`."""
+        import pandas
 
-    def every(self, arena: Arena, workload: Workload) -> Iterator[list[Result]]:
-        """The cells at all sizes within reach, smallest first."""
-        forecast = Forecast()
-        size: int | None = min(_FIRST_SIZE, self.values.nbytes)
-        while size is not None:
-            yield self._cell(arena, workload, forecast, size, 0.05)
-            size = self._next(forecast, size, 4)
+        return pandas.DataFrame(map(asdict, self._results))
 
-    def _next(self, forecast: Forecast, size: int, leap: int) -> int | None:
-        for following in (min(size * step, self.values.nbytes) for step in (leap, 4)):
-            skipped = forecast.hopeless(following, self.patience, float("inf"))
-            times = forecast.seconds(following)
-            total = sum(times.get(name, 0) for name in _FORCED if name not in skipped)
-            if following > size and total <= self.patience:
-                return following
-        return None
+    def plot(self) -> Any:
+        """Bars of the times, in a new figure of pyplot's."""
+        if find_spec("matplotlib") is None:
+            raise ModuleNotFoundError("plot() needs matplotlib. Run: pip install matplotlib")
+        from matplotlib import pyplot
 
-    def _cell(
-        self, arena: Arena, workload: Workload, forecast: Forecast, size: int, budget: float
-    ) -> list[Result]:
-        cell = measure(
-            arena,
-            workload,
-            workload.pose(self.values[: size // 4]),
-            size,
-            self.data,
-            budget=budget,
-            placements=PLACEMENTS if budget else _FORCED,
-            traced=PLACEMENTS if budget else (),
-            skip=forecast.hopeless(size, min(2 * self.patience, _SLOWEST_LOSER), _SLOWEST_WINNER),
-        )
-        forecast.learn(cell)
-        return cell
+        return charts.bars(self._cells, pyplot.figure)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the JSON of `hetmem compare --json`, which `hetmem report` reads."""
+        Path(path).write_text(json.dumps(self._document, indent=1) + "\n", encoding="utf-8")
+
+    def __repr__(self) -> str:
+        return display.text(self._blocks)
+
+    def _repr_html_(self) -> str:
+        if find_spec("matplotlib") is None:
+            return display.html([*self._blocks, display.Line("A plot needs matplotlib.", 0, "dim")])
+        from matplotlib.figure import Figure
+
+        image = b64encode(charts.render(charts.bars(self._cells, Figure), "png", 90)).decode()
+        return f'{display.html(self._blocks)}<img alt="Times" src="data:image/png;base64,{image}">'
+
+
+def compare(
+    run: Callable[..., object],
+    *args: Any,
+    accelerators: Selector | Iterable[Selector] | None = None,
+    expected: Callable[..., object] | None = None,
+) -> Comparison:
+    """Time `run(queue, *args)` under each placement on each accelerator, and check its results.
+
+    The queue forces the placement on every launch. The arrays among `args` are put back before
+    each run, and at the end. They are checked against `expected(*args)`, which gets copies to
+    update in place, or else against the first placement's. A run that raises or differs has no
+    time: the result names its placement, and the error or the first differing element.
+
+    `accelerators` takes accelerators and selectors, such as "gpu,cpu:0". The default is all.
+    """
+    arguments = Arguments(run, args, expected)
+    chosen, cells = _selected(accelerators), {}
+    case = getattr(run, "__name__", "run").strip("<>"), None, arguments.nbytes, "pageable"
+    try:
+        with progress(len(chosen), silent_in_logs=True) as show:
+            for done, acc in enumerate(chosen):
+
+                def tell(work: str, done: int = done) -> None:
+                    show(done, f"{chosen[done].id}: {work}")
+
+                tell("calibrating")
+                calibrate(acc)
+                timings = Contest(arguments.rivals, acc).once(PLACEMENTS, 0.3, PLACEMENTS, {}, tell)
+                cells[acc] = results_of(acc.id, *case, timings)
+    finally:
+        arguments.restore()
+    checked = verdicts.basis(expected) if arguments.nbytes else "are unchecked: no array was given"
+    return Comparison(cells, checked)
+
+
+def _selected(given: Selector | Iterable[Selector] | None) -> Sequence[hm.Accelerator]:
+    from hetmem._api.discovery import select
+
+    chosen = []
+    for item in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
+        if not isinstance(item, Selector | None):
+            raise TypeError(
+                f'accelerators takes accelerators and selectors like "gpu", not {item!r}'
+            )
+        chosen += [item] if isinstance(item, hm.Accelerator) else select(item or "all")
+    if not chosen:
+        raise ValueError("accelerators is empty. Name some, or leave it out to compare on all.")
+    return list(dict.fromkeys(chosen))

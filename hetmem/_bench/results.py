@@ -4,36 +4,29 @@ from __future__ import annotations
 
 import os
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from hetmem._bench.timing import Status
-
-if TYPE_CHECKING:
-    import hetmem as hm
+import hetmem as hm
+from hetmem._bench.timing import Decision, Status, Timing
 
 FORMAT = "hetmem-compare"
 VERSION = 1
+TIE = 1.05
+"""A lead below this ratio is no finding."""
 
 
 @dataclass(frozen=True)
-class Decision:
-    argument: str
-    placement: str
-    reason: str
-
-
-@dataclass(frozen=True, kw_only=True)
 class Result:
     """One placement of one workload, at one size, on one accelerator."""
 
     accelerator: str
     workload: str
-    reuse: float
+    reuse: float | None
     nbytes: int
     data: str
     placement: str
@@ -45,6 +38,17 @@ class Result:
     bytes_to_device: int | None = None
     bytes_to_host: int | None = None
     decisions: tuple[Decision, ...] = ()
+
+
+def results_of(
+    acc: str, workload: str, reuse: float | None, size: int, data: str, found: Mapping[str, Timing]
+) -> list[Result]:
+    def result(placement: str, t: Timing) -> Result:
+        timed = t.status, t.reason, t.seconds, tuple(t.samples)
+        traced = t.bytes_to_device, t.bytes_to_host, t.decisions
+        return Result(acc, workload, reuse, size, data, placement, *timed, *traced)
+
+    return [result(*pair) for pair in found.items()]
 
 
 def ranking(cell: Iterable[Result]) -> list[tuple[float, Result]]:
@@ -59,7 +63,7 @@ def tied(ranked: Sequence[tuple[float, Result]]) -> bool:
         return False
     (fast, first), (slow, second) = ranked[:2]
     return bool(
-        slow < 1.05 * fast or np.quantile(first.samples, 0.75) >= np.quantile(second.samples, 0.25)
+        slow < TIE * fast or np.quantile(first.samples, 0.75) >= np.quantile(second.samples, 0.25)
     )
 
 

@@ -1,4 +1,4 @@
-"""The workloads: what each launches on an array of float32 values, and what NumPy gets."""
+"""What a workload is, and the built-in ones, which run on an array of float32 values."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+import hetmem as hm
 from hetmem._bench import kernels
-from hetmem._bench.arrays import Array, finite_range, in_blocks
+from hetmem._bench.arrays import Array, finite_range, in_blocks, seeded
 
 GRAIN = 4096
 """A workload's size, the bytes of its main array, is a multiple of this."""
@@ -28,7 +29,7 @@ _STEPS = 12
 _PRIME = 1_000_003
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Problem:
     """A workload on particular values."""
 
@@ -43,14 +44,68 @@ class Problem:
     iterates: bool = False
     """Whether it makes several launches, and so wraps its arrays in buffers."""
 
+    def __call__(self, queue: hm.Queue, *arrays: Any) -> None:
+        """Launch on the inputs and the output."""
+        scratch = [hm.Buffer(shape=arrays[-1].shape, dtype=np.float32)] if self.iterates else []
+        for launch in self.launches(*arrays, *scratch):
+            queue.parallel_for(*launch)
+
 
 @dataclass(frozen=True)
 class Workload:
+    """Work of any size, for `hetmem compare --workload` and `asv_class`.
+
+    `make(nbytes)` gives a tuple of arguments, whose largest array has about that many bytes.
+    `run(queue, *args)` and `expected(*args)` are as for `compare`.
+    """
+
+    run: Callable[..., object]
+    make: Callable[[int], Any]
+    expected: Callable[..., object] | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in ("run", self.run), ("make", self.make), ("expected", self.expected):
+            if not callable(value) and (value is not None or name != "expected"):
+                raise TypeError(f"a Workload's {name} is a function, not {type(value).__name__}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Named(Workload):
+    """A workload as tables and results know it."""
+
     name: str
-    summary: str
-    reuse: float
+    reuse: float | None = None
     """How often a byte of the main array is touched."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuiltIn(Named):
+    """It can also run on given values. It knows its output, so no input need be put back."""
+
+    summary: str
     pose: Callable[[Array], Problem]
+
+
+def named(workload: Workload, name: str) -> Named:
+    if isinstance(workload, Named):
+        return workload
+    return Named(workload.run, workload.make, workload.expected, name=name)
+
+
+def _built_in(name: str, summary: str, reuse: float, pose: Callable[[Array], Problem]) -> BuiltIn:
+    def make(nbytes: int) -> tuple[Any, ...]:
+        problem = pose(seeded(nbytes))
+        return problem, *problem.inputs, np.zeros_like(problem.expected)
+
+    return BuiltIn(
+        lambda queue, problem, *arrays: problem(queue, *arrays),
+        make,
+        lambda problem, *arrays: np.copyto(arrays[-1], problem.expected),
+        name=name,
+        summary=summary,
+        reuse=reuse,
+        pose=pose,
+    )
 
 
 def _magnitude(values: Array) -> float:
@@ -69,9 +124,9 @@ def _blockwise(like: Array, compute: Callable[[slice], Array]) -> Array:
 
 def _touch_once(values: Array) -> Problem:
     return Problem(
-        inputs=[values],
-        expected=_blockwise(values, lambda part: 2 * values[part] + 1),
-        launches=lambda x, y: [(x.shape, kernels.affine, x, y)],
+        [values],
+        _blockwise(values, lambda part: 2 * values[part] + 1),
+        lambda x, y: [(x.shape, kernels.affine, x, y)],
     )
 
 
@@ -79,11 +134,7 @@ def _write_only(values: Array) -> Problem:
     def ramp(part: slice) -> Array:
         return np.float32(0.5) * np.arange(part.start, part.stop).astype(np.float32)
 
-    return Problem(
-        inputs=[],
-        expected=_blockwise(values, ramp),
-        launches=lambda y: [(y.shape, kernels.ramp, y)],
-    )
+    return Problem([], _blockwise(values, ramp), lambda y: [(y.shape, kernels.ramp, y)])
 
 
 def _reduction(values: Array) -> Problem:
@@ -95,9 +146,9 @@ def _reduction(values: Array) -> Problem:
     with np.errstate(all="ignore"):
         expected = np.sum(sums, axis=0).astype(np.float32)
     return Problem(
-        inputs=[cube],
-        expected=expected,
-        launches=lambda x, totals: [((rows, columns), kernels.column_sums, x, totals)],
+        [cube],
+        expected,
+        lambda x, totals: [((rows, columns), kernels.column_sums, x, totals)],
         tolerance=(rows + depth) * _ROUNDING * rows * depth * _magnitude(values),
         accumulates=True,
     )
@@ -125,11 +176,7 @@ def _swept(grid: Array, weight: float, sweeps: int) -> Array:
 
 def _stencil(values: Array) -> Problem:
     grid = _as_matrix(values, 1024)
-    return Problem(
-        inputs=[grid],
-        expected=_swept(grid, 0.2, 1),
-        launches=lambda x, y: [(x.shape, kernels.blur, x, y)],
-    )
+    return Problem([grid], _swept(grid, 0.2, 1), lambda x, y: [(x.shape, kernels.blur, x, y)])
 
 
 def _solver(values: Array) -> Problem:
@@ -138,9 +185,7 @@ def _solver(values: Array) -> Problem:
         return [(source.shape, kernels.relax, source, *states[k : k + 2]) for k in range(_SWEEPS)]
 
     grid = _as_matrix(values, 1024)
-    return Problem(
-        inputs=[grid], expected=_swept(grid, 0.25, _SWEEPS), launches=launches, iterates=True
-    )
+    return Problem([grid], _swept(grid, 0.25, _SWEEPS), launches, iterates=True)
 
 
 def _matmul(values: Array) -> Problem:
@@ -150,9 +195,9 @@ def _matmul(values: Array) -> Problem:
     with np.errstate(all="ignore"):
         expected = tall @ square
     return Problem(
-        inputs=[tall, square],
-        expected=expected,
-        launches=lambda a, b, c: [(c.shape, kernels.multiply, a, b, c)],
+        [tall, square],
+        expected,
+        lambda a, b, c: [(c.shape, kernels.multiply, a, b, c)],
         tolerance=width * _ROUNDING * _magnitude(values),
     )
 
@@ -163,9 +208,9 @@ def _passes(count: int, values: Array) -> Problem:
     expected = np.empty_like(rows)
     in_blocks(rows[0], lambda part: np.copyto(expected[:, part], rows[:, part].sum(axis=0)))
     return Problem(
-        inputs=[values],
-        expected=expected.reshape(-1),
-        launches=lambda x, y: [(x.shape, kernels.revisit, x, y, count, step)],
+        [values],
+        expected.reshape(-1),
+        lambda x, y: [(x.shape, kernels.revisit, x, y, count, step)],
         tolerance=(count - 1) * _ROUNDING * count * _magnitude(values),
     )
 
@@ -173,9 +218,9 @@ def _passes(count: int, values: Array) -> Problem:
 def _gather(values: Array) -> Problem:
     places = np.random.default_rng(2).integers(values.size, size=values.size // 1000)
     return Problem(
-        inputs=[values, places],
-        expected=values[places],
-        launches=lambda x, where, y: [(y.shape, kernels.gather, x, where, y)],
+        [values, places],
+        values[places],
+        lambda x, where, y: [(y.shape, kernels.gather, x, where, y)],
     )
 
 
@@ -189,9 +234,9 @@ def _histogram(values: Array) -> Problem:
         return np.bincount(inside.astype(np.intp), minlength=_BINS)
 
     return Problem(
-        inputs=[values],
-        expected=np.sum(in_blocks(values, count), axis=0).astype(np.int32),
-        launches=lambda x, counts: [(x.shape, kernels.tally, x, counts, low, scale)],
+        [values],
+        np.sum(in_blocks(values, count), axis=0).astype(np.int32),
+        lambda x, counts: [(x.shape, kernels.tally, x, counts, low, scale)],
         accumulates=True,
     )
 
@@ -199,9 +244,9 @@ def _histogram(values: Array) -> Problem:
 def _transpose(values: Array) -> Problem:
     matrix = _as_matrix(values, 1024)
     return Problem(
-        inputs=[matrix],
-        expected=_blockwise(np.empty(matrix.shape[::-1], np.float32), lambda part: matrix.T[part]),
-        launches=lambda x, y: [(y.shape, kernels.flip, x, y)],
+        [matrix],
+        _blockwise(np.empty(matrix.shape[::-1], np.float32), lambda part: matrix.T[part]),
+        lambda x, y: [(y.shape, kernels.flip, x, y)],
     )
 
 
@@ -221,9 +266,9 @@ def _filter(values: Array) -> Problem:
         return np.asarray(reduce(np.add, (tap * term for tap, term in terms)))
 
     return Problem(
-        inputs=[values, taps],
-        expected=_blockwise(values, filtered),
-        launches=lambda x, weights, y: [(x.shape, kernels.smooth, x, weights, y)],
+        [values, taps],
+        _blockwise(values, filtered),
+        lambda x, weights, y: [(x.shape, kernels.smooth, x, weights, y)],
     )
 
 
@@ -236,9 +281,9 @@ def _runs(values: Array) -> Problem:
         return np.asarray(np.sum(list(accumulate(above, np.logical_and)), axis=0, dtype=np.float32))
 
     return Problem(
-        inputs=[values],
-        expected=_blockwise(values, lengths),
-        launches=lambda x, y: [(x.shape, kernels.run_length, x, y, level, _REACH)],
+        [values],
+        _blockwise(values, lengths),
+        lambda x, y: [(x.shape, kernels.run_length, x, y, level, _REACH)],
     )
 
 
@@ -247,9 +292,9 @@ def _matvec(values: Array) -> Problem:
     width = matrix.shape[1]
     weights = np.linspace(0.5, 1, width, dtype=np.float32) / width
     return Problem(
-        inputs=[matrix, weights],
-        expected=_blockwise(matrix[:, 0], lambda part: matrix[part] @ weights),
-        launches=lambda a, w, y: [(y.shape, kernels.weigh_rows, a, w, y)],
+        [matrix, weights],
+        _blockwise(matrix[:, 0], lambda part: matrix[part] @ weights),
+        lambda a, w, y: [(y.shape, kernels.weigh_rows, a, w, y)],
         tolerance=width * _ROUNDING * _magnitude(values),
     )
 
@@ -258,11 +303,11 @@ def _scatter(values: Array) -> Problem:
     step = next(step for step in range(_PRIME, 2 * _PRIME) if gcd(step, values.size) == 1)
     back = pow(step, -1, values.size)
     return Problem(
-        inputs=[values],
-        expected=_blockwise(
+        [values],
+        _blockwise(
             values, lambda part: values[np.arange(part.start, part.stop) * back % values.size]
         ),
-        launches=lambda x, y: [(x.shape, kernels.deal, x, y, step)],
+        lambda x, y: [(x.shape, kernels.deal, x, y, step)],
     )
 
 
@@ -277,31 +322,29 @@ def _springs(values: Array) -> Problem:
     def launches(x: Any, *state: Any) -> list[Launch]:
         return [(x.shape, kernels.release, x, *state), *[(x.shape, kernels.swing, *state)] * _STEPS]
 
-    return Problem(
-        inputs=[values], expected=_blockwise(values, swung), launches=launches, iterates=True
-    )
+    return Problem([values], _blockwise(values, swung), launches, iterates=True)
 
 
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("touch_once", "y = 2x + 1", 1, _touch_once),
-        Workload("write_only", "fill an array, reading none", 1, _write_only),
-        Workload("reduction", "sum the columns of a matrix", 1, _reduction),
-        Workload("stencil", "five-point blur", 5, _stencil),
-        Workload("matmul", "a tall matrix times a square one, up to 128 wide", 128, _matmul),
+        _built_in("touch_once", "y = 2x + 1", 1, _touch_once),
+        _built_in("write_only", "fill an array, reading none", 1, _write_only),
+        _built_in("reduction", "sum the columns of a matrix", 1, _reduction),
+        _built_in("stencil", "five-point blur", 5, _stencil),
+        _built_in("matmul", "a tall matrix times a square one, up to 128 wide", 128, _matmul),
         *(
-            Workload(f"passes_{n}", f"read the whole array {n}x", n, partial(_passes, n))
+            _built_in(f"passes_{n}", f"read the whole array {n}x", n, partial(_passes, n))
             for n in (1, 2, 4, 8, 16, 32)
         ),
-        Workload("gather", "read 0.1% of the array, at random", 0.001, _gather),
-        Workload("solver", f"{_SWEEPS} Jacobi sweeps on buffers", 5 * _SWEEPS, _solver),
-        Workload("histogram", f"count into {_BINS} bins with atomics", 1, _histogram),
-        Workload("transpose", "transpose a matrix, reading down its columns", 1, _transpose),
-        Workload("filter", f"a circular filter of {_REACH} taps", _REACH, _filter),
-        Workload("runs", "run lengths, in a loop that the data ends", 2, _runs),
-        Workload("matvec", "a matrix, up to 64 wide, times a vector", 1, _matvec),
-        Workload("scatter", "write each element far from its neighbours", 1, _scatter),
-        Workload("springs", f"{_STEPS} time steps in place, on buffers", 3 * _STEPS, _springs),
+        _built_in("gather", "read 0.1% of the array, at random", 0.001, _gather),
+        _built_in("solver", f"{_SWEEPS} Jacobi sweeps on buffers", 5 * _SWEEPS, _solver),
+        _built_in("histogram", f"count into {_BINS} bins with atomics", 1, _histogram),
+        _built_in("transpose", "transpose a matrix, reading down its columns", 1, _transpose),
+        _built_in("filter", f"a circular filter of {_REACH} taps", _REACH, _filter),
+        _built_in("runs", "run lengths, in a loop that the data ends", 2, _runs),
+        _built_in("matvec", "a matrix, up to 64 wide, times a vector", 1, _matvec),
+        _built_in("scatter", "write each element far from its neighbours", 1, _scatter),
+        _built_in("springs", f"{_STEPS} time steps in place, on buffers", 3 * _STEPS, _springs),
     )
 }

@@ -12,7 +12,7 @@ from importlib import import_module
 from hetmem._cli._output import UsageError, printable
 from hetmem._errors import HetmemError
 
-_COMMANDS = ("devices", "compare", "calibrate", "doctor", "report", "conform")
+_COMMANDS = ("devices", "compare", "calibrate", "doctor", "report", "gate", "conform")
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # What a shell reports for SIGINT and SIGPIPE.
 
 

@@ -1,11 +1,16 @@
-"""Reading the user's .npy file as the float32 values that workloads run on."""
+"""Reading the user's .npy or .npz file as the float32 values that workloads run on."""
 
 from __future__ import annotations
 
 import math
+import os
+import re
+import zipfile
+import zlib
+from contextlib import ExitStack
 from pathlib import Path
 from tokenize import TokenError
-from typing import BinaryIO
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -22,27 +27,55 @@ def load_values(path: Path, nbytes: int | None, most: int) -> Array:
 
     Either way they fill a whole number of `GRAIN`.
     """
+    name = None
+    if not path.exists() and (parts := re.fullmatch(r"(.*\.npz):(.*)", str(path), re.I | re.S)):
+        path, name = Path(parts[1]), parts[2].replace(os.sep, "/")
     try:
         if path.exists() and not path.is_file():
-            raise UsageError("is not an ordinary file. Name a .npy file.")
-        with path.open("rb") as file:
-            stored = _mapped(file, path.stat().st_size)
+            raise UsageError("is not an ordinary file. Name a .npy or .npz file.")
+        with ExitStack() as stack:
+            file: IO[bytes] = stack.enter_context(path.open("rb"))
+            length, is_archive = path.stat().st_size, file.read(2) == b"PK"
+            if is_archive:
+                archive = stack.enter_context(zipfile.ZipFile(file))
+                member = _member(archive, name)
+                file, length = stack.enter_context(archive.open(member)), member.file_size
+            stored, dtype = _header(file, length)
+            count = max((nbytes or min(4 * stored, most)) // GRAIN, 1) * GRAIN // 4
+            numbers = np.frombuffer(file.read(min(stored, count) * dtype.itemsize), dtype)
     except OSError as error:
         raise UsageError(f"{printable(path)} cannot be read: {error.strerror}.") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise UsageError(
+            f"{printable(path)} is a damaged archive ({error}). Save it again."
+        ) from None
     except UsageError as error:
         raise UsageError(f"{printable(path)} {error}") from None
-    count = max((nbytes or min(4 * stored.size, most)) // GRAIN, 1) * GRAIN // 4
     with np.errstate(over="ignore"):
-        values = np.array(stored[:count], dtype=np.float32)
+        values = numbers.astype(np.float32)
     return values if values.size == count else np.resize(values, count)
 
 
-def _mapped(file: BinaryIO, length: int) -> Array:
+def _member(archive: zipfile.ZipFile, name: str | None) -> zipfile.ZipInfo:
+    members = {m.filename[:-4]: m for m in archive.infolist() if m.filename.endswith(".npy")}
+    wanted = (name or "").strip().lower()
+    found = [name] if name in members else [key for key in members if wanted in (key.lower(), "")]
+    if not members:
+        raise UsageError(f"is an archive with no arrays. {_SAVE}")
+    if len(found) != 1:
+        what = f"no array named {name!r}" if name else f"{len(members)} arrays"
+        raise UsageError(
+            f"has {what}. Write FILE.npz:NAME, with one of: {printable(', '.join(members))}."
+        )
+    return members[found[0]]
+
+
+def _header(file: IO[bytes], length: int) -> tuple[int, np.dtype[Any]]:
+    """The count and the dtype of the real numbers that follow it."""
+    file.seek(0)
     start = file.read(len(npy.MAGIC_PREFIX))
     if start.startswith(b"\x80"):
         raise UsageError(f"is a pickle, which is not safe to load. {_SAVE}")
-    if start.startswith(b"PK"):
-        raise UsageError("is an archive of arrays. Save one of them with numpy.save.")
     if start != npy.MAGIC_PREFIX:
         raise UsageError(f"is {'not a .npy file' if start else 'empty'}. {_SAVE}")
     file.seek(0)
@@ -64,4 +97,4 @@ def _mapped(file: BinaryIO, length: int) -> Array:
         )
     if dtype.kind == "c":
         count, dtype = 2 * count, np.dtype(f"{dtype.byteorder}f{dtype.itemsize // 2}")
-    return np.memmap(file, dtype, "r", file.tell(), count)
+    return count, dtype

@@ -7,20 +7,19 @@ import ctypes
 import math
 import os
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import hetmem as hm
-from hetmem._bench.arrays import seeded
+from hetmem._bench import charts, display, verdicts
 from hetmem._bench.case import DATA, Arena
-from hetmem._bench.comparison import Comparison
+from hetmem._bench.cells import Series
+from hetmem._bench.internals import calibrate
 from hetmem._bench.results import Result, document
-from hetmem._bench.timing import Timing, recording_failure
-from hetmem._bench.workloads import GRAIN, WORKLOADS
-from hetmem._cli import _map, _options, _verdicts
+from hetmem._bench.workloads import GRAIN, WORKLOADS, BuiltIn, Named
+from hetmem._cli import _options, _own
 from hetmem._cli._npy import load_values
-from hetmem._cli._output import UsageError, console, print_json, printable, progress
-from hetmem._execute.calibration import ensure_profile
+from hetmem._cli._output import UsageError, check_target, console, print_json, printable, progress
 from hetmem._options import as_word
 from hetmem._units import size_text
 
@@ -28,6 +27,11 @@ _DEFAULT_SIZE = 64 << 20
 _COPIES = 6  # The input, NumPy's result and the output, with their pinned or device copies.
 _TABLED = ("touch_once", "passes_8", "matmul", "gather")
 _PLOTTED = ("gather", *(name for name in WORKLOADS if name.startswith("passes_")))
+
+
+class _Choices(list[str]):
+    def __contains__(self, text: object) -> bool:
+        return super().__contains__(text) or _own.is_own(str(text))
 
 
 def add_parser(subparsers: Any) -> None:
@@ -39,90 +43,104 @@ def add_parser(subparsers: Any) -> None:
         epilog="workloads:\n" + "\n".join(f"  {w.name:12}{w.summary}" for w in WORKLOADS.values()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument(
-        "file", nargs="?", type=Path, metavar="FILE.npy", help="your data (default: generated)"
-    )
+    add = parser.add_argument
+    add("file", nargs="?", type=Path, metavar="FILE", help="your data, as .npy, .npz or .npz:NAME")
     _options.add_accelerator(parser)
-    parser.add_argument(
+    add(
         "--workload",
         action="append",
-        type=as_word,
-        choices=[*WORKLOADS, "all"],
+        type=lambda text: text.strip() if _own.is_own(text.strip()) else as_word(text),
+        choices=_Choices([*WORKLOADS, "all"]),
         metavar="W",
-        help=f"one listed below, or all; may be repeated (default: {', '.join(_TABLED)})",
+        help="one listed below, all, or your Workload as FILE.py:NAME or module:NAME; may be "
+        f"repeated (default: {', '.join(_TABLED)})",
     )
-    parser.add_argument(
+    add(
         "--size",
         type=_options.size,
         help="of the main array (default: the file's, or 64MiB; less where that would be slow)",
     )
-    parser.add_argument(
-        "--data",
-        type=as_word,
-        choices=DATA,
-        default="pageable",
-        help="where the data starts (default: pageable)",
-    )
-    parser.add_argument(
-        "--plot", type=Path, metavar="FILE", help="sweep size and reuse, and draw where each wins"
-    )
+    add("--data", type=as_word, choices=DATA, default="pageable", help="where the data starts")
+    add("--plot", type=Path, metavar="FILE", help="sweep size and reuse, and draw where each wins")
     _options.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.plot:
-        _map.check_target(args.plot)
-    comparison = _comparison(args)
-    names = args.workload or (_PLOTTED if args.plot else _TABLED)
-    workloads = [WORKLOADS[name] for name in dict.fromkeys(WORKLOADS if "all" in names else names)]
+        check_target(args.plot, "--plot")
+    _check_size(args.size)
+    with redirect_stdout(sys.stderr):  # What the user's code prints is no part of the results.
+        workloads = _workloads(args)
+    values = args.file and load_values(args.file, args.size, _host_memory() // _COPIES)
+    goal = values.nbytes if args.file else (args.size or _DEFAULT_SIZE) // GRAIN * GRAIN
+    patience = math.inf if args.size else 1.0 if args.file else 0.25
     selected = _options.accelerators(args.accelerator)
     results: list[Result] = []
     for position, acc in enumerate(selected):
-        arena, largest = Arena(acc), []
-        with progress(len(selected) * len(workloads)) as show:
+        arena, largest = Arena(acc, values), []
+        with redirect_stdout(sys.stderr), progress(len(selected) * len(workloads)) as show:
             for done, workload in enumerate(workloads, position * len(workloads)):
-                show(done, f"{acc.id}: {workload.name}")
-                _calibrate(acc)
-                if args.plot:
-                    cells = list(comparison.every(arena, workload))
-                else:
-                    cells = [comparison.largest(arena, workload)]
+
+                def tell(
+                    work: str, done: int = done, row: str = f"{acc.id}: {workload.name}"
+                ) -> None:
+                    show(done, f"{row} {work}".strip())
+
+                tell("")
+                calibrate(acc)
+                series = Series(arena, workload, args.data, tell)
+                cells = (
+                    [*series.every(goal, patience)]
+                    if args.plot
+                    else [series.largest(goal, patience)]
+                )
                 results += [result for cell in cells for result in cell]
                 largest.append(cells[-1])
-        del arena
+        del arena, series
         acc.trim()
         if not args.json:
-            _verdicts.show_accelerator(acc, largest)
+            display.show(verdicts.accelerator(acc, largest))
     if args.json:
         print_json(document(selected, results, args.file and str(args.file)))
     else:
-        _verdicts.show_summary(results, comparison.values.nbytes)
+        bases = (
+            "match NumPy" if isinstance(w, BuiltIn) else verdicts.basis(w.expected)
+            for w in workloads
+        )
+        display.show(verdicts.summary(results, " or ".join(dict.fromkeys(bases))))
+        if sum(result.nbytes == goal for result in results) < 4 * len(selected) * len(workloads):
+            print(f"Slow rows stop short of {size_text(goal)}; --size makes them go on.")
     if args.plot:
-        _map.draw(selected, results, args.plot)
+        args.plot.write_bytes(
+            charts.render(charts.wins(selected, results), args.plot.suffix[1:].lower(), 110)
+        )
         console(stderr=args.json).print(f"The plot is in {printable(args.plot)}", soft_wrap=True)
     statuses = {result.status for result in results}
     return 1 if statuses & {"wrong", "failed"} or "ok" not in statuses else 0
 
 
-def _calibrate(acc: hm.Accelerator) -> None:
-    # A device too broken to calibrate fails in its cells too, where the user is told.
-    with recording_failure(Timing()):
-        ensure_profile(acc.__hetmem__)
+def _workloads(args: argparse.Namespace) -> list[Named]:
+    chosen: dict[str, Named] = {}
+    for text in dict.fromkeys(args.workload or (_PLOTTED if args.plot else _TABLED)):
+        names = WORKLOADS if text == "all" else [text]
+        for workload in (_own.load(n) if _own.is_own(n) else WORKLOADS[n] for n in names):
+            if chosen.setdefault(workload.name, workload) != workload:
+                raise UsageError(f"two workloads are named {workload.name}. Rename one.")
+            if args.file and not isinstance(workload, BuiltIn):
+                raise UsageError(
+                    f"{workload.name} makes its own data. Load the file in its `make`."
+                )
+    return list(chosen.values())
 
 
-def _comparison(args: argparse.Namespace) -> Comparison:
-    if args.size is not None and args.size < GRAIN:
-        raise UsageError(f"--size is {args.size} bytes; the least is 4KiB.")
-    if args.size is not None and _COPIES * args.size > _host_memory():
+def _check_size(size: int | None) -> None:
+    if size is not None and size < GRAIN:
+        raise UsageError(f"--size is {size} bytes; the least is 4KiB.")
+    if size is not None and _COPIES * size > _host_memory():
         raise UsageError(
-            f"--size {size_text(args.size)} needs about {size_text(_COPIES * args.size)} of "
+            f"--size {size_text(size)} needs about {size_text(_COPIES * size)} of "
             f"memory, and this machine has {size_text(_host_memory())}. Give a smaller size."
         )
-    if args.file:
-        values, patience = load_values(args.file, args.size, _host_memory() // _COPIES), 1.0
-    else:
-        values, patience = seeded((args.size or _DEFAULT_SIZE) // GRAIN * GRAIN), 0.25
-    return Comparison(values, args.data, math.inf if args.size else patience)
 
 
 def _host_memory() -> int:

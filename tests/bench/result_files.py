@@ -3,7 +3,11 @@
 import itertools
 import json
 import math
+import shutil
+import subprocess
 from pathlib import Path
+
+import pytest
 
 TIME = "placement.Placement.track_time"
 MOVED = "placement.Placement.track_bytes_moved"
@@ -23,7 +27,15 @@ def seconds(placement, size, workload, data):
 
 
 def asv_run(
-    folder, commit=OLD, *, machine="box", device="GPU", cpu="Chip", change=None, version="1"
+    folder,
+    commit=OLD,
+    *,
+    machine="box",
+    device="GPU",
+    cpu="Chip",
+    change=None,
+    version="1",
+    **times,
 ):
     """`change(benchmark, parameters, value)` gives the value to store instead."""
     cell = ["accelerator", "placement", "size", "workload", "data"]
@@ -38,7 +50,7 @@ def asv_run(
             lambda library, size: LIBRARIES[library] * SIZES[size] / 1000,
         ),
     }
-    date = 1_800_000_000_000 + int(commit[0], 16) * 60_000
+    date = times.get("date", 1_800_000_000_000 + int(commit[0], 16) * 60_000)
     index, results = {"version": 2}, {}
     for name, (names, unit, axes, figure) in benchmarks.items():
         index[name] = {"param_names": names, "unit": unit, "version": "1"}
@@ -48,7 +60,7 @@ def asv_run(
         ]
         params = [[repr(value) for value in axis] for axis in ([f"cuda:0 ({device})"], *axes)]
         ends = [[v * k if isinstance(v, float) else None for v in values] for k in (0.98, 1.02)]
-        results[name] = [values, params, version, date, 1.0, *ends]
+        results[name] = [values, params, version, times.get("measured", date), 1.0, *ends]
     path = Path(folder, machine, f"{commit[:8]}-env.json")
     path.parent.mkdir(parents=True, exist_ok=True)
     Path(folder, "benchmarks.json").write_text(json.dumps(index))
@@ -72,3 +84,17 @@ def compare_run(path, *, machine="box", device="Reference", **first_result):
     document["results"][0] |= first_result
     path.write_text(json.dumps(document))
     return path
+
+
+def commit(folder, subject):
+    """Commit all that is in a folder, which becomes a repository if it is none."""
+    if not shutil.which("git"):
+        pytest.skip("needs git")
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for step in (
+        ["init"],
+        ["add", "."],
+        ["commit", "--allow-empty", "--no-gpg-sign", "-m", subject],
+    ):
+        subprocess.run([*git, *step], check=True, capture_output=True)
+    return subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()

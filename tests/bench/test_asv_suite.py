@@ -1,132 +1,180 @@
-"""The suite under the real asv, and the harness that measures for it."""
+"""The suite as asv finds and runs it, in a repository that is not hetmem's."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from benchmarks.harness import table
-from benchmarks.harness.client import ROOT, Worker, WorkerError
-from benchmarks.harness.grid import _GRIDS
+import hetmem as hm
+from hetmem._bench import tracking
+from hetmem._bench.case import Arena
+from hetmem._bench.scenarios import parts, peers
+from hetmem._bench.timing import Contest, Timing
+from hetmem._bench.worker import Worker, WorkerError
 from hetmem._cli import main
+from tests.bench.result_files import commit
 
 SIZE = 16 << 10
+RELEASED = Path(__file__).with_name("asv-0.1.0")
+"""What release 0.1.0 stored, with the smoke grid on cpu:1."""
+OWN = """
+import numpy as np
+import hetmem as hm
+from hetmem.bench import Workload, asv_class
+
+@hm.kernel
+def bump(i, x):
+    x[i] += 1
+
+def run(queue, x):
+    queue.parallel_for(len(x), bump, x)
+
+Narrow = asv_class(Workload(run, lambda nbytes: np.zeros(nbytes // 4, "int32")))
+Pair = asv_class(Workload(run, lambda nbytes: np.zeros(2, "int32")))
+"""
+DISCOVER = "import sys, asv_runner.discovery as d; d.list_benchmarks('benchmarks', sys.stdout)"
 
 
-@pytest.fixture(scope="module")
-def asv(tmp_path_factory):
-    """asv in a repository of its own, where the only backend is a plugin of someone else's."""
+@pytest.fixture
+def python(tmp_path):
     pytest.importorskip("asv")
-    if not shutil.which("git"):
-        pytest.skip("needs git")
-    folder, site = tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("site")
-    shutil.copytree(ROOT / "benchmarks", folder / "benchmarks")
-    shutil.copy(ROOT / "asv.conf.json", folder)
-    record = site / "extra-1.dist-info"
-    record.mkdir()
-    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: extra\nVersion: 1\n")
-    (record / "entry_points.txt").write_text("[hetmem]\nextra = hetmem_cpu\n")
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("HETMEM_BENCH")} | {
-        "HOME": str(folder),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
-        "HETMEM_DISABLE": "cpu,cuda,opencl,sycl",
-        "HETMEM_EXPECT": "",
-        "HETMEM_BENCH_GRID": "smoke",
-    }
+    (tmp_path / "benchmarks").mkdir()
+    files = {"__init__": "", "any_name": "from hetmem.bench.suite import *", "own": OWN}
+    for name, text in files.items():
+        (tmp_path / "benchmarks" / f"{name}.py").write_text(text)
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("HETMEM_BENCH")}
+    environment |= {"HOME": str(tmp_path), "HETMEM_EXPECT": "", "HETMEM_BENCH_GRID": "smoke"}
+    environment |= {"ASV_PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
-    def run(*command, **variables):
-        return subprocess.run(
-            command, cwd=folder, env=environment | variables, capture_output=True, text=True
-        )
+    def run(*arguments, **variables):
+        options = {"cwd": tmp_path, "env": environment | variables, "text": True}
+        return subprocess.run([sys.executable, *arguments], capture_output=True, **options)
 
-    author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
-    run("git", "init").check_returncode()
-    run("git", *author, "commit", "--allow-empty", "-m", "Start").check_returncode()
-    run(sys.executable, "-m", "asv", "machine", "--yes").check_returncode()
-    return folder, lambda *words, **variables: run(sys.executable, "-m", "asv", *words, **variables)
+    return partial(run, HETMEM_BENCH_ACCELERATORS="cpu:1")
 
 
-def test_a_plugin_is_measured_by_itself_and_the_report_reads_the_results(asv, capsys):
-    folder, run = asv
-    method = "--launch-method=forkserver" if os.name == "posix" else "--launch-method=spawn"
-    done = run("run", "--python=same", "--set-commit-hash=HEAD", "-e", "-b", "Placement", method)
-    assert done.returncode == 0, done.stdout
-    assert main(["report", str(folder / ".asv/results"), "--json", "--expect", "extra"]) == 0
+def test_the_released_benchmarks_keep_their_names_parameters_and_versions(python):
+    done = python("-c", DISCOVER)
+    assert done.returncode == 0, done.stderr
+    found = {benchmark["name"]: benchmark for benchmark in json.loads(done.stdout)}
+    released = json.loads((RELEASED / "benchmarks.json").read_text())
+    assert released.pop("version") == 2 and len(released) == 11
+    for name, old in released.items():
+        keys = ["version", "unit", "type", "param_names", *["params"] * ("RoundTrip" not in name)]
+        assert {key: found[name][key] for key in keys} == {key: old[key] for key in keys}
+    assert {"'hetmem'", "'limit'"} < set(found["peers.RoundTrip.track_time"]["params"][1])
+    assert found["own.Narrow.track_time"]["params"][3] == ["'Narrow'"]
+    assert found["own.Pair.track_bytes_moved"]["unit"] == "bytes"
+
+
+def test_the_released_results_open_in_the_report(capsys):
+    assert main(["report", str(RELEASED), "--json", "--strict", "--expect", "cpu"]) == 0
     document = json.loads(capsys.readouterr().out)
-    moved = {
-        (row["accelerator"], row["placement"]): row["value"]
-        for row in document["results"]
-        if row["unit"] == "bytes"
-    }
-    assert moved["extra:0", "copy"] == 2 * (64 << 10)
-    assert moved["extra:0", "zero_copy"] == 0
-    assert moved["extra:1", "zero_copy"] is None
-    assert [found["accelerator"] for found in document["winners"]] == ["extra:0", "extra:1"]
+    assert document["problems"] == [] and document["winners"][0]["workload"] == "touch_once"
+    assert len({row["benchmark"] for row in document["results"]}) == 11
 
 
-def test_an_expected_backend_that_is_absent_fails_the_run(asv):
-    done = asv[1]("check", "--python=same", HETMEM_EXPECT="cuda")
-    assert done.returncode != 0
-    assert "HETMEM_DISABLE" in done.stdout
+@pytest.mark.long
+def test_asv_continues_the_released_series_and_measures_each_workload(python, tmp_path, capsys):
+    conf = {"version": 1, "project": "mine", "repo": ".", "branches": ["HEAD"]}
+    (tmp_path / "asv.conf.json").write_text(json.dumps(conf | {"results_dir": "results"}))
+    commit(tmp_path, "Start")
+    python("-m", "asv", "machine", "--yes").check_returncode()
+    done = python("-m", "asv", "run", "--python=same", "--set-commit-hash=HEAD", "-e")
+    assert done.returncode == 0, done.stdout
+    (stored,) = (tmp_path / "results").glob("*/*-*.json")
+    new, old = (json.loads(f.read_text()) for f in (stored, *RELEASED.glob("*/*.json")))
+    here = {"params": new["params"], "env_name": new["env_name"], "date": 0}
+    stored.with_name("old.json").write_text(json.dumps(old | here))
+    assert main(["report", str(tmp_path / "results"), "--json", "--expect", "cpu"]) == 0
+    rows = [row for row in json.loads(capsys.readouterr().out)["results"] if row["status"] == "ok"]
+    keys = (
+        "benchmark",
+        "accelerator",
+        "device",
+        "placement",
+        "workload",
+        "nbytes",
+        "data",
+        "variant",
+    )
+    before, now = (
+        {
+            tuple(map(row.get, keys)): row["value"]
+            for row in rows
+            if row["commit"] == run["commit_hash"]
+        }
+        for run in (old, new)
+    )
+    assert len(before) > 25 and {key for key in before if key not in now} == set()
+    moved = {key[4]: now[key] for key in now if "bytes_moved" in key[0] and key[3] == "copy"}
+    assert moved == {"touch_once": 128 << 10, "Narrow": 128 << 10, "Pair": 16}
 
 
-@pytest.fixture(scope="module")
-def worker():
-    with Worker() as worker:
-        yield worker
+def test_an_expected_backend_that_is_absent_fails_the_run(python):
+    done = python("-c", DISCOVER, HETMEM_EXPECT="cuda", HETMEM_DISABLE="cuda")
+    assert done.returncode != 0 and "HETMEM_DISABLE" in done.stderr
+
+
+def test_each_run_has_a_cache_with_the_profiles_and_no_kernel(tmp_path, monkeypatch):
+    for name in ("kernels", "profiles"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "file").touch()
+    monkeypatch.setenv("HETMEM_CACHE_DIR", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    folder = tracking.Scenario().setup_cache()
+    assert [file.parent.name for file in Path(folder).glob("*/*")] == ["profiles"]
+    with tracking.worker_in(folder) as worker:
+        assert worker.call(os.getenv, "HETMEM_CACHE_DIR") == folder
+    shutil.rmtree(folder)
 
 
 @pytest.mark.parametrize(
-    ("scenario", "cell", "names"),
+    ("prepare", "cell", "names"),
     [
-        ("peers", {"size": SIZE}, ["hetmem", "hetmem_pinned", "numpy"]),
-        ("transfer", {"kind": "shared", "data": "pinned", "size": SIZE}, ["upload", "download"]),
-        ("allocation", {"kind": "device", "size": SIZE}, ["pool", "driver"]),
-        ("alignment", {"placement": "copy", "size": SIZE}, ["aligned", "unaligned"]),
-        ("spaces", {"size": SIZE}, ["global", "constant", "local"]),
-        ("launch", {}, ["queued", "waited", "ndarrays"]),
+        (peers.round_trip, [SIZE], ["hetmem", "hetmem_pinned", "numpy"]),
+        (parts.transfer, ["shared", "pinned", SIZE], ["upload", "download"]),
+        (parts.allocation, ["device", SIZE], ["pool", "driver"]),
+        (parts.alignment, ["copy", SIZE], ["aligned", "unaligned"]),
+        (parts.spaces, [SIZE], ["global", "constant", "local"]),
+        (parts.launch, [], ["queued", "waited", "ndarrays"]),
     ],
 )
-def test_each_scenario_gives_checked_samples(worker, scenario, cell, names):
-    replies = worker.call(
-        "race", scenario=scenario, accelerator="cpu:1", cell=cell, names=names, budget=0, traced=0
-    )
-    assert {name: (r["status"], len(r["samples"])) for name, r in replies.items()} == dict.fromkeys(
-        names, ("ok", 1)
-    )
+def test_each_scenario_gives_checked_samples(prepare, cell, names):
+    timings = Contest(prepare, Arena(hm.accelerator("cpu:1")), *cell).once(names, 0)
+    assert [(t.status, len(t.samples)) for t in timings.values()] == [("ok", 1)] * len(names)
 
 
-def test_a_worker_that_dies_is_reported_and_replaced(worker):
-    origin = worker.call("origin")
-    worker._process.kill()
-    with pytest.raises(WorkerError, match="ended with status"):
-        worker.call("origin")
-    assert Path(worker.call("origin")) == Path(origin)
+def test_a_worker_that_dies_is_reported_and_replaced():
+    with Worker() as worker:
+        assert worker.call(print, "a driver's noise") is None
+        with pytest.raises(WorkerError, match="ended with status 7"):
+            worker.call(os._exit, 7)
+        with pytest.raises(WorkerError, match="ValueError: invalid literal"):
+            worker.call(int, "x")
 
 
-def test_an_accelerator_that_gives_no_numbers_fails(monkeypatch):
-    class Impossible(table.Scenario):
-        scenario = "alignment"
-        params = (["cpu:1 (Reference)"], ["aligned"], ["zero_copy"], ["16KiB"])
-        param_names = ("accelerator", "pointer", "placement", "size")
-
-    monkeypatch.setattr(table, "grid", lambda: _GRIDS["smoke"])
-    (reading,) = Impossible().measure().values()
-    with pytest.raises(RuntimeError, match=r"no numbers at all.*in place"):
-        reading.seconds()
+def pooled(*timings):
+    return tracking.Figure().read(tracking._pooled([{("a",): t} for t in timings]), ("a",))
 
 
-def test_a_wrong_result_is_a_failure_and_not_a_time():
-    with pytest.raises(RuntimeError, match="element 3"):
-        table.Reading("wrong", "element 3 is 0", [1.0]).seconds()
+def test_each_process_has_an_equal_share_of_the_samples():
+    found = pooled(Timing(samples=[1] * 9), Timing("skipped"), Timing(samples=[5, 5]))
+    assert found["samples"] == [1, 1, 5, 5]
 
 
-def test_only_slow_rivals_far_behind_are_skipped():
-    rates = {"copy": 1e-3, "stream": 2e-3, "zero_copy": 2e-2, "auto": 2e-2}
-    assert set(table.too_slow(rates, 10, patience=1)) == set()
-    assert set(table.too_slow(rates, 100, patience=1)) == {"zero_copy"}
-    assert set(table.too_slow(rates, 10_000, patience=1)) == set(rates)
+@pytest.mark.parametrize(
+    ("timings", "words"),
+    [
+        ([Timing("skipped", "not in place")], "no numbers at all: not in place"),
+        ([Timing(samples=[1.0]), Timing("wrong", "element 3 is 0")], "element 3"),
+    ],
+)
+def test_a_wrong_result_or_no_number_at_all_is_a_failure(timings, words):
+    with pytest.raises(RuntimeError, match=words):
+        pooled(*timings)

@@ -2,33 +2,45 @@
 
 import random
 import shutil
+import sys
 from pathlib import Path
 from statistics import median
 
 import pytest
 
+from hetmem._bench.gate import verdict
+from hetmem._bench.gate.builds import Project
+from hetmem._bench.gate.figures import Figure
+from hetmem._cli import main
+from hetmem._cli.gate import conclude
+from tests.bench.result_files import commit
+
+BENCHMARK = """
+import numpy as np
+from hetmem.bench import Workload, asv_class
+from product import run
+
+Mine = asv_class(Workload(run, lambda n: np.zeros(n // 4, "int32"), lambda x: x.fill(1)))
+"""
+PRODUCT = """
+import time
 import hetmem as hm
-from benchmarks.gate import verdict
-from benchmarks.gate.__main__ import conclude, main
-from benchmarks.gate.trials import Figure, Side, settle
-from benchmarks.harness.table import Scenario
 
-PLANT = """
-import time as _time
-from hetmem import Queue, accelerator
-_parallel_for = Queue.parallel_for
+@hm.kernel
+def bump(i, x):
+    x[i] += 1
 
-def _planted(self, extent, kernel, x, y, placement):
+def run(queue, x):
+    queue.parallel_for(len(x), bump, x)
+"""
+FAULTS = """
+    placement = queue._forced["placement"]
     if placement == "copy":
-        self.copy(x, accelerator("cpu:0").allocate(x.shape, x.dtype)).wait()
+        queue.copy(x, hm.accelerator("cpu:0").allocate(x.shape, x.dtype)).wait()
     if placement == "stream":
-        _time.sleep(0.05)
-    event = _parallel_for(self, extent, kernel, x, y, placement=placement)
+        time.sleep(0.02)
     if placement == "zero_copy":
-        y[3] = 0
-    return event
-
-Queue.parallel_for = _planted
+        x[3] = 0
 """
 
 
@@ -68,47 +80,82 @@ def test_auto_may_move_what_any_placement_did_and_no_more():
     assert verdict.moves_more("zero_copy", base, 1)
 
 
-class Placement(Scenario):
-    scenario = "placement"
-    traced = True
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A user's repository of plain modules, with no package and no asv.conf.json."""
+    (tmp_path / "benchmarks").mkdir()
+    (tmp_path / "benchmarks" / "mine.py").write_text(BENCHMARK)
+    (tmp_path / "product.py").write_text(PRODUCT)
+    commit(tmp_path, "Start")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HETMEM_EXPECT", "")
+    monkeypatch.setenv("HETMEM_BENCH_ACCELERATORS", "cpu:0")
+    monkeypatch.setenv("HETMEM_BENCH_SIZES", "16KiB")
+    return tmp_path
 
 
-def figures(*names):
-    cell = {"size": 16 << 10, "workload": "touch_once", "data": "pageable"}
-    scenario = Placement()
-    return [Figure(name, scenario, "cpu:0", cell, name) for name in names]
-
-
-def test_planted_faults_are_flagged(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(verdict, "_CONVICTED", 2)  # Fewer processes to start.
-    package = Path(hm.__file__).parent
-    with (shutil.copytree(package, tmp_path / "hetmem") / "__init__.py").open("a") as file:
-        file.write(PLANT)
-    found = figures("copy", "zero_copy", "stream")
-    base, head = Side(package.parent, tmp_path / "old"), Side(tmp_path, tmp_path / "new")
-    settle(found, base, head, verdict.THRESHOLD, lambda _: None)
-    assert conclude(found) == 1
+def test_planted_faults_are_flagged_in_a_user_s_repository(project, capsys, monkeypatch):
+    monkeypatch.setattr(verdict, "_CONVICTED", 1)  # Fewer processes to start.
+    (project / "product.py").write_text(PRODUCT + FAULTS)
+    commit(project, "Plant | faults")
+    assert main(["gate", "HEAD~1", "HEAD", "-b", "copy|stream", "--markdown", "pr.md"]) == 1
     copy, zero_copy, stream, total = capsys.readouterr().out.splitlines()
-    assert "moves 49,152 bytes, up from 32,768" in copy
-    assert "wrong: element 3" in zero_copy
+    assert "Mine cpu:0 copy 16KiB" in copy and "moves 49,152 bytes, up from 32,768" in copy
+    assert "wrong: x[3] is 0" in zero_copy
     assert stream.startswith("SLOWER")
     assert total == "3 of 3 figures got worse."
+    summary = (project / "pr.md").read_text()
+    assert '"Plant \\| faults" against' in summary and "| SLOWER | Mine cpu:0 stream" in summary
 
 
-def test_a_build_that_is_not_the_one_imported_is_refused(tmp_path):
-    side = Side(tmp_path, tmp_path)
-    with pytest.raises(ValueError, match="not the build"):
-        settle(figures("copy"), side, side, verdict.THRESHOLD, lambda _: None)
+def test_benchmarks_that_import_the_checkout_and_not_the_build_are_refused(project, capsys):
+    first = f"import sys; sys.path.insert(0, {str(project)!r})"
+    (project / "benchmarks" / "mine.py").write_text(first + BENCHMARK)
+    assert main(["gate", "HEAD"]) == 2
+    assert "and not the build" in capsys.readouterr().err
 
 
 def test_the_gate_passes_only_if_it_compared_something():
-    (figure,) = figures("copy")
-    figure.timing = "same"
-    assert conclude([figure]) == 0
+    figure = Figure("copy", None, "copy", timing="same")
+    assert conclude([figure], "", None) == 0
     figure.absent = "skipped at the base"
-    assert conclude([figure]) == 2
+    assert conclude([figure], "", None) == 2
 
 
-def test_an_unknown_commit_is_an_error(capsys):
-    assert main(["no-such-commit"]) == 2
-    assert "gate: " in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["no-such-commit"], "is no commit of this repository"),
+        (["HEAD", ""], "is no commit of this repository"),
+        (["HEAD", "-b", "("], "not a regular expression"),
+        (["HEAD", "--threshold", "0.9"], "above 1"),
+        (["HEAD", "--markdown", "no/such.md"], "cannot be written"),
+        (["HEAD"], "nothing that the gate can measure"),
+    ],
+)
+def test_a_bad_request_says_the_way_out(project, capsys, arguments, words):
+    shutil.rmtree(project / "benchmarks")
+    assert main(["gate", *arguments]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_the_nearest_asv_conf_says_where_the_project_is(project, monkeypatch):
+    conf = '{ // as asv writes it\n "repo": "..", "benchmark_dir": "my suite",\n}'
+    (project / "benchmarks" / "asv.conf.json").write_text(conf, encoding="utf-8-sig")
+    monkeypatch.chdir(project / "benchmarks")
+    assert Project.here() == Project(project.resolve(), project.resolve() / "benchmarks/my suite")
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not shutil.which("cc") or sys.platform != "linux", reason="needs cc on Linux")
+def test_the_example_plugin_fails_the_gate_without_optimisation(tmp_path, monkeypatch, capsys):
+    example = Path(__file__).parents[2] / "examples" / "hetmem_c"
+    source = shutil.copytree(example, tmp_path, dirs_exist_ok=True) / "hetmem_c.py"
+    commit(tmp_path, "Start")
+    commit(tmp_path, "Change nothing")
+    source.write_text(source.read_text().replace('"-O2"', '"-O0"'))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PIP_NO_BUILD_ISOLATION", "0")  # pip reads 0 as "do not isolate".
+    assert main(["gate", "HEAD~1", "HEAD", "-b", "Polynomial"]) == 0
+    assert main(["gate", "HEAD", "-b", "Polynomial"]) == 1
+    assert "SLOWER        Polynomial c:0 zero_copy" in capsys.readouterr().out

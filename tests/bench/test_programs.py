@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import hetmem as hm
-from benchmarks.harness.grid import LOOPS
-from benchmarks.scenarios import cg, everyday
-from benchmarks.targets import everyday as everyday_target
-from benchmarks.targets import interrupt, learning, roundtrip
+from benchmarks.targets import copies, placement, process, programs
 from benchmarks.targets.sheet import MiB, Sheet
 from hetmem._bench import timing
+from hetmem._bench.case import Arena
+from hetmem._bench.scenarios import cg, everyday
+from hetmem._bench.scenarios.everyday import LOOPS
 from hetmem._bench.timing import Rival
 from tests.bench.test_workloads_targets import targets
 
@@ -20,12 +20,12 @@ from tests.bench.test_workloads_targets import targets
 @pytest.fixture(autouse=True)
 def _small(monkeypatch):
     for loop in LOOPS:
-        monkeypatch.setitem(LOOPS, loop, 3)
+        monkeypatch.setitem(LOOPS, loop, (LOOPS[loop][0], 3))
     monkeypatch.setattr(cg, "SIDE", 4)
     monkeypatch.setattr(cg, "GROUP", 8)
-    monkeypatch.setattr(learning, "TRIES", 1)
-    monkeypatch.setattr(learning, "CALLS", 3)
-    monkeypatch.setattr(interrupt, "LOOP_SECONDS", 0.05)
+    monkeypatch.setattr(placement, "TRIES", 1)
+    monkeypatch.setattr(placement, "CALLS", 3)
+    monkeypatch.setattr(process, "LOOP_SECONDS", 0.05)
 
 
 @pytest.mark.parametrize("library", ["hetmem", "cupy"])
@@ -36,7 +36,7 @@ def test_a_loop_passes_its_check_only_by_running(loop, library):
         pytest.importorskip("cupy")
     with ExitStack() as stack:
         acc = hm.accelerator("cuda" if needs_cupy else "cpu:1")
-        rival = everyday.prepare(stack, acc, loop)(library)
+        rival = everyday.prepare(stack, Arena(acc), loop)(library)
         for _ in range(2):
             rival.poison()
             assert rival.check() is not None
@@ -54,7 +54,7 @@ def test_the_poisson_matrix_is_the_five_point_laplacian():
 
 def test_a_solver_that_stops_early_is_wrong(monkeypatch):
     monkeypatch.setattr(cg, "MOST_STEPS", 3)
-    rival = cg.prepare(ExitStack(), hm.accelerator("cpu:1"))("hetmem")
+    rival = cg.prepare(ExitStack(), Arena(hm.accelerator("cpu:1")))("hetmem")
     rival.run()
     assert "residual" in rival.check()
 
@@ -80,14 +80,14 @@ def test_a_target_gives_checked_figures(tmp_path, name):
 def test_everyday_loops_need_each_row_and_the_mean_close_to_cupy(changes, passed):
     ratios = dict.fromkeys(LOOPS, 1.3) | {"new_length_1MiB": 0.5, "resident_table": 0.5}
     sheet = Sheet("everyday")
-    everyday_target.judge_beside_cupy(ratios | changes, sheet)
+    programs.judge_beside_cupy(ratios | changes, sheet)
     assert sheet.passed is passed
 
 
 def test_the_round_trip_shows_the_pipeline_and_numba_where_they_win():
     times = {"auto": 2, "stream": 2, "cupy": 8, "torch_streams": 1, "numba": 0.5}
     sheet = Sheet("roundtrip")
-    roundtrip.judge(hm.accelerator("cpu:1"), sheet, MiB, times, through_opencl=False)
+    copies.judge(hm.accelerator("cpu:1"), sheet, MiB, times, through_opencl=False)
     figures = {line.label: line.figure for line in sheet.lines}
     assert figures["best peer / auto, 1 MiB"] == 0.5
     assert figures["Numba on the host / auto, 1 MiB"] == 0.25
@@ -100,7 +100,9 @@ def idle(**changes):
 
 def test_a_broken_rival_does_not_cost_the_others_their_figures():
     sheet = Sheet("contest")
-    times = sheet.contest("case", {"broken": lambda: idle(run=lambda: 1 / 0), "sound": idle}, 0)
+    times = sheet.contest(
+        "case", {"broken": lambda _: idle(run=lambda: 1 / 0), "sound": lambda _: idle()}, 0
+    )
     assert times["broken"] is None and times["sound"] > 0
     assert not sheet.passed and "ZeroDivisionError" in sheet.notes[0]
 

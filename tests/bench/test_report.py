@@ -7,9 +7,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from markdown_it import MarkdownIt
 
 from hetmem._cli import main
-from tests.bench.result_files import MOVED, NEW, OLD, TIME, TRIP, asv_run, compare_run
+from tests.bench.result_files import MOVED, NEW, OLD, TIME, TRIP, asv_run, commit, compare_run
 
 CASE = ("copy", "16MiB", "passes_8", "pinned")
 
@@ -107,8 +108,8 @@ def test_changes_are_against_the_commit_before(
 
 def test_the_commit_and_the_baseline_can_be_chosen(report, results):
     asv_run(results)
-    for commit in (NEW, "c" * 40):
-        asv_run(results, commit, change=setting(TIME, CASE, 0.064))
+    for later in (NEW, "c" * 40):
+        asv_run(results, later, change=setting(TIME, CASE, 0.064))
     assert report("--json")["changes"] == []
     assert [c["ratio"] for c in report("--json", "--baseline", "aa")["changes"]] == [2]
     assert [c["ratio"] for c in report("--json", "--commit", "bb")["changes"]] == [2]
@@ -246,9 +247,47 @@ def test_a_page_can_be_made_when_everything_failed(report, results):
         (["--csv", "no/such.csv"], "cannot be written"),
         (["--csv", ".asv/results/box/aaaaaaaa-env.json"], "is an input"),
         (["--plot", "plot.txt"], ".png"),
+        (["--markdown", "no/such.md"], "cannot be written"),
     ],
 )
 def test_a_bad_request_says_the_way_out(report, results, arguments, words):
     asv_run(results)
     Path("empty").mkdir()
     assert words in report(*arguments, status=2)
+
+
+@pytest.mark.parametrize(("value", "status"), [(0.064, 1), (None, 1), (0.035, 0), (0.016, 0)])
+def test_a_figure_that_got_worse_or_broke_is_a_regression(report, results, value, status):
+    asv_run(results)
+    report("--fail-on-regression")
+    asv_run(results, NEW, change=setting(TIME, CASE, value))
+    report()
+    report("--fail-on-regression", status=status)
+
+
+def test_a_run_that_was_narrowed_passes_strict(report, results):
+    asv_run(results)
+    path = asv_run(results, NEW, change=lambda _, found, v: v if found[0] == "copy" else math.nan)
+    document = json.loads(path.read_text())
+    del document["results"][TRIP]
+    path.write_text(json.dumps(document))
+    assert ("missing", TRIP) in problems(report("--json", "--strict"))
+
+
+def test_commits_are_git_revisions_and_the_markdown_names_them_as_text(report, results, tmp_path):
+    subject = "Use -O0 | <img src=x> [a](http://b) @you #1 *now*"
+    old, new = commit(tmp_path, "Start"), commit(tmp_path, subject)
+    # The newer is measured first, as asv does it, and both have one date.
+    asv_run(results, new, change=setting(TIME, CASE, 0.064), date=0, measured=1000)
+    asv_run(results, old, date=0, measured=9000)
+    assert report("--json")["commit"] == new
+    assert report("--json", "--commit", "HEAD~1", "--baseline", new.upper()[:7])["commit"] == old
+    report("--commit", "HEAD", "--baseline", "HEAD^", "--markdown", "pr.md")
+    page = MarkdownIt("commonmark").enable("table").render(Path("pr.md").read_text("utf-8"))
+    root = ElementTree.fromstring(f"<p>{page}</p>".replace("\u200b", ""))
+    assert root.find("h3").text == f'Benchmarks of {new[:8]} "{subject}" against {old[:8]} "Start"'
+    row = [cell.text for cell in root.iter("td")]
+    assert (row[1], row[-1]) == ("cuda:0 passes_8 copy 16 MiB pinned", "2.00x")
+    assert "@you" not in page and "http://" not in page
+    commit(tmp_path, "Not measured")
+    assert "which has no results" in report("--commit", "HEAD", status=2)

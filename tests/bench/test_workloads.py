@@ -1,5 +1,6 @@
 """Each workload agrees with NumPy, and its check notices when it does not."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -8,9 +9,11 @@ import pytest
 import hetmem as hm
 from hetmem._bench import arrays
 from hetmem._bench.case import DATA, PLACEMENTS, Arena, Case
-from hetmem._bench.cells import Forecast, measure
-from hetmem._bench.peers import PEERS, peer
+from hetmem._bench.cells import Forecast, Series
+from hetmem._bench.scenarios.peers import PEERS, round_trip
+from hetmem._bench.timing import Timing
 from hetmem._bench.workloads import GRAIN, WORKLOADS
+from hetmem.bench import Workload
 
 VALUES = arrays.seeded(5 * GRAIN)
 DISTINCT = [name for name in WORKLOADS if name not in ("passes_2", "passes_4", "passes_16")]
@@ -20,10 +23,9 @@ def pose(name, values=VALUES):
     return WORKLOADS[name].pose(values)
 
 
-def cell(selector, name, data="pageable", problem=None, **options):
-    arena, problem = Arena(hm.accelerator(selector)), problem or pose(name)
-    results = measure(arena, WORKLOADS[name], problem, VALUES.nbytes, data, budget=0, **options)
-    return {result.placement: result for result in results}
+def cell(selector, name, data="pageable", **changes):
+    series = Series(Arena(hm.accelerator(selector)), replace(WORKLOADS[name], **changes), data)
+    return {result.placement: result for result in series.measure(VALUES.nbytes, 0)}
 
 
 def outcome(case, placement):
@@ -112,16 +114,16 @@ def test_resident_data_is_back_on_the_device_before_every_run():
 
 def test_a_wrong_result_has_no_time():
     problem = pose("touch_once")
-    results = cell("cpu:0", "touch_once", problem=replace(problem, expected=problem.expected + 1))
+    results = cell(
+        "cpu:0", "touch_once", pose=lambda _: replace(problem, expected=problem.expected + 1)
+    )
     assert {(result.status, result.seconds) for result in results.values()} == {("wrong", None)}
 
 
 def test_a_forecast_skips_only_what_is_both_slow_and_far_behind():
     times = {"copy": 0.001, "zero_copy": 0.1, "stream": 0.002, "auto": 0.001}
     forecast = Forecast()
-    forecast.learn(
-        [replace(r, samples=(times[name],)) for name, r in cell("cpu:0", "touch_once").items()]
-    )
+    forecast.learn(VALUES.nbytes, {name: Timing(samples=[time]) for name, time in times.items()})
     assert not forecast.hopeless(VALUES.nbytes, loser=0.15, winner=1)
     assert set(forecast.hopeless(100 * VALUES.nbytes, loser=0.15, winner=1)) == {"zero_copy"}
     assert set(forecast.hopeless(2000 * VALUES.nbytes, loser=0.15, winner=1)) == set(PLACEMENTS)
@@ -129,9 +131,8 @@ def test_a_forecast_skips_only_what_is_both_slow_and_far_behind():
 
 @pytest.mark.parametrize("name", PEERS)
 def test_a_peer_is_right_or_says_why_it_cannot_run(acc, name):
-    expected = pose("touch_once").expected
     try:
-        rival = peer(name, acc, VALUES, np.empty_like(VALUES), expected)
+        rival = round_trip(ExitStack(), Arena(acc), VALUES.nbytes)(name)
     except hm.UnsupportedError as error:
         assert name != "numpy" and (name, acc.backend) != ("pyopencl", "opencl")
         assert "cannot be imported" in str(error) or "does not list" in str(error)
@@ -140,3 +141,14 @@ def test_a_peer_is_right_or_says_why_it_cannot_run(acc, name):
     assert rival.check() is not None
     rival.run()
     assert rival.check() is None
+
+
+@pytest.mark.parametrize("name", ["touch_once", "histogram", "solver"])
+def test_a_built_in_workload_is_a_workload_like_any_other(name):
+    workload = WORKLOADS[name]
+    ran, worked_out = workload.make(GRAIN), workload.make(GRAIN)
+    with hm.Queue(hm.accelerator("cpu:1")) as queue:
+        workload.run(queue, *ran)
+    workload.expected(*worked_out)
+    assert isinstance(workload, Workload) and ran[-1].any()
+    np.testing.assert_array_equal(ran[-1], worked_out[-1])

@@ -2,11 +2,14 @@
 
 import json
 import math
+import re
+from pathlib import Path
 
 import pytest
 
-from benchmarks.targets import flat, grid
-from benchmarks.targets.__main__ import main
+from benchmarks.targets import placement as grid
+from benchmarks.targets import process, programs
+from benchmarks.targets.__main__ import TARGETS, main
 from benchmarks.targets.sheet import Sheet
 from hetmem._bench.results import Result
 
@@ -25,9 +28,9 @@ def targets(tmp_path, *arguments):
     ],
 )
 def test_a_target_gives_checked_figures(tmp_path, monkeypatch, name, selector):
-    monkeypatch.setattr(flat, "COUNTS", (5, 20))
-    monkeypatch.setattr("benchmarks.targets.footprint.IMPORTS", 1)
-    monkeypatch.setattr("benchmarks.targets.launch.LAUNCHES", 10)
+    monkeypatch.setattr(programs, "COUNTS", (5, 20))
+    monkeypatch.setattr(programs, "LAUNCHES", 10)
+    monkeypatch.setattr(process, "IMPORTS", 1)
     _, [sheet] = targets(tmp_path, name, "--accelerator", selector)
     assert sheet["error"] is None
     assert sheet["lines"] and any(entry["samples"] for entry in sheet["measurements"])
@@ -70,3 +73,9 @@ def test_the_grid_needs_most_cells_close_and_none_far(losses, passed):
     sheet = Sheet("grid")
     grid.summarise([cell(1.0, auto) for auto in losses], sheet)
     assert sheet.passed is passed
+
+
+def test_the_docs_list_every_target():
+    page = (Path(__file__).parents[2] / "docs" / "benchmarks.md").read_text(encoding="utf-8")
+    section = page.partition("\n## Targets")[2].partition("\n## ")[0]
+    assert set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)) == set(TARGETS)

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import sys
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
@@ -11,10 +12,10 @@ import numpy as np
 import pytest
 
 import hetmem as hm
-from hetmem._bench import comparison
-from hetmem._bench.arrays import seeded
 from hetmem._bench.case import Arena
+from hetmem._bench.cells import Series
 from hetmem._bench.results import Result, ranking, tied
+from hetmem._bench.timing import Contest, Timing
 from hetmem._bench.workloads import WORKLOADS
 from hetmem._cli import _options, main
 from hetmem._cli._npy import load_values
@@ -64,17 +65,14 @@ def test_a_wrong_result_is_named_and_fails_the_command(capsys, monkeypatch):
     ("patience", "size"), [(0.001, 16 << 10), (0.25, 1 << 20), (np.inf, 4 << 20)]
 )
 def test_a_slow_device_stops_at_a_smaller_size(monkeypatch, patience, size):
-    def measure(arena, workload, problem, nbytes, data, placements, **_):
-        same = {"accelerator": "a", "workload": "w", "reuse": 1, "nbytes": nbytes, "data": data}
-        return [
-            Result(**same, placement=p, status="ok", samples=(nbytes / 2e7,)) for p in placements
-        ]
+    def measured(contest, names, *_):
+        nbytes = contest._prepared.__wrapped__.keywords["size"]
+        return {name: Timing(samples=[nbytes / 2e7]) for name in names}
 
-    monkeypatch.setattr(comparison, "measure", measure)
-    climb = comparison.Comparison(seeded(4 << 20), "pageable", patience)
-    arena, workload = Arena(hm.accelerator("cpu:0")), WORKLOADS["touch_once"]
-    assert climb.largest(arena, workload)[0].nbytes == size
-    assert [*climb.every(arena, workload)][-1][0].nbytes == size
+    monkeypatch.setattr(Contest, "once", measured)
+    where = Arena(hm.accelerator("cpu:0")), WORKLOADS["touch_once"]
+    assert Series(*where).largest(4 << 20, patience)[0].nbytes == size
+    assert [*Series(*where).every(4 << 20, patience)][-1][0].nbytes == size
 
 
 @pytest.mark.parametrize(
@@ -136,9 +134,13 @@ def cut(length):
     return write
 
 
-def archive(path):
-    with path.open("wb") as file:
-        np.savez(file, a=np.zeros(3))
+def archive(length=None, **arrays):
+    def write(path):
+        with path.open("wb") as file:
+            np.savez_compressed(file, **arrays)
+        path.write_bytes(path.read_bytes()[:length])
+
+    return write
 
 
 BAD_FILES = {
@@ -153,7 +155,10 @@ BAD_FILES = {
     "not numeric: its dtype is <U1": lambda path: np.save(path, np.array(["a"])),
     "not numeric: its dtype is datetime64": lambda path: np.save(path, np.zeros(3, "M8[s]")),
     "no elements": lambda path: np.save(path, np.zeros((3, 0))),
-    "an archive": archive,
+    "has 2 arrays. Write FILE.npz:NAME, with one of: a, b": archive(a=[1], b=[2]),
+    "an archive with no arrays": archive(),
+    "a damaged archive": archive(100, a=np.zeros(3)),
+    "holds pickled objects": archive(a=np.array([{}], object)),
 }
 
 
@@ -195,3 +200,83 @@ def test_what_is_not_a_size_is_refused(capsys, text):
     with pytest.raises(SystemExit, match="2"):
         main(["compare", f"--size={text}"])
     assert "like 64MiB" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_an_archive_gives_its_only_array_or_the_one_named(capsys, tmp_path, save):
+    save(tmp_path / "one.npz", np.full(2048, 5, "i2"))
+    save(tmp_path / "my data.npz", Left=[1.0], **{"b:c": [2.0]})
+    several = (tmp_path / "my data.npz").rename(tmp_path / "my data.NPZ")
+    for name, first in [(tmp_path / "one.npz", 5), (f"{several}:left", 1), (f"{several}:b:c", 2)]:
+        assert load_values(Path(name), None, 1 << 20)[0] == first
+    status, _, err = compare(capsys, f"{several}:right")
+    assert status == 2 and "no array named 'right'" in err and "Left, b:c" in err
+
+
+WORK = """
+import numpy as np
+import hetmem as hm
+from hetmem.bench import Workload
+from neighbour_of_work import STEP
+
+print("loading")
+
+@hm.kernel
+def bump(i, x):
+    x[i] += STEP
+
+def run(queue, x):
+    queue.parallel_for(len(x), bump, x)
+
+def make(nbytes):
+    return np.arange(nbytes // 4, dtype="int32")
+
+Bump = Workload(run, make, lambda x: np.add(x, STEP, out=x))
+off = Workload(run, make, lambda x: np.add(x, 1, out=x))
+unmade = Workload(run, lambda nbytes: 1 / 0)
+"""
+
+
+@pytest.fixture
+def work(tmp_path, monkeypatch):
+    """A file as Windows saves it, in a folder with a space and, where it can have one, a colon."""
+    folder = tmp_path / ("my work" if os.name == "nt" else "C:my work")
+    folder.mkdir()
+    (folder / "neighbour_of_work.py").write_text("STEP = 3")
+    (folder / "my_work.py").write_text(WORK, encoding="utf-8-sig", newline="\r\n")
+    (folder / "broken.py").write_text("\nimport not_installed")
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return folder
+
+
+def own(capsys, text, *more):
+    return compare(capsys, "--accelerator=cpu:0", "--size=4KiB", "--workload", text, *more)
+
+
+@pytest.mark.parametrize(
+    ("text", "data", "uploaded"),
+    [("{}/my_work.py:Bump", "pageable", 4096), (" my_work:bump ", "resident", 0)],
+)
+def test_a_user_s_workload_is_measured_and_checked(capsys, work, text, data, uploaded):
+    status, out, _ = own(capsys, text.format(work), "--data", data, "--json")
+    copied, *_ = results = json.loads(out)["results"]
+    assert (status, {(r["workload"], r["status"]) for r in results}) == (0, {("Bump", "ok")})
+    assert copied["bytes_to_device"] == uploaded
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "words"),
+    [
+        ("my_work.py:off", 1, "x[0] is 3; `expected` gives 1"),
+        ("my_work.py:unmade", 1, "ZeroDivisionError: division by zero (my_work.py, line 21)"),
+        ("my_work.py:run", 2, "Name one of: Bump, off, unmade"),
+        ("my_work.py", 2, "has 3 workloads"),
+        (r"D:\absent\work.py:Bump", 2, r"D:\absent\work.py is not a file"),
+        ("broken.py:Bump", 2, "'not_installed' (broken.py, line 2)"),
+        ("absent_module:Bump", 2, "No module named 'absent_module'"),
+    ],
+)
+def test_a_workload_that_is_wrong_or_absent_is_explained(capsys, work, text, code, words):
+    status, out, err = own(capsys, text)
+    assert status == code and words in out + err

@@ -10,13 +10,13 @@ from typing import Any
 import pandas as pd
 
 from hetmem._bench.report.frame import CELL, SERIES, Results, find_commit
-from hetmem._bench.report.runs import MOVED, ROUND_TRIP, TIME, Problem
+from hetmem._bench.report.runs import ROUND_TRIP, Problem, Unselected
+from hetmem._bench.results import TIE
 from hetmem._units import size_text
 
 FORMAT, VERSION = "hetmem-report", 1
 CHANGE = 1.2
-"""The least ratio between two runs that is worth a reader's attention."""
-TIE = 1.05
+"""The least ratio between the facing quartiles of two runs that counts as a change."""
 OURS = {"hetmem": "pageable", "hetmem_pinned": "pinned"}
 
 _NAMED = 3  # How many figures a problem spells out.
@@ -31,7 +31,14 @@ class Report:
     changes: pd.DataFrame
     compared: int
     """How many figures had an earlier one to be compared with."""
+    broken: int
+    """How many that had one have now failed."""
+    baselines: list[str]
     problems: tuple[Problem, ...]
+
+    @property
+    def regressed(self) -> bool:
+        return bool(self.broken or self.changes["worse"].any())
 
     @property
     def accelerators(self) -> list[tuple[str, str]]:
@@ -55,6 +62,8 @@ def analyse(
         peers=_peers(trips),
         changes=_changes(pairs),
         compared=len(pairs),
+        broken=len(of(results.current, status="failed").merge(earlier, on=SERIES)),
+        baselines=list(filter(None, pairs["commit_before"].unique())),
         problems=(*problems, *_failed(results), *_lost(results, earlier), *results.problems),
     )
 
@@ -69,6 +78,13 @@ def of(frame: pd.DataFrame, **values: object) -> pd.DataFrame:
     return frame
 
 
+def workload_times(frame: pd.DataFrame) -> pd.DataFrame:
+    """The times of workloads under placements, be they built in or the user's."""
+    return frame[
+        (frame["workload"] != "") & (frame["placement"] != "") & (frame["unit"] == "seconds")
+    ]
+
+
 def parameters(row: Any) -> str:
     size = "" if pd.isna(row.nbytes) else size_text(row.nbytes)
     return " ".join(filter(None, (row.workload, row.variant, row.placement, size, row.data)))
@@ -76,7 +92,7 @@ def parameters(row: Any) -> str:
 
 def _winners(current: pd.DataFrame) -> pd.DataFrame:
     found = []
-    for _, cell in of(current, benchmark=TIME).groupby(CELL, sort=False, dropna=False):
+    for _, cell in workload_times(current).groupby(CELL, sort=False, dropna=False):
         timed = rows(of(cell, status="ok").sort_values("value"))
         forced = [row for row in timed if row.placement != "auto"]
         if not forced:
@@ -138,9 +154,9 @@ def _earlier(results: Results, baseline: str | None) -> pd.DataFrame:
 
 def _changes(pairs: pd.DataFrame) -> pd.DataFrame:
     value, before = pairs["value"], pairs["value_before"]
-    counted = pairs["benchmark"] == MOVED
-    rose = (value > CHANGE * before) & (pairs["low"] > pairs["high_before"])
-    fell = (value < before / CHANGE) & (pairs["high"] < pairs["low_before"])
+    counted = pairs["benchmark"].str.endswith(".track_bytes_moved")
+    rose = pairs["low"] > CHANGE * pairs["high_before"]
+    fell = pairs["high"] < pairs["low_before"] / CHANGE
     # What `auto` moves, and what it loses, follow from choices that differ from run to run.
     chosen = (counted & (pairs["placement"] == "auto")) | (pairs["unit"] == "ratio")
     changed = ((counted & (value != before)) | (~counted & (rose | fell))) & ~chosen
@@ -180,14 +196,23 @@ def _lost(results: Results, earlier: pd.DataFrame) -> Iterator[Problem]:
     previous = earlier["commit"].iloc[-1]
     keys = ["environment", "benchmark"]
     expected = of(earlier, commit=previous).merge(now[keys].drop_duplicates(), on=keys)
-    seen = expected.merge(now[now["status"] != "skipped"][SERIES], how="left", indicator=True)
-    for subject, names in _grouped(of(seen, _merge="left_only")):
-        yield Problem("missing", subject, f"{names}: measured at {previous[:8]}, and not now")
+    ran = now[now["status"] != "skipped"]
+    lost = of(expected.merge(ran[SERIES], how="left", indicator=True), _merge="left_only")
+    # asv stores what `-b` passed over as skipped. It shows as a parameter's value with no figure.
+    unselected = pd.Series(False, lost.index)
+    for key in ("accelerator", "placement", "workload", "nbytes", "data", "variant"):
+        listed, used, own = (
+            f["benchmark"] + f[key].astype("string").fillna("") for f in (now, ran, lost)
+        )
+        unselected |= own.isin(listed) & ~own.isin(used)
+    for kind, some in (Problem, lost[~unselected]), (Unselected, lost[unselected]):
+        for subject, names in _grouped(some):
+            yield kind("missing", subject, f"{names}: measured at {previous[:8]}, and not now")
 
 
 def unmet(results: Results, expected: Sequence[str]) -> list[Problem]:
     """A problem for each backend or accelerator that timed no workload."""
-    timed = set(map(str.lower, of(results.current, benchmark=TIME, status="ok")["accelerator"]))
+    timed = set(map(str.lower, of(workload_times(results.current), status="ok")["accelerator"]))
     timed |= {accelerator.partition(":")[0] for accelerator in timed}
     detail = "it was expected, and gave no times"
     return [Problem("missing", name, detail) for name in expected if name.lower() not in timed]

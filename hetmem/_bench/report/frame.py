@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import platform
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
 import pandas as pd
 
+from hetmem._bench import git
 from hetmem._bench.report.runs import Problem, Row, Run
 from hetmem._options import as_list, as_word
 
@@ -40,7 +42,10 @@ class Results:
 def gather(runs: Sequence[Run], machine: str | None = None, commit: str | None = None) -> Results:
     """By default, the newest commit of this machine, or of the one that was measured last."""
     own, foreign = _split(runs, machine)
-    own.sort(key=lambda run: (run.date, run.measured))
+    # Commits of one second, as after a rebase, go in the order of their ancestry.
+    dates = Counter(date for date, commit in {(run.date, run.commit) for run in own} if commit)
+    depths = {run.commit: git.depth(run.commit) for run in own if dates[run.date] > 1}
+    own.sort(key=lambda run: (run.date, depths.get(run.commit, 0), run.measured))
     chosen = find_commit([run.commit for run in own], commit or "") if commit else ""
     chosen = chosen or next((run.commit for run in reversed(own) if run.commit), "")
     now = sorted((run for run in own if run.commit in ("", chosen)), key=lambda run: run.measured)
@@ -73,14 +78,16 @@ def narrowed(results: Results, selectors: str) -> Results:
     return replace(results, frame=frame, current=current)
 
 
-def find_commit(commits: Sequence[str], prefix: str) -> str:
-    known = list(dict.fromkeys(filter(None, commits)))
-    found = [commit for commit in known if commit.startswith(prefix)]
+def find_commit(commits: Sequence[str], revision: str) -> str:
+    """The measured commit that is this revision of the repository here, or starts with it."""
+    known, resolved = list(dict.fromkeys(filter(None, commits))), git.resolve(revision)
+    start = resolved if resolved in known else as_word(revision)
+    found = [commit for commit in known if commit.startswith(start)]
     if len(found) != 1:
         newest = ", ".join(commit[:8] for commit in known[-8:]) or "none"
-        raise SelectionError(
-            f"{len(found)} measured commits start with {prefix!r}. The newest are: {newest}."
-        )
+        cause = f"{revision!r} is no revision here, and starts {len(found)} measured commits"
+        cause = f"{revision!r} is {resolved[:8]}, which has no results" if resolved else cause
+        raise SelectionError(f"{cause}. The newest that were measured are: {newest}.")
     return found[0]
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from base64 import b64encode
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from html import escape
 
 from matplotlib.figure import Figure
 
+from hetmem._bench import charts
+from hetmem._bench.display import Table, grid
 from hetmem._bench.report import plots, tables
 from hetmem._bench.report.findings import Report
-from hetmem._bench.report.tables import Cell, Table
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _OPEN_ROWS = 12  # A longer table of changes starts folded.
@@ -36,7 +37,7 @@ td.bad small, td.bad:not(:has(small)), .kind { color: #b3261e; font-weight: 600 
 .map th:nth-child(n+3) { text-align: center } .map .label { min-width: 5.5rem }
 .map small { color: #30363d }
 .tie { background: #eceef1 }
-""" + "".join(f".{name} {{ background: {c}77 }}\n" for name, c in plots.COLOURS.items())
+""" + "".join(f".{name} {{ background: {c}77 }}\n" for name, c in charts.COLOURS.items())
 
 
 def page(report: Report) -> str:
@@ -87,7 +88,7 @@ def _changes(report: Report) -> str:
         for table in tables.changes(report, worse):
             state = " open" if worse and len(table.body) <= _OPEN_ROWS else ""
             summary = f"<summary>{escape(table.title)} ({len(table.body)})</summary>"
-            parts.append(f"<details{state}>{summary}{_grid(table)}{_note(table.note)}</details>")
+            parts.append(f"<details{state}>{summary}{grid(table)}{_note(table.note)}</details>")
     return f'<section id="changes"><h2>Changes</h2>{"".join(parts)}</section>\n'
 
 
@@ -100,7 +101,7 @@ def _accelerator(report: Report, at: int, accelerator: str, device: str) -> str:
         _note(maps[0].note) if maps else "",
         _image("Crossover", plots.crossover(*acc), "It needs two sizes, or two counts of passes."),
         _image("The limit and the peers", plots.limit_and_peers(*acc), "No peer was timed here."),
-        *(_grid(table) + _note(table.note) for table in tables.round_trip(*acc)),
+        *(grid(table) + _note(table.note) for table in tables.round_trip(*acc)),
         _image("History", plots.history(*acc), "It needs two runs in one environment."),
     ]
     if more := _side_by_side(tables.details(*acc)):
@@ -111,7 +112,7 @@ def _accelerator(report: Report, at: int, accelerator: str, device: str) -> str:
 def _image(title: str, figure: Figure | None, absence: str) -> str:
     if figure is None:
         return f"<h3>{title}</h3>{_note(f'No plot. {absence}')}"
-    data = b64encode(plots.render(figure, "svg")).decode()
+    data = b64encode(charts.render(figure, "svg")).decode()
     return f'<h3>{title}</h3><img alt="{title}" src="data:image/svg+xml;base64,{data}">'
 
 
@@ -120,17 +121,5 @@ def _note(text: str) -> str:
 
 
 def _side_by_side(some: Iterable[Table], kind: str = "") -> str:
-    parts = "".join(f"<div><h3>{escape(t.title)}</h3>{_grid(t)}</div>" for t in some)
+    parts = "".join(f"<div><h3>{escape(t.title)}</h3>{grid(t)}</div>" for t in some)
     return parts and f'<div class="side {kind}">{parts}</div>'
-
-
-def _grid(table: Table) -> str:
-    def line(tag: str, cells: Iterable[Cell]) -> Iterator[str]:
-        for at, cell in enumerate(cells):
-            classes = escape(f"{'label' * (at < table.labels)} {cell.tone}".strip())
-            note = cell.note and f"<small>{escape(cell.note)}</small>"
-            yield f'<{tag} class="{classes}">{escape(cell.text)}{note}</{tag}>'
-
-    lines = [line("th", map(Cell, table.header)), *(line("td", cells) for cells in table.body)]
-    body = "".join(f"<tr>{''.join(cells)}</tr>" for cells in lines)
-    return f'<div class="scroll"><table>{body}</table></div>'

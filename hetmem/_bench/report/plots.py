@@ -6,7 +6,6 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BytesIO
 from itertools import pairwise
 from typing import Any
 
@@ -15,12 +14,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from hetmem._bench.report.findings import CHANGE, TIE, Report, of, rows
+from hetmem._bench.charts import COLOURS
+from hetmem._bench.report.findings import CHANGE, Report, of, rows, workload_times
 from hetmem._bench.report.frame import SERIES
-from hetmem._bench.report.runs import TIME
+from hetmem._bench.results import TIE
 from hetmem._units import size_text, time_text
 
-COLOURS = {"copy": "#E69F00", "zero_copy": "#56B4E9", "stream": "#009E73"}  # Colour-blind safe.
 _OTHERS = "#0072B2", "#D55E00", "#CC79A7", "#009E73", "#E69F00", "#56B4E9", "#555555"
 _LONGEST_HISTORY = 40
 _STYLE: Any = {
@@ -47,12 +46,6 @@ def style() -> Iterator[None]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
-
-
-def render(figure: Figure, form: str) -> bytes:
-    image = BytesIO()
-    figure.savefig(image, format=form, dpi=150)
-    return image.getvalue()
 
 
 def _panels(count: int) -> tuple[Figure, list[Any]]:
@@ -116,9 +109,9 @@ def _mark_crossing(axes: Any, frame: pd.DataFrame, x: str) -> str:
 def crossover(report: Report, accelerator: str, device: str) -> Figure | None:
     """Time against reuse, and against size, for each kind of data."""
     where = {"accelerator": accelerator, "device": device}
-    timed = of(report.results.current, benchmark=TIME, status="ok", **where)
+    timed = of(workload_times(report.results.current), status="ok", **where)
     curves = []
-    for data, group in timed.dropna(subset=["nbytes", "reuse"]).groupby("data", sort=False):
+    for data, group in timed.dropna(subset="nbytes").groupby("data", sort=False):
         passes = group[group["workload"].str.fullmatch(r"passes_\d+|touch_once")]
         passes = passes.sort_values("workload").drop_duplicates(["nbytes", "reuse", "placement"])
         points = passes.groupby("nbytes")["reuse"].nunique()
@@ -189,7 +182,7 @@ def history(report: Report, accelerator: str, device: str) -> Figure | None:
         return None
     frame = frame.assign(run=frame["source"].map({r.source: at for at, r in enumerate(runs)}))
     frame = frame.dropna(subset="run")
-    timed = of(frame, benchmark=TIME)
+    timed = workload_times(frame)
     figure, panels = _panels(1 if timed.empty else 2)
     if not timed.empty:
         case = timed.groupby(["nbytes", "workload", "data"], sort=False)["run"].nunique()

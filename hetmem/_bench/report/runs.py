@@ -36,6 +36,14 @@ class Problem:
     subject: str
     detail: str
 
+    @property
+    def is_fault(self) -> bool:
+        return self.kind in ("failed", "damaged", "missing") and not isinstance(self, Unselected)
+
+
+class Unselected(Problem):
+    """What is missing because the run was narrowed, as by asv's `-b`."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
@@ -148,7 +156,7 @@ def _asv_run(source: str, document: dict[str, Any], index: dict[str, Any]) -> Ru
             rows += _asv_rows(text(name), entry, described)
             started.append(entry["started_at"])
     problems += [
-        Problem("missing", text(name), f"it was not run at {commit[:8]}")
+        Unselected("missing", text(name), f"it was not run at {commit[:8]}")
         for name in index
         if name not in document["results"]
     ]
@@ -236,8 +244,8 @@ def _compare_rows(result: dict[str, Any], devices: dict[str, str]) -> Iterator[R
         device=devices[result["accelerator"]],
         placement=text(result["placement"]),
         workload=text(result["workload"]),
-        reuse=_number(result["reuse"], "touches"),
-        nbytes=int(_number(result["nbytes"], "size")),
+        reuse=None if result["reuse"] is None else _number(result["reuse"], "touches"),
+        nbytes=int(_number(result["nbytes"], "bytes")),
         data=text(result["data"]),
         status="failed" if status == "wrong" else status,
         unit="seconds",

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
-from hetmem._bench.report.findings import CHANGE, OURS, Report, of, parameters, rows
-from hetmem._bench.report.runs import MOVED, ROUND_TRIP, TIME
+from hetmem._bench import git
+from hetmem._bench.display import Block, Cell, Line, Table
+from hetmem._bench.report.findings import CHANGE, OURS, Report, of, parameters, rows, workload_times
+from hetmem._bench.report.runs import MOVED, ROUND_TRIP
 from hetmem._units import size_text, time_text
 
-MAP_KEY = (
+_MAP_KEY = (
     "A winner is shown with its lead over the next, and auto's time over the winner's. Reuse is "
     "how often a byte is touched."
 )
@@ -26,25 +28,6 @@ _TITLES = {
     "overhead.Import.timeraw_import": "Import, after NumPy",
     MOVED: "Bytes moved",
 }
-_SHOWN_ELSEWHERE = (TIME, ROUND_TRIP, "placement.Placement.track_auto_loss")
-
-
-@dataclass(frozen=True)
-class Cell:
-    text: str
-    note: str = ""
-    tone: str = ""
-    """A placement, "tie", "good", "bad" or "quiet"."""
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: Sequence[str]
-    body: Sequence[Sequence[Cell]]
-    note: str = ""
-    labels: int = 1
-    """How many columns, from the left, hold words and not figures."""
 
 
 def figure_text(value: float, unit: str) -> str:
@@ -104,7 +87,7 @@ def _absent(status: str | None) -> Cell:
 
 def winner_maps(report: Report, accelerator: str, device: str) -> Iterator[Table]:
     where = {"accelerator": accelerator, "device": device}
-    timed = of(report.results.current, benchmark=TIME, **where).dropna(subset="nbytes")
+    timed = of(workload_times(report.results.current), **where).dropna(subset="nbytes")
     for data, cells in timed.groupby("data", sort=False):
         found = {(r.workload, r.nbytes): r for r in rows(of(report.winners, data=data, **where))}
         failed = {(r.workload, r.nbytes): "failed" for r in rows(of(cells, status="failed"))}
@@ -119,7 +102,7 @@ def winner_maps(report: Report, accelerator: str, device: str) -> Iterator[Table
             f"The fastest placement for {data} data",
             ["workload", "reuse", *map(size_text, sizes)],
             body,
-            MAP_KEY,
+            _MAP_KEY,
         )
 
 
@@ -169,7 +152,10 @@ def round_trip(report: Report, accelerator: str, device: str) -> Iterator[Table]
 def details(report: Report, accelerator: str, device: str) -> Iterator[Table]:
     """Every other benchmark, with its rivals side by side."""
     own = of(report.results.current, accelerator=accelerator, device=device)
-    for name, group in own[~own["benchmark"].isin(_SHOWN_ELSEWHERE)].groupby("benchmark"):
+    elsewhere = (own["benchmark"] == ROUND_TRIP) | (own["workload"] != "") & (
+        own["unit"] != "bytes"
+    )
+    for name, group in own[~elsewhere].groupby("benchmark"):
         grid: dict[str, dict[str, Cell]] = {}
         for row in rows(group):
             rival, _, variant = row.variant.partition(" ")
@@ -190,12 +176,13 @@ def details(report: Report, accelerator: str, device: str) -> Iterator[Table]:
 
 
 def change_summary(report: Report) -> str:
-    if not report.compared:
+    if not report.compared and not report.broken:
         return "There is no earlier run to compare with."
     worse = int(report.changes["worse"].sum())
+    broken = f" {report.broken} now fail." * bool(report.broken)
     return (
         f"Of {report.compared} figures with an earlier run, {worse} got worse and "
-        f"{len(report.changes) - worse} got better."
+        f"{len(report.changes) - worse} got better.{broken}"
     )
 
 
@@ -217,8 +204,47 @@ def changes(report: Report, worse: bool) -> Iterator[Table]:
             "What got worse" if worse else "What got better",
             ["benchmark", "case", "before", "now", "cost"],
             body,
-            f"Any change in bytes moved, and others of {CHANGE - 1:.0%} whose quartiles do not "
-            "overlap. The runs were made at different times, so noise can show here: "
-            "`python -m benchmarks.gate` measures two commits side by side.",
-            labels=2,
+            f"Any change in bytes moved, and others whose quartiles lie {CHANGE - 1:.0%} apart. "
+            "The runs were made at different times, so noise can show here: `hetmem gate` measures "
+            "two commits side by side.",
+            labels=(0, 1),
         )
+
+
+def _shortened(report: Report, worse: bool, most: int) -> Iterator[Block]:
+    for table in changes(report, worse):
+        yield replace(table, body=table.body[:most])
+        if len(table.body) > most:
+            yield Line(f"and {len(table.body) - most} more, which --html and --json list.", 2)
+        if worse:
+            yield Line(table.note, 2, "dim")
+
+
+def _left_out(report: Report) -> Iterator[Block]:
+    if report.problems:
+        yield Line("\nLeft out", style="bold")
+    yield from (Line(f"  {p.kind}: {p.subject}: {p.detail}") for p in report.problems)
+
+
+def for_terminal(report: Report) -> Iterator[Block]:
+    yield Line(heading(report), style="bold")
+    for acc in report.accelerators:
+        yield Line("\n" + "  ".join(acc), style="bold")
+        yield from (Line(line, 2) for line in headlines(report, *acc))
+        yield from (*winner_maps(report, *acc), *round_trip(report, *acc))
+    if len(report.winners):
+        yield Line(f"\n{_MAP_KEY}", style="dim")
+    yield Line(f"\n{change_summary(report)}", style="bold")
+    yield from (*_shortened(report, True, 15), *_left_out(report))
+
+
+def for_pull_request(report: Report) -> Iterator[Block]:
+    """What changed comes first. The tables are cut to fit in a comment."""
+    now, before = report.results.commit, " and ".join(map(git.title, report.baselines))
+    against = f" against {before}" * bool(before)
+    yield Line(f"Benchmarks{f' of {git.title(now)}' * bool(now)}{against}", style="bold")
+    yield from (Line(change_summary(report)), Line(f"On {heading(report)}."))
+    yield from (*_shortened(report, True, 50), *_shortened(report, False, 15), *_left_out(report))
+    for acc in report.accelerators:
+        yield Line("  ".join(acc), style="bold")
+        yield from (Line(line, 2) for line in headlines(report, *acc))

@@ -1,1 +1,0 @@
-"""The regression gate. Run `python -m benchmarks.gate -h`."""

@@ -1,1 +1,0 @@
-"""Runs scenarios in worker processes, for asv and for the gate."""

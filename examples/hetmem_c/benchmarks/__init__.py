@@ -1,0 +1,1 @@
+"""The asv benchmarks, which `hetmem gate` measures too."""

@@ -1,0 +1,1 @@
+"""The regression gate: two builds of a repository, measured side by side."""

@@ -1,0 +1,44 @@
+"""Asking git, and running the other programs that a benchmark needs."""
+
+from __future__ import annotations
+
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+
+class CommandError(Exception):
+    """A program is absent, or it failed."""
+
+
+def run(*command: str | Path, cwd: Path = Path()) -> str:
+    try:
+        done = subprocess.run(command, cwd=cwd, capture_output=True, stdin=subprocess.DEVNULL)
+    except FileNotFoundError:
+        raise CommandError(f"`{command[0]}` is not on the PATH. Install it.") from None
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip()[-2000:]
+        raise CommandError(f"`{' '.join(map(str, command))}` failed:\n{cause}")
+    return done.stdout.decode(errors="surrogateescape").removesuffix("\n")
+
+
+def ask(*arguments: str) -> str:
+    """What git answers here, or nothing if it has no answer."""
+    with suppress(CommandError):
+        return run("git", *arguments)
+    return ""
+
+
+def resolve(revision: str) -> str:
+    return ask("rev-parse", "--verify", "--end-of-options", f"{revision.strip()}^{{commit}}")
+
+
+def title(commit: str) -> str:
+    """The short hash and, if the repository here has that commit, its subject."""
+    options = "-1", "--no-show-signature", "--format=%s", "--end-of-options"
+    subject = ask("log", *options, commit, "--")
+    return commit[:8] + f' "{subject}"' * bool(subject)
+
+
+def depth(commit: str) -> int:
+    return int(ask("rev-list", "--count", "--end-of-options", commit, "--") or 0)

@@ -1,0 +1,197 @@
+"""The user's own work: a function of a queue and of arguments, which are put back and checked."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from inspect import signature
+from typing import Any
+
+import numpy as np
+
+import hetmem as hm
+from hetmem._bench import arrays, kernels
+from hetmem._bench.arrays import Array
+from hetmem._bench.timing import Rival, placed
+
+_ARRAY_MARKS = ("__array__", "__array_interface__", "__dlpack__", "__cuda_array_interface__")
+
+
+class ForcingQueue(hm.Queue):
+    """Gives each launch one placement, in place of any that it asks for."""
+
+    def __init__(self, acc: hm.Accelerator, placement: str) -> None:
+        super().__init__(acc)
+        self._forced: dict[str, Any] = {} if placement == "auto" else {"placement": placement}
+        self.used = False
+
+    def parallel_for(
+        self, extent: Any, kernel: Any, *args: Any, placement: Any = None, **named: Any
+    ) -> hm.Event:
+        self.used = True
+        return super().parallel_for(extent, kernel, *args, **named | self._forced)
+
+
+def _mapped(value: Any, name: str, change: Callable[[Any, str], Any]) -> Any:
+    """The value with each array changed, within any tuples, lists, dicts and dataclasses."""
+    if isinstance(value, np.generic) or callable(value):
+        return value
+    if isinstance(value, bytearray | memoryview) or any(hasattr(value, m) for m in _ARRAY_MARKS):
+        return change(value, name)
+    if isinstance(value, tuple | list):
+        items = [_mapped(item, f"{name}[{at}]", change) for at, item in enumerate(value)]
+        return getattr(value, "_make", type(value))(items)
+    if isinstance(value, dict):
+        return {key: _mapped(item, f"{name}[{key!r}]", change) for key, item in value.items()}
+    if dataclasses.is_dataclass(value):
+        value = copy.copy(value)
+        for key in (field.name for field in dataclasses.fields(value)):
+            object.__setattr__(value, key, _mapped(getattr(value, key), f"{name}.{key}", change))
+    return value
+
+
+class _Kept:
+    """One array among the arguments, and what it held at the start."""
+
+    def __init__(self, value: Any, name: str) -> None:
+        if not isinstance(value, hm.Buffer | hm.Allocation):
+            from hetmem._execute.host_arrays import host_array, is_on_a_device
+
+            if is_on_a_device(value):
+                raise TypeError(
+                    f"`{name}` is on a device, so it has no placement. Pass an ndarray."
+                )
+            value = host_array(value, f"`{name}`")
+        self.value, self.name = value, name
+        self.start = np.array(self.read())
+
+    def read(self) -> Array:
+        if not isinstance(self.value, hm.Allocation):
+            return (
+                np.asarray(self.value)
+                if isinstance(self.value, np.ndarray)
+                else np.array(self.value)
+            )
+        found = np.empty(self.value.shape, self.value.dtype)
+        self.value.accelerator.queue.copy(self.value, found).wait()
+        return found
+
+    def write(self, content: Array) -> None:
+        if isinstance(self.value, hm.Allocation):
+            self.value.accelerator.queue.copy(content, self.value).wait()
+        elif isinstance(self.value, hm.Buffer) or not arrays.same_bits(self.read(), content):
+            try:
+                self.value[...] = content
+            except hm.AccessError:  # A buffer over a read-only array cannot have changed.
+                if not arrays.same_bits(self.read(), content):
+                    raise
+
+
+class Arguments:
+    """With no `expected`, the first result to be checked is what the later ones must match."""
+
+    def __init__(
+        self,
+        run: Callable[..., object],
+        args: Sequence[Any],
+        expected: Callable[..., object] | None,
+    ) -> None:
+        self._run, self._args = run, args
+        self._kept: dict[int, _Kept] = {}
+        self._names = list(_parameters(run, len(args)))
+        self._map(lambda value, name: self._kept.setdefault(id(value), _Kept(value, name)))
+        self.nbytes = max((kept.start.nbytes for kept in self._kept.values()), default=0)
+        self._right = None if expected is None else ("`expected`", self._worked_out(expected))
+
+    def _map(self, change: Callable[[Any, str], Any]) -> list[Any]:
+        return [_mapped(*pair, change) for pair in zip(self._args, self._names, strict=True)]
+
+    def _worked_out(self, expected: Callable[..., object]) -> list[Array]:
+        copies = {key: kept.start.copy() for key, kept in self._kept.items()}
+        returned = expected(*self._map(lambda value, _: copies[id(value)]))
+        pairs = zip(self._kept.values(), copies.values(), strict=True)
+        changed = [(kept, end) for kept, end in pairs if not arrays.same_bits(kept.start, end)]
+        if not changed and returned is not None and all(returned is not c for c in copies.values()):
+            raise ValueError(
+                "`expected` returned a value and changed no array. It must write its results "
+                "into its arguments, as in `y[:] = 2 * x`."
+            )
+        try:  # Arguments that overlap see each other's results only in their own memory.
+            for kept, end in changed:
+                kept.write(end)
+            return [np.array(kept.read()) for kept in self._kept.values()]
+        finally:
+            self.restore()
+
+    def restore(self) -> None:
+        for kept in self._kept.values():
+            kept.write(kept.start)
+
+    def moved_to(self, stack: ExitStack, acc: hm.Accelerator, data: str) -> list[Any]:
+        """The arguments with each ndarray in pinned memory, or in a buffer over that."""
+        moved = {}
+        for key, kept in self._kept.items():
+            if isinstance(kept.value, np.ndarray):
+                kept.value = hm.empty_like(kept.start, on=acc)
+                kept.write(kept.start)
+                if data == "resident":
+                    kept.value = stack.enter_context(hm.Buffer(kept.value))
+            moved[key] = kept.value
+        return self._map(lambda value, _: moved[id(value)])
+
+    def rivals(
+        self, stack: ExitStack, acc: hm.Accelerator, data: str = "pageable"
+    ) -> Callable[[str], Rival]:
+        args = self._args if data == "pageable" else self.moved_to(stack, acc, data)
+
+        def reset() -> None:
+            self.restore()
+            for kept in self._kept.values() if data == "resident" else ():
+                words = kept.value.ravel().view(f"u{np.gcd(kept.start.itemsize, 4)}")
+                acc.queue.parallel_for(words.shape, kernels.rewrite, words, placement="copy").wait()
+
+        def rival(placement: str) -> Rival:
+            queue = ForcingQueue(acc, placement)
+
+            def run() -> None:
+                with queue:
+                    self._run(queue, *args)
+
+            def check() -> str | None:
+                if not queue.used:
+                    warnings.warn(
+                        "`run` launched no kernel on the queue that it got.", stacklevel=1
+                    )
+                return self._check(f"{placement} on {acc.id}")
+
+            return placed(placement, run=run, reset=reset, poison=reset, check=check)
+
+        return rival
+
+    def _check(self, who: str) -> str | None:
+        if self._right is None:
+            self._right = who, [np.array(kept.read()) for kept in self._kept.values()]
+        source, ends = self._right
+        pairs = zip(self._kept.values(), ends, strict=True)
+        found = (arrays.mismatch(kept.name, kept.read(), end, source) for kept, end in pairs)
+        return next(filter(None, found), None)
+
+
+def _parameters(run: Callable[..., object], count: int) -> Iterator[str]:
+    """What `run` calls its arguments after the queue."""
+    if not callable(run) or isinstance(run, type(kernels.affine) | hm.NativeKernel):
+        raise TypeError(
+            f"run must be a function of a queue and the arguments, not {run!r}. For a kernel, "
+            "write: lambda queue, x, y: queue.parallel_for(x.shape, kernel, x, y)"
+        )
+    try:
+        bound = signature(run).bind(None, *range(count))
+    except TypeError as error:
+        raise TypeError(
+            f"run{signature(run)} cannot take a queue and {count} more: {error}"
+        ) from None
+    named = {at: name for name, at in bound.arguments.items() if isinstance(at, int)}
+    return (named.get(at, f"args[{at}]") for at in range(count))

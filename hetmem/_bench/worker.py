@@ -1,0 +1,100 @@
+"""A process that calls functions for its parent. It alone starts a driver, and it may crash."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, Self, TypeVar
+
+from hetmem._bench import overlay
+from hetmem._bench.timing import explained
+
+_T = TypeVar("_T")
+_START = f"import runpy, sys; runpy.run_path(sys.argv[1]); import hetmem.bench, {__name__} as w; "
+_LONGEST_CALL = 300
+
+
+class WorkerError(Exception):
+    """The worker raised, crashed or hung. It is stopped, and the next call starts a new one."""
+
+
+class Worker:
+    """It imports from the folders `first`, and then from where its parent does."""
+
+    def __init__(self, variables: Mapping[str, str] = {}, first: Sequence[Path] = ()) -> None:
+        path = os.pathsep.join(map(os.path.abspath, [*map(str, first), *sys.path]))
+        self._environment = {**os.environ, "PYTHONPATH": path, **variables}
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self.stop(0 if kind else 20)
+
+    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """The function, its arguments and its result are pickled."""
+        process = self.process or self._start()
+        assert process.stdin
+        with suppress(OSError):  # A dead worker shows as the end of its replies.
+            process.stdin.write(pickle.dumps((function, arguments)))
+            process.stdin.flush()
+        value: _T
+        try:
+            error, value = self._replies.get(timeout=_LONGEST_CALL)
+        except queue.Empty:
+            self.stop(0)
+            raise WorkerError(f"the worker gave no answer in {_LONGEST_CALL} s") from None
+        if error is not None:
+            self.stop()
+            raise WorkerError(error or f"the worker ended with status {process.returncode}")
+        return value
+
+    def stop(self, patience: float = 20) -> None:
+        process, self.process = self.process, None
+        if process and process.stdin:
+            with suppress(OSError):
+                process.stdin.close()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(patience)
+            process.kill()
+            process.wait()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        command = [sys.executable, "-P", "-c", f"{_START}w.serve()", overlay.__file__]
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=self._environment)
+        replies = self._replies = queue.SimpleQueue[Any]()
+
+        def listen(source: IO[bytes]) -> None:
+            with source, suppress(EOFError, pickle.UnpicklingError):
+                while source.readline() not in (b"serving\n", b""):
+                    pass  # Something printed while the worker was starting.
+                while True:
+                    replies.put(pickle.load(source))
+            replies.put(("", None))
+
+        threading.Thread(target=listen, args=[self.process.stdout], daemon=True).start()
+        return self.process
+
+
+def serve() -> None:
+    # Drivers and users' code print, so the replies get a descriptor of their own.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    replies.write(b"\nserving\n")
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            function, arguments = pickle.load(sys.stdin.buffer)
+            try:
+                replies.write(pickle.dumps((None, function(*arguments))))
+            except Exception as error:
+                replies.write(pickle.dumps((explained(error), None)))
+            replies.flush()

@@ -1,0 +1,51 @@
+"""Loading the user's `Workload`, from `FILE.py:NAME` or `module:NAME`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib import import_module
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
+from types import ModuleType
+
+from hetmem._bench.timing import explained
+from hetmem._bench.workloads import Named, Workload, named
+from hetmem._cli._output import UsageError
+
+
+def is_own(text: str) -> bool:
+    return ":" in text or text.lower().endswith(".py")
+
+
+def load(text: str) -> Named:
+    """A file's path may hold colons too. A file's only workload needs no name."""
+    source, _, name = (text, "", "") if text.lower().endswith(".py") else text.rpartition(":")
+    source, name = source.strip(), name.strip()
+    path = Path(source).expanduser()
+    is_file = source.lower().endswith(".py") or path.name != source or path.is_file()
+    if is_file and not path.is_file():
+        raise UsageError(f"{source} is not a file. Write --workload FILE.py:NAME or module:NAME.")
+    # As for `python FILE.py` and `python -m module`, its neighbours can be imported.
+    sys.path.insert(0, str(path.resolve().parent) if is_file else os.getcwd())
+    try:
+        members = vars(_executed(path.resolve()) if is_file else import_module(source))
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{source} cannot be imported: {explained(error)}") from None
+    found = [key for key, value in members.items() if isinstance(value, Workload)]
+    matches = (
+        [name] if name in found else [key for key in found if name.lower() in (key.lower(), "")]
+    )
+    if len(matches) != 1:
+        way = f"Name one of: {', '.join(found)}." if found else "Define NAME = Workload(run, make)."
+        what = f"no hetmem.bench.Workload named {name!r}" if name else f"{len(found)} workloads"
+        raise UsageError(f"{source} has {what}. {way}")
+    return named(members[matches[0]], matches[0])
+
+
+def _executed(path: Path) -> ModuleType:
+    loader = SourceFileLoader(f"_workload_{path.stem}".replace(".", "_"), str(path))
+    module = sys.modules[loader.name] = module_from_spec(spec_from_loader(loader.name, loader))  # type: ignore[arg-type]
+    loader.exec_module(module)
+    return module
