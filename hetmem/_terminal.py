@@ -55,7 +55,7 @@ def table() -> Table:
 
 
 @contextmanager
-def progress(steps: int, silent_in_logs: bool = False) -> Iterator[Callable[[int, str], None]]:
+def progress(steps: int, silent_in_logs: bool = False) -> Iterator[Callable[..., None]]:
     """Give a function of (steps done, present work): a bar on a terminal, else a line a step."""
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
@@ -67,8 +67,9 @@ def progress(steps: int, silent_in_logs: bool = False) -> Iterator[Callable[[int
     )
     task, step, due = bar.add_task("", total=steps), -1, 0.0
 
-    def show(done: int, work: str) -> None:
+    def show(done: int, *parts: str) -> None:
         nonlocal step, due
+        work = ": ".join(parts)
         if errors.is_interactive and (done != step or monotonic() > due):
             bar.update(task, completed=done, description=printable(work), refresh=True)
             due = monotonic() + _REDRAW_SECONDS

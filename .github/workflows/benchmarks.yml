@@ -42,14 +42,15 @@ jobs:
       - name: Report
         if: ${{ !cancelled() }}
         run: |
-          hetmem report --expect "$HETMEM_EXPECT" --html .asv/report.html --csv .asv/report.csv
+          hetmem report --expect "$HETMEM_EXPECT" --html .asv/report.html --csv .asv/report.csv \
+            --markdown "$GITHUB_STEP_SUMMARY"
           asv publish
       - name: Gate against the last commit that was measured
         if: ${{ !cancelled() }}
         run: |
           base=$(cat .asv/last-commit 2>/dev/null || git rev-parse HEAD~1)
           git rev-parse HEAD > .asv/last-commit
-          python -m benchmarks.gate "$base" HEAD
+          hetmem gate "$base" HEAD --markdown "$GITHUB_STEP_SUMMARY"
       - uses: actions/cache/save@v4
         if: ${{ !cancelled() }}
         with:

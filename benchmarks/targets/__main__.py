@@ -56,10 +56,8 @@ def main(argv: list[str] | None = None) -> int:
 
     def save() -> None:
         if options.json:
-            document = {"format": "hetmem-targets", "version": 1}
-            options.json.write_text(
-                json.dumps(document | {"targets": [*map(vars, sheets)]}, default=vars)
-            )
+            document = {"format": "hetmem-targets", "version": 1, "targets": sheets}
+            options.json.write_text(json.dumps(document, default=vars))
 
     options.save = save  # A long target calls it as it goes, in case the run is cut short.
     for name in options.names or TARGETS:

@@ -159,9 +159,8 @@ def rival(acc, kernel, extent, group, inputs, expected, stack, block=None, sizes
     loop, queue = Loop(stack, acc, "cupy" if block else "hetmem", LAUNCHES, tolerance=0), acc.queue
     data = [*map(loop.resident, inputs), loop.resident(np.full_like(expected, -1), expected)]
     if not block:
-        return loop.rival(
-            lambda _: queue.parallel_for(extent, kernel, *data, group=group, placement="copy")
-        )
+        launch = partial(queue.parallel_for, extent, kernel, *data, group=group, placement="copy")
+        return loop.rival(lambda _: launch())
     raw, arguments = loop.cupy.RawKernel(CUDA, kernel.__name__), (*data, *map(np.int32, sizes))
     grid = tuple(length // size for length, size in zip(extent[::-1], block, strict=True))
     return loop.rival(lambda _: raw(grid, block, arguments))
@@ -225,7 +224,5 @@ def checks(arena: Arena, options: Namespace, sheet: Sheet) -> None:
         sides = {"checked": kernel, "unchecked": trusting}
         makers = {side: partial(rival, arena.acc, each, *launch) for side, each in sides.items()}
         times = sheet.contest(f"{LAUNCHES} launches, {name}", makers, options.effort, LAUNCHES)
-        slower = ratio(*times.values())
-        sheet.judge(
-            f"cost of checks, {name}", slower and 100 * (slower - 1), "<=", most, "%", on_gpu
-        )
+        cost = (slower := ratio(*times.values())) and 100 * (slower - 1)
+        sheet.judge(f"cost of checks, {name}", cost, "<=", most, "%", applies=on_gpu)

@@ -46,6 +46,7 @@ def judge(acc: hm.Accelerator, sheet: Sheet, size: int, times: Times, through_op
         applies = acc.type == "discrete_gpu"
         sheet.judge(f"{label}, {size_text(size)}", figure, relation, target, applies=applies)
 
+    auto = times["auto"]
     if through_opencl:
         if size == 256 * MiB:
             for name in ("stream", "auto"):
@@ -54,12 +55,10 @@ def judge(acc: hm.Accelerator, sheet: Sheet, size: int, times: Times, through_op
     if size in (MiB, 16 * MiB, 256 * MiB, GiB):
         lead = ratio(best(times, *CUDA_PEERS), times["stream"])
         line("unpipelined CuPy or PyTorch / stream", lead, ">=", 2 if size > MiB else 1)
-    lead = ratio(best(times, *UNPIPELINED), times["auto"])
+    lead = ratio(best(times, *UNPIPELINED), auto)
     line("unpipelined peers' best / auto", lead, ">=", 2 if size >= MiB else 1)
-    line("best peer / auto", ratio(best(times, *GPU_PEERS), times["auto"]), ">=", 1)
-    sheet.state(
-        f"Numba on the host / auto, {size_text(size)}", ratio(times["numba"], times["auto"])
-    )
+    line("best peer / auto", ratio(best(times, *GPU_PEERS), auto), ">=", 1)
+    sheet.state(f"Numba on the host / auto, {size_text(size)}", ratio(times["numba"], auto))
     if size >= 16 * MiB:
         line("hm.empty / limit", ratio(times["hm.empty"], times["limit"]), "<=", 1.1)
 
@@ -98,10 +97,8 @@ def limit(arena: Arena, options: Namespace, sheet: Sheet) -> None:
             free, limited = sheet.contest(label, makers, options.effort).values()
             if limited is None:
                 sheet.fault(label, "it did not run within the limit")
-            sheet.judge(
-                f"limited / unlimited, {label}", ratio(limited, free), "<=", 1.25, "x", on_gpu
-            )
-            peak = twin.memory_stats().peak
+            slower, peak = ratio(limited, free), twin.memory_stats().peak
+            sheet.judge(f"limited / unlimited, {label}", slower, "<=", 1.25, applies=on_gpu)
             sheet.judge(f"peak, {label}", peak / MiB, "<=", size / 4 / MiB, " MiB")
         twin.trim()
 
@@ -111,11 +108,9 @@ def layouts(arena: Arena, options: Namespace, sheet: Sheet) -> None:
     on_gpu = arena.acc.type == "discrete_gpu"
     for size in options.sizes or [256 * MiB if on_gpu else 64 * MiB]:
         times = sheet.contest(size_text(size), laid_out(arena, size), options.effort)
-        contiguous = times.pop("contiguous")
-        for name, seconds in times.items():
-            sheet.judge(
-                f"{name}, {size_text(size)}", ratio(seconds, contiguous), "<=", 2, "x", on_gpu
-            )
+        for name in list(times)[1:]:
+            slower = ratio(times[name], times["contiguous"])
+            sheet.judge(f"{name}, {size_text(size)}", slower, "<=", 2, applies=on_gpu)
 
 
 def laid_out(arena: Arena, size: int) -> dict:
@@ -127,12 +122,11 @@ def laid_out(arena: Arena, size: int) -> dict:
     wide_x, wide_y = (np.zeros((len(x), 2 * columns), x.dtype) for _ in range(2))
     arrays.copy(x, wide_x[:, ::2])
     arrays.copy(expected.T, transposed)
+    gaps = wide_y[:, 1::2]
 
     def entry(source, target, written, right):
         def check() -> str | None:
-            if target.base is wide_y and any(
-                arrays.in_blocks(wide_y, lambda part: wide_y[part, 1::2].any())
-            ):
+            if target is sparse_y and any(arrays.in_blocks(gaps, lambda p: gaps[p].any())):
                 return "the columns between those of the view were written"
             return arrays.difference(written, right)
 

@@ -33,6 +33,7 @@ CALLS, TRIES = 32, 5
 def grid(arena: Arena, options: Namespace, sheet: Sheet) -> None:
     """Over workloads, sizes and where the data starts."""
     sizes, effort, cells = sorted(options.sizes or SIZES), options.effort, []
+    slowest = SLOWEST_LOSER * effort, SLOWEST_WINNER * effort
     # A forecast needs a smaller size to go by, even where none was asked for.
     probes = [size for size in (64 * KiB, MiB) if size < sizes[0]]
     print("auto / best forced, and which that is: c(opy), z(ero_copy) or s(tream)")
@@ -43,13 +44,9 @@ def grid(arena: Arena, options: Namespace, sheet: Sheet) -> None:
             arena.problem(WORKLOADS[name], size)
             await_idle(20)  # BLAS's threads go on spinning after working out the answer.
             for series, row in rows:
-                skip = series.forecast.hopeless(
-                    size, SLOWEST_LOSER * effort, SLOWEST_WINNER * effort
-                )
+                skip = series.forecast.hopeless(size, *slowest) if size > ALWAYS_RUN else {}
                 budget = 0 if size in probes else CELL_SECONDS * effort
-                cell = series.measure(
-                    size, budget, skip if size > ALWAYS_RUN else {}, traced=["auto"]
-                )
+                cell = series.measure(size, budget, skip, traced=["auto"])
                 if size not in probes:
                     row.append(cell)
                     sheet.measurements += map(asdict, cell)

@@ -11,6 +11,7 @@ import time
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -68,10 +69,8 @@ def footprint(arena: Arena, options: Namespace, sheet: Sheet) -> None:
     # An installed package has its bytecode, so let the first import write it.
     settings = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
     command = [sys.executable, "-c", IMPORT]
-    _, *imports = (
-        float(subprocess.check_output(command, env=settings)) for _ in range(IMPORTS + 1)
-    )
-    sheet.judge("import hetmem, beyond NumPy", 1e3 * median(imports), "<", 50, " ms")
+    imports = [float(subprocess.check_output(command, env=settings)) for _ in range(IMPORTS + 1)]
+    sheet.judge("import hetmem, beyond NumPy", 1e3 * median(imports[1:]), "<", 50, " ms")
 
     sizes = sorted(options.sizes or (100 * MiB, GiB))
     added, timings = afresh(growth, arena.acc.id, sizes, options.effort)
@@ -153,9 +152,8 @@ def memory_map(selector: str, size: int) -> tuple[int, int]:
         # The files' pages count as resident once touched, so touch them before the gauge starts.
         arrays.finite_range(x)
         arrays.fill(y, arrays.POISON)
-        added = Gauge(acc).after(
-            lambda: acc.queue.parallel_for(x.shape, affine, x, y, placement="stream")
-        )
+        run = partial(acc.queue.parallel_for, x.shape, affine, x, y, placement="stream")
+        added = Gauge(acc).after(run)
         if wrong := arrays.difference(y, problem.expected):
             raise AssertionError(wrong)
     return added, acc.memory_stats().peak

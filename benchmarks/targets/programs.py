@@ -13,6 +13,7 @@ import hetmem as hm
 from hetmem._bench.case import Arena
 from hetmem._bench.scenarios import cg as solver
 from hetmem._bench.scenarios.everyday import LOOPS, Loop, prepare
+from hetmem._bench.scenarios.parts import count as increment
 from hetmem._bench.timing import Rival
 
 from .sheet import Sheet, print_row, ratio, shown
@@ -59,10 +60,7 @@ def advance(i, x, y, a):
 def launch(arena: Arena, options: Namespace, sheet: Sheet) -> None:
     """What a repeated launch on resident buffers costs, beside a CuPy RawKernel launch."""
     for pattern, meaning in PATTERNS.items():
-        makers = {
-            name: partial(launches, arena.acc, name, pattern != "same")
-            for name in ("hetmem", "cupy")
-        }
+        makers = {n: partial(launches, arena.acc, n, pattern != "same") for n in ("hetmem", "cupy")}
         times = sheet.contest(f"{LAUNCHES} launches, {pattern}", makers, options.effort, LAUNCHES)
         sheet.judge(f"hetmem / CuPy, {meaning}", ratio(*times.values()), "<=", 2)
     sheet.note(f"Each time is that of {LAUNCHES} launches and one wait, divided by {LAUNCHES}.")
@@ -118,9 +116,8 @@ def judge_beside_cupy(ratios: Mapping[str, float | None], sheet: Sheet) -> None:
         sheet.judge(f"hetmem / CuPy, {LABELS[loop]}", ratios[loop], "<=", 2)
     found = [figure for loop in BOUND_BY_OVERHEAD if (figure := ratios[loop])]
     mean = geometric_mean(found) if len(found) == len(BOUND_BY_OVERHEAD) else None
-    sheet.judge(
-        f"hetmem / CuPy, geometric mean of those {len(BOUND_BY_OVERHEAD)}", mean, "<=", 1.35
-    )
+    label = f"hetmem / CuPy, geometric mean of those {len(BOUND_BY_OVERHEAD)}"
+    sheet.judge(label, mean, "<=", 1.35)
     for loop in WITHOUT_TARGET:
         sheet.state(f"hetmem / CuPy, {LABELS[loop]}", ratios[loop])
 
@@ -136,11 +133,6 @@ def cg(arena: Arena, options: Namespace, sheet: Sheet) -> None:
     for library in filter(times.get, times):
         steps = solver.count_steps(arena.acc, library)
         sheet.note(f"{library} takes {steps} steps of {shown(times[library] / steps)}.")
-
-
-@hm.kernel
-def increment(i, x):
-    x[i] += 1
 
 
 @hm.kernel

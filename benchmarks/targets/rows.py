@@ -107,9 +107,7 @@ def short_axes(arena: Arena, options: Namespace, sheet: Sheet) -> None:
 
     expected = np.empty_like(bodies)
     acc.queue.parallel_for(len(bodies), by_components, bodies, expected)
-    makers = {
-        k.__name__: ours(k, len(bodies), [bodies], expected) for k in (by_vectors, by_components)
-    }
+    makers = {k.__name__: ours(k, 4096, [bodies], expected) for k in (by_vectors, by_components)}
     times = sheet.contest("N-body", makers, 2 * options.effort)
     sheet.judge("N-body, by vectors / by components", ratio(*map(times.get, makers)), "<=", 1.05)
 

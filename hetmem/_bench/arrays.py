@@ -1,7 +1,5 @@
 """Making, filling and comparing large arrays, in blocks that fit a cache and on every core."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar

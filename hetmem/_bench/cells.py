@@ -1,14 +1,12 @@
 """Measuring cells, each the rivals of one size, and foreseeing which are too slow to run."""
 
-from __future__ import annotations
-
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from hetmem._bench.case import PLACEMENTS, Arena, Data, placements
 from hetmem._bench.results import Result, results_of
-from hetmem._bench.timing import Contest, Tell, Timing
+from hetmem._bench.timing import Contest, Timing
 from hetmem._bench.workloads import Named
 from hetmem._units import size_text, time_text
 
@@ -53,7 +51,7 @@ class Series:
     arena: Arena
     workload: Named
     data: Data = "pageable"
-    tell: Tell = lambda _: None
+    tell: Callable[..., object] = lambda *_: None
     forecast: Forecast = field(default_factory=Forecast)
 
     def measure(
@@ -65,12 +63,11 @@ class Series:
         traced: Collection[str] = PLACEMENTS,
     ) -> list[Result]:
         prepare = partial(placements, size=nbytes, workload=self.workload, data=self.data)
-        timings = Contest(prepare, self.arena).once(
-            names, budget, traced, skip, lambda name: self.tell(f"{size_text(nbytes)}, {name}")
-        )
+        tell = partial(self.tell, size_text(nbytes))
+        timings = Contest(prepare, self.arena).once(names, budget, traced, skip, tell)
         self.forecast.learn(nbytes, timings)
-        case = self.workload.name, self.workload.reuse, nbytes, self.data
-        return results_of(self.arena.acc.id, *case, timings)
+        case = self.arena.acc.id, self.workload.name, self.workload.reuse, nbytes, self.data
+        return results_of(case, timings)
 
     def largest(self, goal: int, patience: float) -> list[Result]:
         """The cell of `goal` bytes, or the last in which a run of each placement takes under

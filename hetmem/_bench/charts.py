@@ -1,7 +1,5 @@
 """Drawing a comparison: its times as bars, or where each placement wins across size and reuse."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from io import BytesIO
@@ -35,9 +33,8 @@ def bars(cells: Mapping[hm.Accelerator, Sequence[Result]], new_figure: Callable[
         _title(axes, acc)
         names, times = [r.placement for r in cell], [r.seconds or 0 for r in cell]
         drawn = axes.barh(names, times, color=[COLOURS.get(name, "#777777") for name in names])
-        axes.bar_label(
-            drawn, [time_text(r.seconds) if r.seconds else r.status for r in cell], padding=4
-        )
+        labels = [time_text(r.seconds) if r.seconds else r.status for r in cell]
+        axes.bar_label(drawn, labels, padding=4)
         axes.invert_yaxis()
     return figure
 

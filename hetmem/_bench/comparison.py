@@ -7,6 +7,7 @@ import os
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -87,14 +88,11 @@ def compare(
     try:
         with progress(len(chosen), silent_in_logs=True) as show:
             for done, acc in enumerate(chosen):
-
-                def tell(work: str, done: int = done) -> None:
-                    show(done, f"{chosen[done].id}: {work}")
-
+                tell = partial(show, done, acc.id)
                 tell("calibrating")
                 calibrate(acc)
                 timings = Contest(arguments.rivals, acc).once(PLACEMENTS, 0.3, PLACEMENTS, {}, tell)
-                cells[acc] = results_of(acc.id, *case, timings)
+                cells[acc] = results_of((acc.id, *case), timings)
     finally:
         arguments.restore()
     checked = verdicts.basis(expected) if arguments.nbytes else "are unchecked: no array was given"
@@ -107,9 +105,7 @@ def _selected(given: Selector | Iterable[Selector] | None) -> Sequence[hm.Accele
     chosen = []
     for item in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
         if not isinstance(item, Selector | None):
-            raise TypeError(
-                f'accelerators takes accelerators and selectors like "gpu", not {item!r}'
-            )
+            raise TypeError(f'accelerators takes accelerators or selectors like "gpu": {item!r}')
         chosen += [item] if isinstance(item, hm.Accelerator) else select(item or "all")
     if not chosen:
         raise ValueError("accelerators is empty. Name some, or leave it out to compare on all.")

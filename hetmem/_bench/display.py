@@ -1,7 +1,5 @@
 """Lines and tables of plain text, shown in a terminal, as HTML or as Markdown."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -109,9 +107,7 @@ def markdown(blocks: Iterable[Block]) -> str:
         if isinstance(b, Table):
             sides = ("---" if at in b.labels else "---:" for at in range(len(b.header)))
             rows = [row(map(_literal, b.header)), row(sides)]
-            rows += [
-                row(_literal(c.text + f" ({c.note})" * bool(c.note)) for c in r) for r in b.body
-            ]
+            rows += [row(_literal(c.text + (c.note and f" ({c.note})")) for c in r) for r in b.body]
             parts += [b.title and f"**{_literal(b.title)}**", "\n".join(rows)]
         else:
             parts.append(("### " if b.style == "bold" else "- " * bool(b.depth)) + _literal(b.text))

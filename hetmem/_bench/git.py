@@ -1,7 +1,5 @@
 """Asking git, and running the other programs that a benchmark needs."""
 
-from __future__ import annotations
-
 import subprocess
 from contextlib import suppress
 from pathlib import Path

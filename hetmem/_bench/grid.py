@@ -62,7 +62,7 @@ class Params(Sequence[Any]):
 
 
 def nbytes(size: str) -> int:
-    match = re.fullmatch(r"([1-9]\d*)([KMG])iB", size)
+    match = re.fullmatch(r"([1-9]\d{0,5})([KMG])iB", size)
     count = int(match[1]) << 10 * (1 + "KMG".index(match[2])) if match else 0
     if not count or count % 4096:
         raise ValueError(f"{size!r} is not a multiple of 4KiB, written like 64KiB or 16MiB.")

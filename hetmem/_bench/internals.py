@@ -8,6 +8,8 @@ import hetmem as hm
 
 _IS_0_1 = Path(hm.__file__).with_name("_transfer").joinpath("host.py").exists()
 
+is_interrupt = getattr(import_module("hetmem._errors"), "is_interrupt", lambda _: False)
+
 
 def usable_cpus() -> int:
     return int(import_module(f"hetmem.{'_transfer' if _IS_0_1 else '_execute'}.host").usable_cpus())

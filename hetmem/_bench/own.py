@@ -1,7 +1,5 @@
 """The user's own work: a function of a queue and of arguments, which are put back and checked."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import warnings
@@ -16,6 +14,7 @@ import hetmem as hm
 from hetmem._bench import arrays, kernels
 from hetmem._bench.arrays import Array
 from hetmem._bench.timing import Rival, placed
+from hetmem._bench.workloads import Function, Problem
 
 _ARRAY_MARKS = ("__array__", "__array_interface__", "__dlpack__", "__cuda_array_interface__")
 
@@ -28,16 +27,15 @@ class ForcingQueue(hm.Queue):
         self._forced: dict[str, Any] = {} if placement == "auto" else {"placement": placement}
         self.used = False
 
-    def parallel_for(
-        self, extent: Any, kernel: Any, *args: Any, placement: Any = None, **named: Any
-    ) -> hm.Event:
+    def parallel_for(self, extent: Any, kernel: Any, *args: Any, **named: Any) -> hm.Event:
         self.used = True
+        named.pop("placement", None)
         return super().parallel_for(extent, kernel, *args, **named | self._forced)
 
 
 def _mapped(value: Any, name: str, change: Callable[[Any, str], Any]) -> Any:
     """The value with each array changed, within any tuples, lists, dicts and dataclasses."""
-    if isinstance(value, np.generic) or callable(value):
+    if isinstance(value, np.generic | type | Problem):
         return value
     if isinstance(value, bytearray | memoryview) or any(hasattr(value, m) for m in _ARRAY_MARKS):
         return change(value, name)
@@ -61,20 +59,14 @@ class _Kept:
             from hetmem._execute.host_arrays import host_array, is_on_a_device
 
             if is_on_a_device(value):
-                raise TypeError(
-                    f"`{name}` is on a device, so it has no placement. Pass an ndarray."
-                )
+                raise TypeError(f"`{name}` is on a device, so has no placement. Pass an ndarray.")
             value = host_array(value, f"`{name}`")
         self.value, self.name = value, name
         self.start = np.array(self.read())
 
     def read(self) -> Array:
         if not isinstance(self.value, hm.Allocation):
-            return (
-                np.asarray(self.value)
-                if isinstance(self.value, np.ndarray)
-                else np.array(self.value)
-            )
+            return np.array(self.value, copy=isinstance(self.value, hm.Buffer))
         found = np.empty(self.value.shape, self.value.dtype)
         self.value.accelerator.queue.copy(self.value, found).wait()
         return found
@@ -93,12 +85,7 @@ class _Kept:
 class Arguments:
     """With no `expected`, the first result to be checked is what the later ones must match."""
 
-    def __init__(
-        self,
-        run: Callable[..., object],
-        args: Sequence[Any],
-        expected: Callable[..., object] | None,
-    ) -> None:
+    def __init__(self, run: Function, args: Sequence[Any], expected: Function | None) -> None:
         self._run, self._args = run, args
         self._kept: dict[int, _Kept] = {}
         self._names = list(_parameters(run, len(args)))
@@ -109,7 +96,7 @@ class Arguments:
     def _map(self, change: Callable[[Any, str], Any]) -> list[Any]:
         return [_mapped(*pair, change) for pair in zip(self._args, self._names, strict=True)]
 
-    def _worked_out(self, expected: Callable[..., object]) -> list[Array]:
+    def _worked_out(self, expected: Function) -> list[Array]:
         copies = {key: kept.start.copy() for key, kept in self._kept.items()}
         returned = expected(*self._map(lambda value, _: copies[id(value)]))
         pairs = zip(self._kept.values(), copies.values(), strict=True)
@@ -162,9 +149,7 @@ class Arguments:
 
             def check() -> str | None:
                 if not queue.used:
-                    warnings.warn(
-                        "`run` launched no kernel on the queue that it got.", stacklevel=1
-                    )
+                    warnings.warn("`run` launched no kernel on its queue.", stacklevel=1)
                 return self._check(f"{placement} on {acc.id}")
 
             return placed(placement, run=run, reset=reset, poison=reset, check=check)
@@ -180,7 +165,7 @@ class Arguments:
         return next(filter(None, found), None)
 
 
-def _parameters(run: Callable[..., object], count: int) -> Iterator[str]:
+def _parameters(run: Function, count: int) -> Iterator[str]:
     """What `run` calls its arguments after the queue."""
     if not callable(run) or isinstance(run, type(kernels.affine) | hm.NativeKernel):
         raise TypeError(
@@ -190,8 +175,6 @@ def _parameters(run: Callable[..., object], count: int) -> Iterator[str]:
     try:
         bound = signature(run).bind(None, *range(count))
     except TypeError as error:
-        raise TypeError(
-            f"run{signature(run)} cannot take a queue and {count} more: {error}"
-        ) from None
+        raise TypeError(f"run cannot take a queue and {count} more arguments: {error}") from None
     named = {at: name for name, at in bound.arguments.items() if isinstance(at, int)}
     return (named.get(at, f"args[{at}]") for at in range(count))

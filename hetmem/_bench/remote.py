@@ -1,7 +1,5 @@
 """A cell of an asv class, which a worker finds by its address, sets up and times."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,12 +1,11 @@
 """What a comparison of placements found, and its versioned JSON."""
 
-from __future__ import annotations
-
 import os
 import platform
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from datetime import UTC, datetime
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -34,21 +33,17 @@ class Result:
     reason: str = ""
     seconds: float | None = None
     """The median of the samples, if the status is "ok"."""
-    samples: tuple[float, ...] = ()
+    samples: Sequence[float] = ()
     bytes_to_device: int | None = None
     bytes_to_host: int | None = None
     decisions: tuple[Decision, ...] = ()
 
 
-def results_of(
-    acc: str, workload: str, reuse: float | None, size: int, data: str, found: Mapping[str, Timing]
-) -> list[Result]:
-    def result(placement: str, t: Timing) -> Result:
-        timed = t.status, t.reason, t.seconds, tuple(t.samples)
-        traced = t.bytes_to_device, t.bytes_to_host, t.decisions
-        return Result(acc, workload, reuse, size, data, placement, *timed, *traced)
-
-    return [result(*pair) for pair in found.items()]
+def results_of(case: Sequence[Any], timings: Mapping[str, Timing]) -> list[Result]:
+    """`case` has a result's fields up to the placement."""
+    timed = attrgetter(*(field.name for field in fields(Result)[len(case) + 1 :]))
+    rows: list[Any] = [(*case, placement, *timed(timing)) for placement, timing in timings.items()]
+    return [Result(*row) for row in rows]
 
 
 def ranking(cell: Iterable[Result]) -> list[tuple[float, Result]]:
@@ -62,9 +57,8 @@ def tied(ranked: Sequence[tuple[float, Result]]) -> bool:
     if len(ranked) < 2:
         return False
     (fast, first), (slow, second) = ranked[:2]
-    return bool(
-        slow < TIE * fast or np.quantile(first.samples, 0.75) >= np.quantile(second.samples, 0.25)
-    )
+    overlap = np.quantile(first.samples, 0.75) >= np.quantile(second.samples, 0.25)
+    return slow < TIE * fast or bool(overlap)
 
 
 def document(

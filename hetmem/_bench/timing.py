@@ -1,7 +1,5 @@
 """Timing rivals against each other: warmed up, in turns, and with their results checked."""
 
-from __future__ import annotations
-
 import gc
 import sysconfig
 import traceback
@@ -16,6 +14,7 @@ from typing import Any, Literal
 
 import hetmem as hm
 from hetmem._bench import arrays
+from hetmem._bench.internals import is_interrupt
 
 Tell = Callable[[str], object]
 """Hears the name of each rival as its turn starts."""
@@ -33,7 +32,7 @@ _LONG_SPIN_LOOKS = 25  # Intel's OpenMP spins for 0.2 s, and OpenBLAS for about 
 _SLOW_RUN = {False: 0.001, True: 0.05}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Rival:
     run: Callable[[], object]
     """What is timed. It returns only when the device has finished."""
@@ -93,10 +92,9 @@ def explained(error: BaseException) -> str:
     if isinstance(error, hm.HetmemError):
         return str(error)
     ours = (*sysconfig.get_paths().values(), *hm.__path__, str(Path(__file__).parent), "<frozen")
-    frames = [
-        f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)
-    ]
-    where = "".join(f" ({Path(f.filename).name}, line {f.lineno})" for f in frames[-1:])
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
+    where = "".join(f" ({Path(f.filename).name}, line {f.lineno})" for f in theirs[-1:])
     return f"{type(error).__name__}: {error}{where}"
 
 
@@ -106,6 +104,8 @@ def recording_failure(timing: Timing) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if is_interrupt(error):
+            raise
         cannot = isinstance(error, hm.UnsupportedError | hm.OutOfMemoryError)
         timing.status, timing.reason = "skipped" if cannot else "failed", explained(error)
         timing.samples.clear()

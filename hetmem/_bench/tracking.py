@@ -15,9 +15,10 @@ import shutil
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 from time import monotonic
 from typing import Any, ClassVar
@@ -79,9 +80,7 @@ class _AutoLoss(Figure):
         return {name: values for name, values in axes.items() if name != "placement"}
 
     def read(self, table: Table, key: Key) -> object:
-        times = {
-            name: table[name, *key].seconds for name in PLACEMENTS if _usable(table[name, *key])
-        }
+        times = {n: table[n, *key].seconds for n in PLACEMENTS if _usable(table[n, *key])}
         auto = times.pop("auto", None) or math.nan
         return auto / min(filter(None, times.values()), default=math.nan)
 
@@ -96,9 +95,9 @@ class Scenario:
     version, timeout = "1", 7200
     _prepare: ClassVar[Any]
     """As for `timing.Contest`. It is given an arena, and the other parameters by name."""
-    _axes: ClassVar[Mapping[str, Any]] = {}
+    _axes: ClassVar[dict[str, Any]] = {}
     """Each parameter's values, or a function of the grid that gives them."""
-    _figures: ClassVar[Mapping[str, Figure]] = {}
+    _figures: ClassVar[dict[str, Figure]] = {}
     _left_out: ClassVar[Any] = lambda accelerator: {}
     """Rivals not to run on an accelerator, with the reasons."""
     _gated, _traced = True, False
@@ -178,9 +177,7 @@ def _pooled(passes: Sequence[Table]) -> Table:
     for key in passes[0]:
         found = [each[key] for each in passes if each[key].status != "skipped"] or [passes[0][key]]
         count = min(len(timing.samples) for timing in found)
-        samples = [
-            s for t in found for s in t.samples[:: len(t.samples) // (count or 1) or 1][:count]
-        ]
+        samples = [t.samples[at * len(t.samples) // count] for t in found for at in range(count)]
         table[key] = replace(min(found, key=lambda t: t.status == "ok"), samples=samples)
     if all(timing.status == "skipped" for timing in table.values()):
         cause = next(iter(table.values())).reason
@@ -191,22 +188,16 @@ def _pooled(passes: Sequence[Table]) -> Table:
 class Placements(Scenario):
     """Workloads under each placement."""
 
-    _axes = dict(
-        placement=PLACEMENTS,
-        size=lambda found: found.sizes,
-        workload=lambda found: found.workloads,
-        data=lambda found: found.data,
-    )
-    _figures = dict(
-        track_time=Figure(),
-        track_bytes_moved=_BytesMoved("bytes"),
-        track_auto_loss=_AutoLoss("ratio"),
-    )
+    _axes = dict(placement=PLACEMENTS, size=attrgetter("sizes"))
+    _axes |= dict(workload=attrgetter("workloads"), data=attrgetter("data"))
+    _figures = dict(track_time=Figure(), track_bytes_moved=_BytesMoved("bytes"))
+    _figures |= dict(track_auto_loss=_AutoLoss("ratio"))
     _traced = True
+    _workload: ClassVar[Workload | None] = None
 
-    @staticmethod
-    def _prepare(stack: Any, arena: Any, size: int, workload: str, data: Any) -> Any:
-        return placements(stack, arena, size, WORKLOADS[workload], data)
+    @classmethod
+    def _prepare(cls, stack: Any, arena: Any, size: int, workload: str, data: Any) -> Any:
+        return placements(stack, arena, size, cls._workload or WORKLOADS[workload], data)
 
 
 def asv_class(workload: Workload) -> type:
@@ -217,16 +208,12 @@ def asv_class(workload: Workload) -> type:
     """
     if not isinstance(workload, Workload):
         raise TypeError(f"asv_class takes a Workload(run, make), not {type(workload).__name__}")
-    members = {
-        "__module__": sys._getframe(1).f_globals.get("__name__"),
-        "_prepare": lambda stack, arena, size, data, **_: placements(
-            stack, arena, size, workload, data
-        ),
-        "_axes": {
-            **Placements._axes,
-            "workload": lambda _: [made.__name__],
+
+    class Made(Placements):
+        __module__, _workload = sys._getframe(2).f_globals["__name__"], workload
+        _axes = Placements._axes | {
+            "workload": lambda _: [Made.__name__],
             "data": lambda found: found.data if listed("HETMEM_BENCH_DATA") else ["pageable"],
-        },
-    }
-    made: type = type("Workload", (Placements,), members)
-    return made
+        }
+
+    return Made

@@ -1,7 +1,5 @@
 """Telling a person which placement won, by how much, and why."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import hetmem as hm
@@ -31,8 +29,9 @@ def accelerator(acc: hm.Accelerator, cells: Sequence[Sequence[Result]]) -> Itera
     yield Line()
 
 
-def basis(expected: object) -> str:
-    return "agree with one another" if expected is None else "match `expected`"
+def basis(expected: object, built_in: bool = False) -> str:
+    source = "NumPy" if built_in else "`expected`"
+    return "agree with one another" if expected is None else f"match {source}"
 
 
 def summary(results: Sequence[Result], checked: str) -> Iterator[Line]:
@@ -88,9 +87,7 @@ def _why(cell: Sequence[Result]) -> str | None:
         return f"{first.placement} {moves[0]}, which costs less than using host memory in place."
     if first.placement == "stream":
         return f"stream {moves[0]} too, but in chunks that overlap with the kernel."
-    return (
-        f"{first.placement} {moves[0]} at once; cutting that into chunks costs more than it saves."
-    )
+    return f"{first.placement} {moves[0]} at once; chunks would cost more than they save."
 
 
 def _choices(cell: Sequence[Result]) -> Iterator[str]:

@@ -1,7 +1,5 @@
 """What a workload is, and the built-in ones, which run on an array of float32 values."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -18,6 +16,7 @@ from hetmem._bench.arrays import Array, finite_range, in_blocks, seeded
 GRAIN = 4096
 """A workload's size, the bytes of its main array, is a multiple of this."""
 
+Function = Callable[..., object]
 Launch = tuple[Any, ...]
 """The positional arguments of `Queue.parallel_for`."""
 
@@ -44,12 +43,6 @@ class Problem:
     iterates: bool = False
     """Whether it makes several launches, and so wraps its arrays in buffers."""
 
-    def __call__(self, queue: hm.Queue, *arrays: Any) -> None:
-        """Launch on the inputs and the output."""
-        scratch = [hm.Buffer(shape=arrays[-1].shape, dtype=np.float32)] if self.iterates else []
-        for launch in self.launches(*arrays, *scratch):
-            queue.parallel_for(*launch)
-
 
 @dataclass(frozen=True)
 class Workload:
@@ -59,9 +52,9 @@ class Workload:
     `run(queue, *args)` and `expected(*args)` are as for `compare`.
     """
 
-    run: Callable[..., object]
+    run: Function
     make: Callable[[int], Any]
-    expected: Callable[..., object] | None = None
+    expected: Function | None = None
 
     def __post_init__(self) -> None:
         for name, value in ("run", self.run), ("make", self.make), ("expected", self.expected):
@@ -97,15 +90,21 @@ def _built_in(name: str, summary: str, reuse: float, pose: Callable[[Array], Pro
         problem = pose(seeded(nbytes))
         return problem, *problem.inputs, np.zeros_like(problem.expected)
 
-    return BuiltIn(
-        lambda queue, problem, *arrays: problem(queue, *arrays),
-        make,
-        lambda problem, *arrays: np.copyto(arrays[-1], problem.expected),
-        name=name,
-        summary=summary,
-        reuse=reuse,
-        pose=pose,
-    )
+    def expected(problem: Problem, *arrays: Array) -> None:
+        arrays[-1][...] = problem.expected
+
+    return BuiltIn(_solve, make, expected, name=name, reuse=reuse, summary=summary, pose=pose)
+
+
+def _solve(queue: hm.Queue, problem: Problem, *arrays: Any) -> None:
+    scratch = [hm.Buffer(shape=arrays[-1].shape, dtype=np.float32)] if problem.iterates else []
+    for launch in problem.launches(*arrays, *scratch):
+        queue.parallel_for(*launch)
+
+
+def _over_output(kernel: Any, *scalars: Any) -> Callable[..., list[Launch]]:
+    """One launch, with an item for each element of the output."""
+    return lambda *arrays: [(arrays[-1].shape, kernel, *arrays, *scalars)]
 
 
 def _magnitude(values: Array) -> float:
@@ -123,18 +122,15 @@ def _blockwise(like: Array, compute: Callable[[slice], Array]) -> Array:
 
 
 def _touch_once(values: Array) -> Problem:
-    return Problem(
-        [values],
-        _blockwise(values, lambda part: 2 * values[part] + 1),
-        lambda x, y: [(x.shape, kernels.affine, x, y)],
-    )
+    expected = _blockwise(values, lambda part: 2 * values[part] + 1)
+    return Problem([values], expected, _over_output(kernels.affine))
 
 
 def _write_only(values: Array) -> Problem:
     def ramp(part: slice) -> Array:
         return np.float32(0.5) * np.arange(part.start, part.stop).astype(np.float32)
 
-    return Problem([], _blockwise(values, ramp), lambda y: [(y.shape, kernels.ramp, y)])
+    return Problem([], _blockwise(values, ramp), _over_output(kernels.ramp))
 
 
 def _reduction(values: Array) -> Problem:
@@ -176,7 +172,7 @@ def _swept(grid: Array, weight: float, sweeps: int) -> Array:
 
 def _stencil(values: Array) -> Problem:
     grid = _as_matrix(values, 1024)
-    return Problem([grid], _swept(grid, 0.2, 1), lambda x, y: [(x.shape, kernels.blur, x, y)])
+    return Problem([grid], _swept(grid, 0.2, 1), _over_output(kernels.blur))
 
 
 def _solver(values: Array) -> Problem:
@@ -194,12 +190,8 @@ def _matmul(values: Array) -> Problem:
     square = np.random.default_rng(1).uniform(0.5, 1, (width, width)).astype(np.float32) / width
     with np.errstate(all="ignore"):
         expected = tall @ square
-    return Problem(
-        [tall, square],
-        expected,
-        lambda a, b, c: [(c.shape, kernels.multiply, a, b, c)],
-        tolerance=width * _ROUNDING * _magnitude(values),
-    )
+    tolerance = width * _ROUNDING * _magnitude(values)
+    return Problem([tall, square], expected, _over_output(kernels.multiply), tolerance)
 
 
 def _passes(count: int, values: Array) -> Problem:
@@ -207,21 +199,14 @@ def _passes(count: int, values: Array) -> Problem:
     rows = values.reshape(count, step)
     expected = np.empty_like(rows)
     in_blocks(rows[0], lambda part: np.copyto(expected[:, part], rows[:, part].sum(axis=0)))
-    return Problem(
-        [values],
-        expected.reshape(-1),
-        lambda x, y: [(x.shape, kernels.revisit, x, y, count, step)],
-        tolerance=(count - 1) * _ROUNDING * count * _magnitude(values),
-    )
+    tolerance = (count - 1) * _ROUNDING * count * _magnitude(values)
+    launches = _over_output(kernels.revisit, count, step)
+    return Problem([values], expected.reshape(-1), launches, tolerance)
 
 
 def _gather(values: Array) -> Problem:
     places = np.random.default_rng(2).integers(values.size, size=values.size // 1000)
-    return Problem(
-        [values, places],
-        values[places],
-        lambda x, where, y: [(y.shape, kernels.gather, x, where, y)],
-    )
+    return Problem([values, places], values[places], _over_output(kernels.gather))
 
 
 def _histogram(values: Array) -> Problem:
@@ -243,11 +228,8 @@ def _histogram(values: Array) -> Problem:
 
 def _transpose(values: Array) -> Problem:
     matrix = _as_matrix(values, 1024)
-    return Problem(
-        [matrix],
-        _blockwise(np.empty(matrix.shape[::-1], np.float32), lambda part: matrix.T[part]),
-        lambda x, y: [(y.shape, kernels.flip, x, y)],
-    )
+    expected = _blockwise(np.empty(matrix.shape[::-1], np.float32), lambda part: matrix.T[part])
+    return Problem([matrix], expected, _over_output(kernels.flip))
 
 
 def _earlier(values: Array, part: slice, reach: int) -> list[Array]:
@@ -265,11 +247,7 @@ def _filter(values: Array) -> Problem:
         terms = zip(taps, _earlier(values, part, _REACH), strict=True)
         return np.asarray(reduce(np.add, (tap * term for tap, term in terms)))
 
-    return Problem(
-        [values, taps],
-        _blockwise(values, filtered),
-        lambda x, weights, y: [(x.shape, kernels.smooth, x, weights, y)],
-    )
+    return Problem([values, taps], _blockwise(values, filtered), _over_output(kernels.smooth))
 
 
 def _runs(values: Array) -> Problem:
@@ -280,35 +258,24 @@ def _runs(values: Array) -> Problem:
         above = (term > level for term in _earlier(values, part, _REACH))
         return np.asarray(np.sum(list(accumulate(above, np.logical_and)), axis=0, dtype=np.float32))
 
-    return Problem(
-        [values],
-        _blockwise(values, lengths),
-        lambda x, y: [(x.shape, kernels.run_length, x, y, level, _REACH)],
-    )
+    expected = _blockwise(values, lengths)
+    return Problem([values], expected, _over_output(kernels.run_length, level, _REACH))
 
 
 def _matvec(values: Array) -> Problem:
     matrix = _as_matrix(values, 64)
     width = matrix.shape[1]
     weights = np.linspace(0.5, 1, width, dtype=np.float32) / width
-    return Problem(
-        [matrix, weights],
-        _blockwise(matrix[:, 0], lambda part: matrix[part] @ weights),
-        lambda a, w, y: [(y.shape, kernels.weigh_rows, a, w, y)],
-        tolerance=width * _ROUNDING * _magnitude(values),
-    )
+    tolerance = width * _ROUNDING * _magnitude(values)
+    expected = _blockwise(matrix[:, 0], lambda part: matrix[part] @ weights)
+    return Problem([matrix, weights], expected, _over_output(kernels.weigh_rows), tolerance)
 
 
 def _scatter(values: Array) -> Problem:
     step = next(step for step in range(_PRIME, 2 * _PRIME) if gcd(step, values.size) == 1)
     back = pow(step, -1, values.size)
-    return Problem(
-        [values],
-        _blockwise(
-            values, lambda part: values[np.arange(part.start, part.stop) * back % values.size]
-        ),
-        lambda x, y: [(x.shape, kernels.deal, x, y, step)],
-    )
+    expected = _blockwise(values, lambda p: values[np.arange(p.start, p.stop) * back % values.size])
+    return Problem([values], expected, _over_output(kernels.deal, step))
 
 
 def _springs(values: Array) -> Problem:

@@ -1,7 +1,5 @@
 """Reading the user's .npy or .npz file as the float32 values that workloads run on."""
 
-from __future__ import annotations
-
 import math
 import os
 import re
@@ -45,10 +43,8 @@ def load_values(path: Path, nbytes: int | None, most: int) -> Array:
             numbers = np.frombuffer(file.read(min(stored, count) * dtype.itemsize), dtype)
     except OSError as error:
         raise UsageError(f"{printable(path)} cannot be read: {error.strerror}.") from None
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-        raise UsageError(
-            f"{printable(path)} is a damaged archive ({error}). Save it again."
-        ) from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
+        raise UsageError(f"{printable(path)} is a damaged archive. Save it again.") from None
     except UsageError as error:
         raise UsageError(f"{printable(path)} {error}") from None
     with np.errstate(over="ignore"):
@@ -64,9 +60,8 @@ def _member(archive: zipfile.ZipFile, name: str | None) -> zipfile.ZipInfo:
         raise UsageError(f"is an archive with no arrays. {_SAVE}")
     if len(found) != 1:
         what = f"no array named {name!r}" if name else f"{len(members)} arrays"
-        raise UsageError(
-            f"has {what}. Write FILE.npz:NAME, with one of: {printable(', '.join(members))}."
-        )
+        names = printable(", ".join(members))
+        raise UsageError(f"has {what}. Write FILE.npz:NAME, with one of: {names}.")
     return members[found[0]]
 
 

@@ -1,7 +1,5 @@
 """What commands print with."""
 
-from __future__ import annotations
-
 import json
 import os
 from importlib.util import find_spec

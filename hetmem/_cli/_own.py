@@ -1,7 +1,5 @@
 """Loading the user's `Workload`, from `FILE.py:NAME` or `module:NAME`."""
 
-from __future__ import annotations
-
 import os
 import sys
 from importlib import import_module
@@ -34,9 +32,7 @@ def load(text: str) -> Named:
     except (Exception, SystemExit) as error:
         raise UsageError(f"{source} cannot be imported: {explained(error)}") from None
     found = [key for key, value in members.items() if isinstance(value, Workload)]
-    matches = (
-        [name] if name in found else [key for key in found if name.lower() in (key.lower(), "")]
-    )
+    matches = [name] if name in found else [k for k in found if name.lower() in (k.lower(), "")]
     if len(matches) != 1:
         way = f"Name one of: {', '.join(found)}." if found else "Define NAME = Workload(run, make)."
         what = f"no hetmem.bench.Workload named {name!r}" if name else f"{len(found)} workloads"

@@ -1,17 +1,17 @@
 """`hetmem compare`: run workloads under each placement, and show which wins here."""
 
-from __future__ import annotations
-
 import argparse
 import ctypes
 import math
 import os
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hetmem._bench import charts, display, verdicts
+from hetmem._bench.arrays import seeded
 from hetmem._bench.case import DATA, Arena
 from hetmem._bench.cells import Series
 from hetmem._bench.internals import calibrate
@@ -55,11 +55,8 @@ def add_parser(subparsers: Any) -> None:
         help="one listed below, all, or your Workload as FILE.py:NAME or module:NAME; may be "
         f"repeated (default: {', '.join(_TABLED)})",
     )
-    add(
-        "--size",
-        type=_options.size,
-        help="of the main array (default: the file's, or 64MiB; less where that would be slow)",
-    )
+    size = "of the main array (default: the file's, or 64MiB; less where that would be slow)"
+    add("--size", type=_options.size, help=size)
     add("--data", type=as_word, choices=DATA, default="pageable", help="where the data starts")
     add("--plot", type=Path, metavar="FILE", help="sweep size and reuse, and draw where each wins")
     _options.add_json(parser)
@@ -71,29 +68,22 @@ def run(args: argparse.Namespace) -> int:
     _check_size(args.size)
     with redirect_stdout(sys.stderr):  # What the user's code prints is no part of the results.
         workloads = _workloads(args)
-    values = args.file and load_values(args.file, args.size, _host_memory() // _COPIES)
-    goal = values.nbytes if args.file else (args.size or _DEFAULT_SIZE) // GRAIN * GRAIN
-    patience = math.inf if args.size else 1.0 if args.file else 0.25
+    if args.file:
+        values, patience = load_values(args.file, args.size, _host_memory() // _COPIES), 1.0
+    else:
+        values, patience = seeded((args.size or _DEFAULT_SIZE) // GRAIN * GRAIN), 0.25
+    goal, patience = values.nbytes, math.inf if args.size else patience
     selected = _options.accelerators(args.accelerator)
     results: list[Result] = []
     for position, acc in enumerate(selected):
         arena, largest = Arena(acc, values), []
         with redirect_stdout(sys.stderr), progress(len(selected) * len(workloads)) as show:
             for done, workload in enumerate(workloads, position * len(workloads)):
-
-                def tell(
-                    work: str, done: int = done, row: str = f"{acc.id}: {workload.name}"
-                ) -> None:
-                    show(done, f"{row} {work}".strip())
-
-                tell("")
+                tell = partial(show, done, f"{acc.id}: {workload.name}")
+                tell()
                 calibrate(acc)
-                series = Series(arena, workload, args.data, tell)
-                cells = (
-                    [*series.every(goal, patience)]
-                    if args.plot
-                    else [series.largest(goal, patience)]
-                )
+                series, reach = Series(arena, workload, args.data, tell), (goal, patience)
+                cells = [*series.every(*reach)] if args.plot else [series.largest(*reach)]
                 results += [result for cell in cells for result in cell]
                 largest.append(cells[-1])
         del arena, series
@@ -103,17 +93,12 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json(document(selected, results, args.file and str(args.file)))
     else:
-        bases = (
-            "match NumPy" if isinstance(w, BuiltIn) else verdicts.basis(w.expected)
-            for w in workloads
-        )
-        display.show(verdicts.summary(results, " or ".join(dict.fromkeys(bases))))
+        bases = dict.fromkeys(verdicts.basis(w.expected, isinstance(w, BuiltIn)) for w in workloads)
+        display.show(verdicts.summary(results, " or ".join(bases)))
         if sum(result.nbytes == goal for result in results) < 4 * len(selected) * len(workloads):
             print(f"Slow rows stop short of {size_text(goal)}; --size makes them go on.")
     if args.plot:
-        args.plot.write_bytes(
-            charts.render(charts.wins(selected, results), args.plot.suffix[1:].lower(), 110)
-        )
+        charts.wins(selected, results).savefig(args.plot, dpi=110)
         console(stderr=args.json).print(f"The plot is in {printable(args.plot)}", soft_wrap=True)
     statuses = {result.status for result in results}
     return 1 if statuses & {"wrong", "failed"} or "ok" not in statuses else 0
@@ -127,9 +112,7 @@ def _workloads(args: argparse.Namespace) -> list[Named]:
             if chosen.setdefault(workload.name, workload) != workload:
                 raise UsageError(f"two workloads are named {workload.name}. Rename one.")
             if args.file and not isinstance(workload, BuiltIn):
-                raise UsageError(
-                    f"{workload.name} makes its own data. Load the file in its `make`."
-                )
+                raise UsageError(f"{workload.name} makes its own data. Load FILE in its `make`.")
     return list(chosen.values())
 
 

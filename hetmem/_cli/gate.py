@@ -1,7 +1,5 @@
 """`hetmem gate`: fail if HEAD is slower than BASE, moves more bytes, or fails where BASE ran."""
 
-from __future__ import annotations
-
 import argparse
 import re
 import sys
@@ -28,12 +26,8 @@ def add_parser(subparsers: Any) -> None:
     add("base", metavar="BASE", help="any git revision")
     add("head", metavar="HEAD", nargs="?", help="default: the working tree")
     add("-b", "--bench", default="", metavar="REGEX", help="only figures whose names match this")
-    add(
-        "--threshold",
-        type=float,
-        default=THRESHOLD,
-        help="the ratio of times that counts as slower (default: %(default)s)",
-    )
+    ratio = "the ratio of times that counts as slower (default: %(default)s)"
+    add("--threshold", type=float, default=THRESHOLD, help=ratio)
     add("--markdown", type=Path, metavar="FILE", help="write a summary for a pull request")
 
 
@@ -72,9 +66,7 @@ def _say(text: str) -> None:
 
 def _commit(revision: str) -> str:
     if not (commit := git.resolve(revision)):
-        raise ValueError(
-            f"{revision!r} is no commit of this repository. In a shallow clone, fetch it."
-        )
+        raise ValueError(f"{revision!r} is no commit of this repository. You may need to fetch it.")
     return commit
 
 

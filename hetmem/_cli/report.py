@@ -21,24 +21,14 @@ def add_parser(subparsers: Any) -> None:
     summary = "say what benchmark results mean: who wins, how near the limit, what got slower"
     parser = subparsers.add_parser("report", help=summary, description=summary)
     add = parser.add_argument
-    add(
-        "paths",
-        nargs="*",
-        type=Path,
-        metavar="PATH",
-        help=f"results of asv or of `compare --json`: files or folders (default: {_RESULTS})",
-    )
+    inputs = f"results of asv or of `compare --json`: files or folders (default: {_RESULTS})"
+    add("paths", nargs="*", type=Path, metavar="PATH", help=inputs)
     add("--html", type=Path, metavar="FILE", help="write a self-contained page, with plots")
     add("--csv", type=Path, metavar="FILE", help="write every figure of every run, one to a row")
     add("--markdown", type=Path, metavar="FILE", help="write a summary for a pull request")
     add("--plot", type=Path, metavar="FILE", help="draw the first accelerator's crossover curves")
-    add(
-        "--accelerator",
-        action="append",
-        type=_options.selectors,
-        metavar="A",
-        help="only these ids or backends, as in cuda:0,opencl; may be repeated",
-    )
+    only = "only these ids or backends, as in cuda:0,opencl; may be repeated"
+    add("--accelerator", action="append", type=_options.selectors, metavar="A", help=only)
     add("--machine", metavar="NAME", help="default: this one, or else the last one measured")
     add("--commit", metavar="REV", help="the commit to report on (default: the newest)")
     add("--baseline", metavar="REV", help="the commit to compare with (default: the one before)")
@@ -89,9 +79,7 @@ def _check_outputs(args: argparse.Namespace, inputs: Sequence[Path]) -> None:
         if path := getattr(args, option):
             check_target(path, f"--{option}")
             if path.resolve() in taken:
-                raise UsageError(
-                    f"{printable(path)} is an input, or another output. Name a new file."
-                )
+                raise UsageError(f"{printable(path)} is an input, or another output. Rename it.")
             taken.add(path.resolve())
 
 
@@ -117,8 +105,8 @@ def _plot(report: Report, form: str) -> bytes:
     from hetmem._bench.report import plots
 
     with plots.style():
-        for accelerator, device in report.accelerators:
-            if figure := plots.crossover(report, accelerator, device):
+        for accelerator, device, part in report.parts():
+            if figure := plots.crossover(part):
                 figure.suptitle(f"Time under each placement on {device:.60} ({accelerator})")
                 return charts.render(figure, form)
     raise UsageError("--plot needs results at two sizes, or of two `passes` workloads.")

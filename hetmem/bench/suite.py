@@ -4,9 +4,8 @@ Put `from hetmem.bench.suite import *` in one file of your benchmark folder. The
 the same names in every repository. Importing this starts no driver.
 """
 
-from __future__ import annotations
-
 import os
+from operator import attrgetter
 
 import numpy as np
 
@@ -20,11 +19,8 @@ __all__ += ["Launch", "Placement", "RoundTrip", "Space", "Transfer"]
 
 _KINDS = ("device", "host", "shared")
 _SLOW_TO_IMPORT = ("numba", "dpnp", "torch", "torch_pinned", "torch_streams")
+_sizes = attrgetter("sizes")
 _TIME = {"track_time": tracking.Figure()}
-
-
-def _sizes(found: Grid) -> tuple[str, ...]:
-    return found.sizes
 
 
 def _largest(found: Grid) -> tuple[str, ...]:
@@ -36,9 +32,7 @@ def _arrays(found: Grid) -> list[str]:
 
 
 def _only_on_cuda(accelerator: str) -> dict[str, str]:
-    return (
-        {} if accelerator.startswith("cuda:") else {"cupy": "it is timed beside the cuda backend"}
-    )
+    return {} if accelerator.startswith("cuda:") else {"cupy": "it is timed beside cuda only"}
 
 
 def _once_for_each_device(accelerator: str) -> dict[str, str]:

@@ -291,3 +291,17 @@ def test_commits_are_git_revisions_and_the_markdown_names_them_as_text(report, r
     assert "@you" not in page and "http://" not in page
     commit(tmp_path, "Not measured")
     assert "which has no results" in report("--commit", "HEAD", status=2)
+
+
+def test_a_repository_s_other_benchmarks_are_read_beside_hetmem_s(report, results):
+    for name, seconds in (OLD, 1.0), (NEW, 2.0):
+        path = asv_run(results, name)
+        document = json.loads(path.read_text())
+        params = [["1000", "<function f>"]]
+        document["results"]["mine.track_it"] = [[seconds, -1], params, "1", document["date"]]
+        path.write_text(json.dumps(document))
+    index = json.loads((results / "benchmarks.json").read_text())
+    index["mine.track_it"] = {"param_names": ["size"], "unit": "seconds", "version": "1"}
+    (results / "benchmarks.json").write_text(json.dumps(index))
+    (change,) = report("--json", "--strict")["changes"]
+    assert (change["benchmark"], change["variant"], change["ratio"]) == ("mine.track_it", "1000", 2)

@@ -1,14 +1,11 @@
 """What the gate measures in a project. These functions run in a worker, which has the build."""
 
-from __future__ import annotations
-
 import pkgutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from hetmem._bench.gate.verdict import Verdict
 from hetmem._bench.grid import identifier, listed, narrowed, survey
@@ -36,11 +33,12 @@ class Figure:
         return self.timing == "open" and not self.fault and not self.absent
 
 
-def _members(module: str) -> Iterator[Any]:
-    members = vars(import_module(module))
-    yield from [value for name, value in members.items() if not name.startswith("_")]
+def _scenarios(module: str) -> Iterator[type[Scenario]]:
+    members = dict(vars(import_module(module)))
+    kinds = (v for name, v in members.items() if isinstance(v, type) and not name.startswith("_"))
+    yield from (kind for kind in kinds if issubclass(kind, Scenario))
     for inner in pkgutil.iter_modules(members.get("__path__", ()), f"{module}."):
-        yield from _members(inner.name)
+        yield from _scenarios(inner.name)
 
 
 def every_figure(benchmarks: Path, build: Path) -> list[Figure]:
@@ -49,9 +47,7 @@ def every_figure(benchmarks: Path, build: Path) -> list[Figure]:
     backends = [point.name for point in points if point.group == "hetmem"]
     import_from(benchmarks.parent, benchmarks.name)
     for module in [benchmarks.name] * benchmarks.is_dir() + ["hetmem.bench.suite"] * bool(backends):
-        if kinds := [
-            k for k in _members(module) if isinstance(k, type) and issubclass(k, Scenario)
-        ]:
+        if kinds := list(_scenarios(module)):
             break
     else:
         raise LookupError(

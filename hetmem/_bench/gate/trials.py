@@ -1,7 +1,5 @@
 """Measuring two builds side by side, until each figure has a verdict."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress

@@ -4,8 +4,6 @@ A trial compares two fresh processes, so neither a slow spell of the machine nor
 unlucky memory layout can decide alone. Trials go on until the votes settle the matter.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Literal
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, cast
 
 import pandas as pd
 
@@ -40,12 +40,21 @@ class Report:
     def regressed(self) -> bool:
         return bool(self.broken or self.changes["worse"].any())
 
-    @property
-    def accelerators(self) -> list[tuple[str, str]]:
-        """Their ids and devices' names, in the order measured, which is best first; asv's lead."""
+    def on(self, accelerator: str, device: str) -> Report:
+        """The same, with only that accelerator's figures."""
+
+        def own(whole: Any, *frames: str) -> Any:
+            where = {"accelerator": accelerator, "device": device}
+            return replace(whole, **{name: of(getattr(whole, name), **where) for name in frames})
+
+        results = own(self.results, "frame", "current")
+        return replace(cast(Report, own(self, "winners", "limits", "peers")), results=results)
+
+    def parts(self) -> list[tuple[str, str, Report]]:
+        """Each accelerator's id, name and part, best first. Those that asv measured lead."""
         current = self.results.current.sort_values("commit", ascending=False, kind="stable")
-        pairs = zip(current["accelerator"], current["device"], strict=True)
-        return [pair for pair in dict.fromkeys(pairs) if pair[0]]
+        pairs = dict.fromkeys(zip(current["accelerator"], current["device"], strict=True))
+        return [(*pair, self.on(*pair)) for pair in pairs if pair[0]]
 
 
 def analyse(
@@ -54,12 +63,12 @@ def analyse(
     good = results.current[results.current["status"] == "ok"]
     earlier = _earlier(results, baseline)
     pairs = good.merge(earlier, on=SERIES, suffixes=("", "_before"))
-    trips = _round_trips(good)
+    limits, peers = _beside_peers(good)
     return Report(
         results=results,
         winners=_winners(results.current),
-        limits=_limits(trips),
-        peers=_peers(trips),
+        limits=limits,
+        peers=peers,
         changes=_changes(pairs),
         compared=len(pairs),
         broken=len(of(results.current, status="failed").merge(earlier, on=SERIES)),
@@ -80,9 +89,7 @@ def of(frame: pd.DataFrame, **values: object) -> pd.DataFrame:
 
 def workload_times(frame: pd.DataFrame) -> pd.DataFrame:
     """The times of workloads under placements, be they built in or the user's."""
-    return frame[
-        (frame["workload"] != "") & (frame["placement"] != "") & (frame["unit"] == "seconds")
-    ]
+    return of(frame[(frame["workload"] != "") & (frame["placement"] != "")], unit="seconds")
 
 
 def parameters(row: Any) -> str:
@@ -99,44 +106,30 @@ def _winners(current: pd.DataFrame) -> pd.DataFrame:
             continue
         best, second = forced[0], forced[1] if len(forced) > 1 else None
         auto = next((row.value for row in timed if row.placement == "auto"), None)
-        found.append(
-            {key: getattr(best, key) for key in (*CELL, "reuse")}
-            | {
-                "winner": best.placement,
-                "seconds": best.value,
-                "runner_up": second and second.placement,
-                "lead": second and second.value / best.value,
-                # A lead is no finding if it is slight, or if the middle samples overlap.
-                "tie": bool(second and (second.value < TIE * best.value or second.low < best.high)),
-                "auto_loss": auto and auto / best.value,
-                "failed": bool((cell["status"] == "failed").any()),
-            }
-        )
+        # A lead is no finding if it is slight, or if the middle samples overlap.
+        tie = bool(second and (second.value < TIE * best.value or second.low < best.high))
+        lead = (second.placement, second.value / best.value) if second else (None, None)
+        won = *(getattr(best, key) for key in CELL), best.reuse, best.placement, best.value
+        failed = "failed" in set(cell["status"])
+        found.append((*won, *lead, tie, auto and auto / best.value, failed))
     columns = "reuse", "winner", "seconds", "runner_up", "lead", "tie", "auto_loss", "failed"
     frame = pd.DataFrame(found, columns=[*CELL, *columns])
     return frame.astype({"lead": "float64", "auto_loss": "float64"})
 
 
-def _round_trips(good: pd.DataFrame) -> pd.DataFrame:
-    """Each of hetmem's round trips beside each other library's of the same run."""
+def _beside_peers(good: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Each of hetmem's round trips beside the limit, and beside each peer, of the same run."""
     keys = ["accelerator", "device", "nbytes"]
     trips = of(good, benchmark=ROUND_TRIP)[[*keys, "variant", "value"]]
     ours = trips[trips["variant"].isin(OURS)].rename(columns={"value": "seconds"})
     ours = ours.assign(data=ours["variant"].map(OURS)).drop(columns="variant")
     theirs = trips[~trips["variant"].isin(OURS)]
-    return ours.merge(theirs.rename(columns={"variant": "peer", "value": "peer_seconds"}), on=keys)
-
-
-def _limits(trips: pd.DataFrame) -> pd.DataFrame:
-    limits = of(trips, peer="limit").drop(columns="peer")
-    limits = limits.rename(columns={"peer_seconds": "limit_seconds"})
-    return limits.assign(share=limits["limit_seconds"] / limits["seconds"])
-
-
-def _peers(trips: pd.DataFrame) -> pd.DataFrame:
-    """The peers start from pageable arrays, so only hetmem's pageable trip is their match."""
-    peers = of(trips[trips["peer"] != "limit"], data="pageable").drop(columns="data")
-    return peers.assign(speedup=peers["peer_seconds"] / peers["seconds"])
+    both = ours.merge(theirs.rename(columns={"variant": "peer", "value": "peer_seconds"}), on=keys)
+    both["speedup"] = both["peer_seconds"] / both["seconds"]
+    limits = of(both, peer="limit").drop(columns="peer")
+    limits = limits.rename(columns={"peer_seconds": "limit_seconds", "speedup": "share"})
+    # The peers start from pageable arrays, so only hetmem's pageable trip is their match.
+    return limits, of(both[both["peer"] != "limit"], data="pageable").drop(columns="data")
 
 
 def _earlier(results: Results, baseline: str | None) -> pd.DataFrame:
@@ -159,16 +152,12 @@ def _changes(pairs: pd.DataFrame) -> pd.DataFrame:
     fell = pairs["high"] < pairs["low_before"] / CHANGE
     # What `auto` moves, and what it loses, follow from choices that differ from run to run.
     chosen = (counted & (pairs["placement"] == "auto")) | (pairs["unit"] == "ratio")
-    changed = ((counted & (value != before)) | (~counted & (rose | fell))) & ~chosen
-    changes = pairs.assign(
-        worse=value > before,
-        ratio=(value / before).where(before > 0),
-        theirs=(pairs["benchmark"] == ROUND_TRIP) & ~pairs["variant"].isin(OURS),
-        counted=counted,
-    )[changed]
-    changes = changes[~changes["theirs"]].sort_values(
-        ["worse", "counted", "ratio"], ascending=False, na_position="first"
-    )
+    theirs = (pairs["benchmark"] == ROUND_TRIP) & ~pairs["variant"].isin(OURS)
+    changed = ((counted & (value != before)) | (~counted & (rose | fell))) & ~chosen & ~theirs
+    pairs = pairs.assign(worse=value > before, ratio=(value / before).where(before > 0))
+    order = ["worse", "counted", "ratio"]
+    changes = pairs.assign(counted=counted)[changed]
+    changes = changes.sort_values(order, ascending=False, na_position="first")
     return changes[[*SERIES, "unit", "commit_before", "value_before", "value", "ratio", "worse"]]
 
 
@@ -201,10 +190,8 @@ def _lost(results: Results, earlier: pd.DataFrame) -> Iterator[Problem]:
     # asv stores what `-b` passed over as skipped. It shows as a parameter's value with no figure.
     unselected = pd.Series(False, lost.index)
     for key in ("accelerator", "placement", "workload", "nbytes", "data", "variant"):
-        listed, used, own = (
-            f["benchmark"] + f[key].astype("string").fillna("") for f in (now, ran, lost)
-        )
-        unselected |= own.isin(listed) & ~own.isin(used)
+        listed, used, own = (f.benchmark + f[key].astype("string") for f in (now, ran, lost))
+        unselected |= own.notna() & own.isin(listed) & ~own.isin(used)
     for kind, some in (Problem, lost[~unselected]), (Unselected, lost[unselected]):
         for subject, names in _grouped(some):
             yield kind("missing", subject, f"{names}: measured at {previous[:8]}, and not now")
@@ -220,13 +207,8 @@ def unmet(results: Results, expected: Sequence[str]) -> list[Problem]:
 
 def document(report: Report) -> dict[str, Any]:
     """What `hetmem report --json` prints."""
-    frames = {
-        "winners": report.winners,
-        "limits": report.limits,
-        "peers": report.peers,
-        "changes": report.changes,
-        "results": report.results.frame,
-    }
+    frames = {name: getattr(report, name) for name in ("winners", "limits", "peers", "changes")}
+    frames["results"] = report.results.frame
     return {
         "format": FORMAT,
         "version": VERSION,

@@ -1,7 +1,5 @@
 """One machine's runs as a tidy frame: a row for each figure of each run."""
 
-from __future__ import annotations
-
 import platform
 from collections import Counter
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The report as one HTML page, which runs no script and fetches nothing."""
 
-from __future__ import annotations
-
 from base64 import b64encode
 from collections.abc import Iterable
 from html import escape
@@ -43,8 +41,8 @@ td.bad small, td.bad:not(:has(small)), .kind { color: #b3261e; font-weight: 600 
 def page(report: Report) -> str:
     with plots.style():
         sections = [_overview(report), _changes(report)]
-        sections += [_accelerator(report, at, *acc) for at, acc in enumerate(report.accelerators)]
-    if general := _side_by_side(tables.details(report, "", "")):
+        sections += [_accelerator(at, *part) for at, part in enumerate(report.parts())]
+    if general := _side_by_side(tables.details(report.on("", ""))):
         sections.append(f"<section><h2>Without an accelerator</h2>{general}</section>")
     return f"""<!DOCTYPE html>
 <html lang="en">
@@ -68,8 +66,8 @@ def page(report: Report) -> str:
 def _overview(report: Report) -> str:
     entries = "".join(
         f'<dt><a href="#accelerator-{at}">{escape(acc[0])}</a> <span>{escape(acc[1])}</span></dt>'
-        + "".join(f"<dd>{escape(line)}</dd>" for line in tables.headlines(report, *acc))
-        for at, acc in enumerate(report.accelerators)
+        + "".join(f"<dd>{escape(line)}</dd>" for line in tables.headlines(part))
+        for at, (*acc, part) in enumerate(report.parts())
     )
     problems = "".join(
         f'<li><b class="kind">{p.kind}</b> <b>{escape(p.subject)}</b>: {escape(p.detail)}</li>'
@@ -92,19 +90,18 @@ def _changes(report: Report) -> str:
     return f'<section id="changes"><h2>Changes</h2>{"".join(parts)}</section>\n'
 
 
-def _accelerator(report: Report, at: int, accelerator: str, device: str) -> str:
-    acc = report, accelerator, device
-    maps = list(tables.winner_maps(*acc))
+def _accelerator(at: int, accelerator: str, device: str, part: Report) -> str:
+    maps = list(tables.winner_maps(part))
     parts = [
         f"<h2>{escape(accelerator)} <span>{escape(device)}</span></h2>",
         _side_by_side(maps, "map"),
         _note(maps[0].note) if maps else "",
-        _image("Crossover", plots.crossover(*acc), "It needs two sizes, or two counts of passes."),
-        _image("The limit and the peers", plots.limit_and_peers(*acc), "No peer was timed here."),
-        *(grid(table) + _note(table.note) for table in tables.round_trip(*acc)),
-        _image("History", plots.history(*acc), "It needs two runs in one environment."),
+        _image("Crossover", plots.crossover(part), "It needs two sizes, or two counts of passes."),
+        _image("The limit and the peers", plots.limit_and_peers(part), "No peer was timed here."),
+        *(grid(table) + _note(table.note) for table in tables.round_trip(part)),
+        _image("History", plots.history(part), "It needs two runs in one environment."),
     ]
-    if more := _side_by_side(tables.details(*acc)):
+    if more := _side_by_side(tables.details(part)):
         parts.append(f"<details><summary>Copies, launches and the rest</summary>{more}</details>")
     return f'<section id="accelerator-{at}">{"".join(parts)}</section>\n'
 

@@ -1,7 +1,5 @@
 """The report's figures. Each function gives None if the results hold nothing for it."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Iterator
@@ -106,10 +104,9 @@ def _mark_crossing(axes: Any, frame: pd.DataFrame, x: str) -> str:
     return ": copy overtakes zero_copy" if last < 1 else ": zero_copy overtakes copy"
 
 
-def crossover(report: Report, accelerator: str, device: str) -> Figure | None:
+def crossover(report: Report) -> Figure | None:
     """Time against reuse, and against size, for each kind of data."""
-    where = {"accelerator": accelerator, "device": device}
-    timed = of(workload_times(report.results.current), status="ok", **where)
+    timed = of(workload_times(report.results.current), status="ok")
     curves = []
     for data, group in timed.dropna(subset="nbytes").groupby("data", sort=False):
         passes = group[group["workload"].str.fullmatch(r"passes_\d+|touch_once")]
@@ -134,9 +131,8 @@ def crossover(report: Report, accelerator: str, device: str) -> Figure | None:
     return figure
 
 
-def limit_and_peers(report: Report, accelerator: str, device: str) -> Figure | None:
-    where = {"accelerator": accelerator, "device": device}
-    limits, peers = of(report.limits, **where), of(report.peers, **where)
+def limit_and_peers(report: Report) -> Figure | None:
+    limits, peers = report.limits, report.peers
     if limits.empty and peers.empty:
         return None
     figure, panels = _panels((not limits.empty) + (not peers.empty))
@@ -169,9 +165,9 @@ def _bars(axes: Any, frame: pd.DataFrame, series: str, y: str, label: str, base:
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=5, columnspacing=1)
 
 
-def history(report: Report, accelerator: str, device: str) -> Figure | None:
+def history(report: Report) -> Figure | None:
     """One environment's runs: one case in full, and every time against its first."""
-    frame = of(report.results.frame, accelerator=accelerator, device=device, status="ok")
+    frame = of(report.results.frame, status="ok")
     frame = frame[frame["unit"].str.startswith("seconds")]
     if frame.empty:
         return None
@@ -191,10 +187,8 @@ def history(report: Report, accelerator: str, device: str) -> Figure | None:
         panels[0].set_title(f"{workload}, {size_text(size)} of {data} data")
     for _, line in frame.groupby(SERIES, dropna=False):
         relative = line["value"] / line["value"].iloc[0]
-        rose = relative.iloc[-1] > CHANGE
-        panels[-1].plot(
-            line["run"], relative, c="#C00000" if rose else "#999999", lw=0.8, alpha=0.5
-        )
+        colour = "#C00000" if relative.iloc[-1] > CHANGE else "#999999"
+        panels[-1].plot(line["run"], relative, c=colour, lw=0.8, alpha=0.5)
     panels[-1].set_title(f"Every time over its first (red: up by more than {CHANGE - 1:.0%})")
     _log_y(panels[-1], "{:g}x".format)
     ticks = range(len(runs) - 1, -1, -math.ceil(len(runs) / 8))

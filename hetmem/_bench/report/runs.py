@@ -1,12 +1,9 @@
 """Reading asv's result files, and those of `hetmem compare --json`, into rows of one shape."""
 
-from __future__ import annotations
-
 import ast
 import itertools
 import json
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -17,6 +14,7 @@ from typing import Any, Literal
 import numpy as np
 
 from hetmem._bench import results
+from hetmem._bench.grid import nbytes
 from hetmem._bench.workloads import WORKLOADS
 
 TIME = "placement.Placement.track_time"
@@ -45,7 +43,7 @@ class Unselected(Problem):
     """What is missing because the run was narrowed, as by asv's `-b`."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Row:
     benchmark: str
     accelerator: str = ""
@@ -57,12 +55,12 @@ class Row:
     data: str = ""
     variant: str = ""
     """The values of a benchmark's own parameters, such as a peer's name."""
-    status: str
+    status: str = "ok"
     value: float | None = None
     low: float | None = None
     high: float | None = None
     """The quartiles of the samples."""
-    unit: str
+    unit: str = "seconds"
     reason: str = ""
 
 
@@ -156,7 +154,7 @@ def _asv_run(source: str, document: dict[str, Any], index: dict[str, Any]) -> Ru
             rows += _asv_rows(text(name), entry, described)
             started.append(entry["started_at"])
     problems += [
-        Unselected("missing", text(name), f"it was not run at {commit[:8]}")
+        Unselected("missing", text(name), f"not run at {commit[:8]}")
         for name in index
         if name not in document["results"]
     ]
@@ -182,13 +180,17 @@ def _asv_rows(name: str, entry: dict[str, Any], described: dict[str, Any]) -> It
     columns = [entry.get(key) for key in ("result", "stats_q_25", "stats_q_75")]
     if count > 1_000_000 or any(c is not None and len(c) != count for c in columns):
         raise ValueError(f"{name} does not have one result for each of its {count} combinations")
-    parameters = [[text(str(ast.literal_eval(p))) for p in axis] for axis in entry["params"]]
-    for at, values in enumerate(itertools.product(*parameters)):
+    # A repository's other benchmarks may have any parameters, and track any value.
+    names = described["param_names"]
+    ours = "accelerator" in names
+    axes = [[text(str(ast.literal_eval(p)) if ours else p) for p in a] for a in entry["params"]]
+    for at, values in enumerate(itertools.product(*axes)):
         value, low, high = (column and column[at] for column in columns)
-        row = _described(name, unit, dict(zip(described["param_names"], values, strict=True)))
+        named = dict(zip(names, values, strict=True)) if ours else {"": " ".join(values)}
+        row = _described(name, unit, named)
         if value is None:
             yield replace(row, status="failed", reason="`asv run -e` shows why")
-        elif isinstance(value, float) and math.isnan(value):
+        elif value != value or not (ours or (isinstance(value, int | float) and value > 0)):
             yield replace(row, status="skipped")
         else:
             low, high = (_number(value if end is None else end, unit) for end in (low, high))
@@ -198,22 +200,9 @@ def _asv_rows(name: str, entry: dict[str, Any], described: dict[str, Any]) -> It
 def _described(name: str, unit: str, named: dict[str, str]) -> Row:
     accelerator, placement, workload, size, data = (named.pop(k, "") for k in _SHARED_PARAMETERS)
     identifier, _, device = accelerator.partition(" ")
-    parts = re.fullmatch(r"([1-9]\d{0,5})([KMG])iB", size)
-    if size and not parts:
-        raise ValueError(f"{size!r:.40} is not a size")
-    return Row(
-        benchmark=name,
-        accelerator=identifier,
-        device=device[1:-1],
-        placement=placement,
-        workload=workload,
-        reuse=WORKLOADS[workload].reuse if workload in WORKLOADS else None,
-        nbytes=int(parts[1]) << 10 * (1 + "KMG".index(parts[2])) if parts else None,
-        data=data,
-        variant=" ".join(named.values()),
-        status="ok",
-        unit=unit,
-    )
+    reuse = WORKLOADS[workload].reuse if workload in WORKLOADS else None
+    case = placement, workload, reuse, nbytes(size) if size else None, data
+    return Row(name, identifier, device[1:-1], *case, " ".join(named.values()), "ok", unit=unit)
 
 
 def _compare_run(source: str, document: dict[str, Any]) -> Run:
@@ -248,7 +237,6 @@ def _compare_rows(result: dict[str, Any], devices: dict[str, str]) -> Iterator[R
         nbytes=int(_number(result["nbytes"], "bytes")),
         data=text(result["data"]),
         status="failed" if status == "wrong" else status,
-        unit="seconds",
         reason=("wrong result: " if status == "wrong" else "") + text(result["reason"]),
     )
     if status != "ok":

@@ -1,8 +1,6 @@
 """The findings as sentences and tables of plain text, for the terminal and for the page."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +16,11 @@ _MAP_KEY = (
     "A winner is shown with its lead over the next, and auto's time over the winner's. Reuse is "
     "how often a byte is touched."
 )
+_CHANGE_KEY = (
+    f"Any change in bytes moved, and others whose quartiles lie {CHANGE - 1:.0%} apart. Noise can "
+    "show between runs at different times: `hetmem gate` measures two commits side by side."
+)
+_ABSENT, _FAILED = Cell("-", tone="quiet"), Cell("failed", tone="bad")
 _TITLES = {
     "memory.Transfer.track_time_per_gb": "Copies to and from an allocation",
     "memory.Allocation.track_time": "Allocation",
@@ -48,9 +51,8 @@ def heading(report: Report) -> str:
     return f"{results.machine} ({hardware}){commit}; {runs} run{'s' * (runs != 1)} read"
 
 
-def headlines(report: Report, accelerator: str, device: str) -> Iterator[str]:
-    where = {"accelerator": accelerator, "device": device}
-    winners = of(report.winners, **where)
+def headlines(report: Report) -> Iterator[str]:
+    winners = report.winners
     if winners.empty:
         yield "No workload was timed."
     else:
@@ -66,10 +68,10 @@ def headlines(report: Report, accelerator: str, device: str) -> Iterator[str]:
             f"{worst.auto_loss:.2f}x at worst ({worst.workload}, {size_text(worst.nbytes)}, "
             f"{worst.data})."
         )
-    if limits := _at_largest(of(report.limits, **where)):
+    if limits := _at_largest(report.limits):
         shares = " and ".join(f"{row.share:.0%} from {row.data} arrays" for row in limits)
         yield f"A round trip of {size_text(limits[0].nbytes)} reaches, of the limit, {shares}."
-    if peers := _at_largest(of(report.peers, **where)):
+    if peers := _at_largest(report.peers):
         best = min(peers, key=lambda row: row.speedup)
         yield (
             f"At {size_text(best.nbytes)}, hetmem has {best.speedup:.2f}x the speed of the "
@@ -81,29 +83,29 @@ def _at_largest(frame: pd.DataFrame) -> list[Any]:
     return rows(of(frame, nbytes=frame["nbytes"].max())) if len(frame) else []
 
 
-def _absent(status: str | None) -> Cell:
-    return Cell("failed", tone="bad") if status == "failed" else Cell("-", tone="quiet")
+def _crossed(
+    cells: Mapping[tuple[Any, Any], Cell], line: Any, columns: Iterable[Any]
+) -> list[Cell]:
+    return [cells.get((line, column), _ABSENT) for column in columns]
 
 
-def winner_maps(report: Report, accelerator: str, device: str) -> Iterator[Table]:
-    where = {"accelerator": accelerator, "device": device}
-    timed = of(workload_times(report.results.current), **where).dropna(subset="nbytes")
-    for data, cells in timed.groupby("data", sort=False):
-        found = {(r.workload, r.nbytes): r for r in rows(of(report.winners, data=data, **where))}
-        failed = {(r.workload, r.nbytes): "failed" for r in rows(of(cells, status="failed"))}
-        sizes = sorted(set(cells["nbytes"]))
-        body = []
-        for row in rows(cells.drop_duplicates("workload").sort_values("reuse", kind="stable")):
-            keys = [(row.workload, size) for size in sizes]
-            won = [_winner(found[k]) if k in found else _absent(failed.get(k)) for k in keys]
-            reuse = "" if pd.isna(row.reuse) else f"{row.reuse:g}"
-            body.append([Cell(row.workload), Cell(reuse, tone="quiet"), *won])
-        yield Table(
-            f"The fastest placement for {data} data",
-            ["workload", "reuse", *map(size_text, sizes)],
-            body,
-            _MAP_KEY,
-        )
+def _figure(row: Any, note: str = "", tone: str = "") -> Cell:
+    if row.status == "ok":
+        return Cell(figure_text(row.value, row.unit), note, tone)
+    return _FAILED if row.status == "failed" else _ABSENT
+
+
+def winner_maps(report: Report) -> Iterator[Table]:
+    timed = workload_times(report.results.current).dropna(subset="nbytes")
+    for data, group in timed.groupby("data", sort=False):
+        cells = {(r.workload, r.nbytes): _FAILED for r in rows(of(group, status="failed"))}
+        cells |= {(r.workload, r.nbytes): _winner(r) for r in rows(of(report.winners, data=data))}
+        sizes, body = sorted(set(group["nbytes"])), []
+        for row in rows(group.drop_duplicates("workload").sort_values("reuse", kind="stable")):
+            reuse = Cell("" if pd.isna(row.reuse) else f"{row.reuse:g}", tone="quiet")
+            body.append([Cell(row.workload), reuse, *_crossed(cells, row.workload, sizes)])
+        header = ["workload", "reuse", *map(size_text, sizes)]
+        yield Table(f"The fastest placement for {data} data", header, body, _MAP_KEY)
 
 
 def _winner(row: Any) -> Cell:
@@ -113,66 +115,36 @@ def _winner(row: Any) -> Cell:
     return Cell(f"{row.winner} {lead}", ", ".join(notes), "tie" if row.tie else row.winner)
 
 
-def round_trip(report: Report, accelerator: str, device: str) -> Iterator[Table]:
-    where = {"accelerator": accelerator, "device": device}
-    trips = of(report.results.current, benchmark=ROUND_TRIP, **where)
-    trips = trips[trips["status"] != "skipped"]
-    if trips.empty:
-        return
-    notes = {
-        (row.peer, row.nbytes): (
-            f"{row.speedup:#.3g}x our time",
-            "good" if row.speedup >= 1 else "bad",
-        )
-        for row in rows(of(report.peers, **where))
-    }
+def round_trip(report: Report) -> Iterator[Table]:
+    trips = of(report.results.current, benchmark=ROUND_TRIP)
+    trips, notes = trips[trips["status"] != "skipped"], dict[Any, tuple[str, str]]()
+    for row in rows(report.peers):
+        tone = "good" if row.speedup >= 1 else "bad"
+        notes[row.peer, row.nbytes] = f"{row.speedup:#.3g}x our time", tone
     for name, data in OURS.items():
-        for row in rows(of(report.limits, data=data, **where)):
+        for row in rows(of(report.limits, data=data)):
             notes[name, row.nbytes] = f"{row.share:.0%} of limit", ""
-    cells = {
-        (row.variant, row.nbytes): (
-            Cell(time_text(row.value), *notes.get((row.variant, row.nbytes), ()))
-            if row.status == "ok"
-            else _absent(row.status)
-        )
-        for row in rows(trips)
-    }
-    sizes = sorted(set(trips["nbytes"]))
-    yield Table(
-        "The round trip of y = 2x + 1",
-        ["library", *map(size_text, sizes)],
-        [
-            [Cell(name), *(cells.get((name, size), _absent(None)) for size in sizes)]
-            for name in trips["variant"].unique()
-        ],
-        "Peers start from pageable arrays. The limit is a hand-written kernel on host memory.",
-    )
+    found = {(row.variant, row.nbytes): row for row in rows(trips)}
+    cells = {key: _figure(row, *notes.get(key, ())) for key, row in found.items()}
+    if sizes := sorted(set(trips["nbytes"])):
+        body = [[Cell(name), *_crossed(cells, name, sizes)] for name in trips["variant"].unique()]
+        note = "Peers start from pageable arrays. The limit is a native kernel on host memory."
+        yield Table("The round trip of y = 2x + 1", ["library", *map(size_text, sizes)], body, note)
 
 
-def details(report: Report, accelerator: str, device: str) -> Iterator[Table]:
+def details(report: Report) -> Iterator[Table]:
     """Every other benchmark, with its rivals side by side."""
-    own = of(report.results.current, accelerator=accelerator, device=device)
-    elsewhere = (own["benchmark"] == ROUND_TRIP) | (own["workload"] != "") & (
-        own["unit"] != "bytes"
-    )
-    for name, group in own[~elsewhere].groupby("benchmark"):
-        grid: dict[str, dict[str, Cell]] = {}
+    own = report.results.current
+    own = own[(own["workload"] == "") | (own["unit"] == "bytes")]
+    for name, group in own[own["benchmark"] != ROUND_TRIP].groupby("benchmark"):
+        cells = {}
         for row in rows(group):
             rival, _, variant = row.variant.partition(" ")
             rest = row._replace(variant=variant) if rival else row._replace(placement="")
-            shown = Cell(figure_text(row.value, row.unit)) if row.status == "ok" else None
-            grid.setdefault(parameters(rest), {})[rival or row.placement] = shown or _absent(
-                row.status
-            )
-        rivals = list(dict.fromkeys(rival for cells in grid.values() for rival in cells))
-        yield Table(
-            _TITLES.get(str(name), str(name)),
-            ["", *rivals],
-            [
-                [Cell(label), *(cells.get(rival, _absent(None)) for rival in rivals)]
-                for label, cells in grid.items()
-            ],
-        )
+            cells[parameters(rest), rival or row.placement] = _figure(row)
+        labels, rivals = map(dict.fromkeys, zip(*cells, strict=True))
+        body = [[Cell(label), *_crossed(cells, label, rivals)] for label in labels]
+        yield Table(_TITLES.get(str(name), str(name)), ["", *rivals], body)
 
 
 def change_summary(report: Report) -> str:
@@ -187,28 +159,16 @@ def change_summary(report: Report) -> str:
 
 
 def changes(report: Report, worse: bool) -> Iterator[Table]:
-    body = [
-        [
-            Cell(".".join(row.benchmark.split(".")[1:]).replace("track_", "")),
-            Cell(f"{row.accelerator} {parameters(row)}".strip()),
-            Cell(figure_text(row.value_before, row.unit), row.commit_before[:8]),
-            Cell(figure_text(row.value, row.unit)),
-            Cell(
-                "new" if pd.isna(row.ratio) else f"{row.ratio:.2f}x", "", "bad" if worse else "good"
-            ),
-        ]
-        for row in rows(of(report.changes, worse=worse))
-    ]
+    body = []
+    for row in rows(of(report.changes, worse=worse)):
+        name = Cell(".".join(row.benchmark.split(".")[-2:]).replace("track_", ""))
+        case = Cell(f"{row.accelerator} {parameters(row)}".strip())
+        before = Cell(figure_text(row.value_before, row.unit), row.commit_before[:8])
+        cost = "new" if pd.isna(row.ratio) else f"{row.ratio:.2f}x", "", "bad" if worse else "good"
+        body.append([name, case, before, Cell(figure_text(row.value, row.unit)), Cell(*cost)])
     if body:
-        yield Table(
-            "What got worse" if worse else "What got better",
-            ["benchmark", "case", "before", "now", "cost"],
-            body,
-            f"Any change in bytes moved, and others whose quartiles lie {CHANGE - 1:.0%} apart. "
-            "The runs were made at different times, so noise can show here: `hetmem gate` measures "
-            "two commits side by side.",
-            labels=(0, 1),
-        )
+        header = ["benchmark", "case", "before", "now", "cost"]
+        yield Table(f"What got {'worse' if worse else 'better'}", header, body, _CHANGE_KEY, (0, 1))
 
 
 def _shortened(report: Report, worse: bool, most: int) -> Iterator[Block]:
@@ -223,15 +183,18 @@ def _shortened(report: Report, worse: bool, most: int) -> Iterator[Block]:
 def _left_out(report: Report) -> Iterator[Block]:
     if report.problems:
         yield Line("\nLeft out", style="bold")
-    yield from (Line(f"  {p.kind}: {p.subject}: {p.detail}") for p in report.problems)
+    subjects: dict[tuple[str, str], list[str]] = {}
+    for problem in report.problems:
+        subjects.setdefault((problem.kind, problem.detail), []).append(problem.subject)
+    yield from (Line(f"  {kind}: {', '.join(s)}: {why}") for (kind, why), s in subjects.items())
 
 
 def for_terminal(report: Report) -> Iterator[Block]:
     yield Line(heading(report), style="bold")
-    for acc in report.accelerators:
+    for *acc, part in report.parts():
         yield Line("\n" + "  ".join(acc), style="bold")
-        yield from (Line(line, 2) for line in headlines(report, *acc))
-        yield from (*winner_maps(report, *acc), *round_trip(report, *acc))
+        yield from (Line(line, 2) for line in headlines(part))
+        yield from (*winner_maps(part), *round_trip(part))
     if len(report.winners):
         yield Line(f"\n{_MAP_KEY}", style="dim")
     yield Line(f"\n{change_summary(report)}", style="bold")
@@ -245,6 +208,6 @@ def for_pull_request(report: Report) -> Iterator[Block]:
     yield Line(f"Benchmarks{f' of {git.title(now)}' * bool(now)}{against}", style="bold")
     yield from (Line(change_summary(report)), Line(f"On {heading(report)}."))
     yield from (*_shortened(report, True, 50), *_shortened(report, False, 15), *_left_out(report))
-    for acc in report.accelerators:
+    for *acc, part in report.parts():
         yield Line("  ".join(acc), style="bold")
-        yield from (Line(line, 2) for line in headlines(report, *acc))
+        yield from (Line(line, 2) for line in headlines(part))

@@ -89,18 +89,12 @@ def update_direction(i: Any, next_rr: Any, rr: Any, r: Any, p: Any) -> None:
 def _with_hetmem(queue: hm.Queue, system: System, on_step: OnStep) -> Array:
     n, solution = len(system.rhs), np.zeros_like(system.rhs)
     enough = TOLERANCE**2 * np.square(system.rhs).sum()
-    with (
-        hm.Buffer(system.values) as values,
-        hm.Buffer(system.columns) as columns,
-        hm.Buffer(system.row_starts) as row_starts,
-        hm.Buffer(solution) as x,
-        hm.Buffer(system.rhs.copy()) as r,
-        hm.Buffer(system.rhs.copy()) as p,
-        hm.Buffer(shape=n, dtype="float64") as q,
-        hm.Buffer(shape=1, dtype="float64") as pq,
-        hm.Buffer(shape=1, dtype="float64") as rr,
-        hm.Buffer(shape=1, dtype="float64") as next_rr,
-    ):
+    given = [system.values, system.columns, system.row_starts, solution]
+    given += system.rhs.copy(), system.rhs.copy()
+    with ExitStack() as stack:
+        values, columns, row_starts, x, r, p = map(stack.enter_context, map(hm.Buffer, given))
+        scratch = (hm.Buffer(shape=length, dtype="float64") for length in (n, 1, 1, 1))
+        q, pq, rr, next_rr = map(stack.enter_context, scratch)
         queue.fill(rr, 0)
         queue.parallel_for(n, dot, r, r, rr, group=GROUP)
         for step in range(1, MOST_STEPS + 1):
@@ -158,12 +152,7 @@ def prepare(stack: ExitStack, arena: Arena) -> Callable[[str], Rival]:
             # Rounding sets the true residual a little apart from the one that a solver updates.
             return None if residual <= 1.1 * TOLERANCE else f"the residual is {residual:.3g}"
 
-        return Rival(
-            run=lambda: latest.update(x=solve(system, None)),
-            poison=latest.clear,
-            check=check,
-            starts_alone=True,
-            spins_long=name == "scipy",
-        )
+        alone: dict[str, Any] = {"starts_alone": True, "spins_long": name == "scipy"}
+        return Rival(lambda: latest.update(x=solve(system, None)), latest.clear, check, **alone)
 
     return library

@@ -1,7 +1,5 @@
 """Loops in which something changes at each step, each written with hetmem and with CuPy."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -56,31 +54,17 @@ def restore(i: Any, saved: Any, x: Any) -> None:
     x[i] = saved[i]
 
 
-_CUDA = """
-#define KERNEL extern "C" __global__ void
-#define INDEX (blockIdx.x * (long long)blockDim.x + threadIdx.x)
-
-KERNEL affine(long long n, const float *x, float *y) {
-    long long i = INDEX;
-    if (i < n) y[i] = 2 * x[i] + 1;
-}
-KERNEL store_row(long long n, const float *x, float *rows, long long t) {
-    long long i = INDEX;
-    if (i < n) rows[t * n + i] = 2 * x[i];
-}
-KERNEL add_on_odd_steps(long long n, float *x, long long t) {
-    long long i = INDEX;
-    if (i < n && t % 2 == 1) x[i] += 1;
-}
-KERNEL damp(long long n, float *x, float force) {
-    long long i = INDEX;
-    if (i < n) x[i] = 0.5f * x[i] + force;
-}
-KERNEL square_root(long long n, const float *x, float *y) {
-    long long i = INDEX;
-    if (i < n) y[i] = sqrtf(x[i]);
-}
-"""
+_CUDA = "".join(
+    f'extern "C" __global__ void {name}(long long n, {parameters}) {{\n'
+    f"    long long i = blockIdx.x * (long long)blockDim.x + threadIdx.x;\n    {body};\n}}\n"
+    for name, parameters, body in [
+        ("affine", "const float *x, float *y", "if (i < n) y[i] = 2 * x[i] + 1"),
+        ("store_row", "const float *x, float *y, long long t", "if (i < n) y[t*n + i] = 2 * x[i]"),
+        ("add_on_odd_steps", "float *x, long long t", "if (i < n && t % 2 == 1) x[i] += 1"),
+        ("damp", "float *x, float force", "if (i < n) x[i] = 0.5f * x[i] + force"),
+        ("square_root", "const float *x, float *y", "if (i < n) y[i] = sqrtf(x[i])"),
+    ]
+)
 
 
 def _launch(kernel: Any, count: int, *arguments: Any) -> None:

@@ -1,7 +1,5 @@
 """The parts of the memory model: transfers, allocation, alignment, a kernel's spaces, a launch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -47,9 +45,7 @@ def transfer(stack: ExitStack, arena: Arena, kind: Any, data: str, size: int) ->
             queue.copy(target, arrived).wait()
             return arrays.difference(arrived, expected)
 
-        return Rival(
-            run=lambda: queue.copy(source, target).wait(), reset=reset, poison=poison, check=check
-        )
+        return Rival(lambda: queue.copy(source, target).wait(), poison, check, reset)
 
     return direction
 
@@ -64,14 +60,12 @@ def allocation(stack: ExitStack, arena: Arena, kind: Any, size: int) -> Rivals:
         while held:
             held.pop().free()
 
-    def fill_pool() -> None:
+    def reset(source: str) -> None:
         free()
-        allocate()
-        free()
-
-    def empty_pool() -> None:
-        free()
-        acc.trim()
+        if source == "pool":
+            acc.allocate(size, np.uint8, kind).free()
+        else:
+            acc.trim()
 
     def check() -> str | None:
         sent, back = np.arange(size).astype(np.uint8), np.zeros(size, np.uint8)
@@ -79,12 +73,8 @@ def allocation(stack: ExitStack, arena: Arena, kind: Any, size: int) -> Rivals:
         acc.queue.copy(held[-1], back).wait()
         return arrays.difference(back, sent)
 
-    def source(name: str) -> Rival:
-        reset = fill_pool if name == "pool" else empty_pool
-        return Rival(run=allocate, reset=reset, poison=reset, check=check)
-
     stack.callback(free)
-    return source
+    return lambda name: Rival(allocate, partial(reset, name), check, partial(reset, name))
 
 
 def _copy_at(offset: int, source: arrays.Array) -> arrays.Array:
@@ -141,6 +131,9 @@ def spaces(stack: ExitStack, arena: Arena, size: int) -> Rivals:
     x, in_global = (stack.enter_context(hm.Buffer(array)) for array in (signal, weights))
     y = stack.enter_context(hm.Buffer(shape=count, dtype=np.float32))
 
+    def check() -> str | None:
+        return arrays.difference(np.asarray(y), expected, TAPS * TAPS * 2.0**-23)
+
     def space(name: str) -> Rival:
         kernel = tiled if name == "local" else direct
         taps = hm.Constant(weights) if name == "constant" else in_global
@@ -151,12 +144,7 @@ def spaces(stack: ExitStack, arena: Arena, size: int) -> Rivals:
         def poison() -> None:
             queue.parallel_for(count, kernels.assign, y, arrays.POISON, placement="copy").wait()
 
-        return Rival(
-            run=run,
-            poison=poison,
-            check=lambda: arrays.difference(np.asarray(y), expected, TAPS * TAPS * 2.0**-23),
-            warm_ups=3,
-        )
+        return Rival(run, poison, check, warm_ups=3)
 
     return space
 
@@ -184,11 +172,6 @@ def launch(stack: ExitStack, arena: Arena) -> Rivals:
         def reset() -> None:
             queue.parallel_for(_ITEMS, kernels.assign, x, 0, placement=placement).wait()
 
-        return Rival(
-            run=run,
-            reset=reset,
-            poison=reset,
-            check=lambda: arrays.difference(np.array(x), expected),
-        )
+        return Rival(run, reset, lambda: arrays.difference(np.array(x), expected), reset)
 
     return pattern

@@ -3,8 +3,6 @@
 Whatever a careful user would keep between calls is made beforehand: kernels, pools, staging.
 """
 
-from __future__ import annotations
-
 import importlib
 import warnings
 from collections.abc import Callable, Collection, Iterable
