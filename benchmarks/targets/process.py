@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import time
+import timeit
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
@@ -173,15 +174,11 @@ def count_slowly(i, counts, rounds):
 
 def rounds_in_a_millisecond(queue: hm.Queue) -> int:
     with hm.Buffer(np.zeros(ITEMS, np.int32)) as counts:
-
-        def seconds(rounds: int) -> float:
-            start = time.perf_counter()
-            queue.parallel_for(ITEMS, count_slowly, counts, rounds, placement="copy").wait()
-            return time.perf_counter() - start
-
-        rounds = 16
-        while (took := min(seconds(rounds) for _ in range(3))) < 0.01:
+        run = partial(queue.parallel_for, ITEMS, count_slowly, counts, placement="copy")
+        rounds, took = 4, 0.0
+        while took < 0.01:
             rounds *= 4
+            took = min(timeit.timeit(lambda n=rounds: run(n).wait(), number=1) for _ in range(3))
     return max(1, int(rounds * 0.001 / took))
 
 

@@ -1,9 +1,7 @@
 """A problem laid out in pageable, pinned or device memory, ready to run, reset and check."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, Literal, get_args
 
@@ -53,7 +51,7 @@ class Arena:
         return block[: model.nbytes].view(model.dtype).reshape(model.shape)
 
 
-class Case:
+class Case(AbstractContextManager["Case"]):
     """Only `run` is to be timed. Call `reset` before each run, or `poison` before a checked one.
 
     Pageable and pinned data starts and ends in host arrays. Resident data is in buffers whose only
@@ -75,9 +73,6 @@ class Case:
             self._arrays.append(arena.like(problem.expected, "scratch", pinned))
         self._buffers = [hm.Buffer(array) for array in self._arrays if data == "resident"]
         self._launches = problem.launches(*(self._buffers or self._arrays))
-
-    def __enter__(self) -> Case:
-        return self
 
     def __exit__(self, *_: object) -> None:
         while self._buffers:

@@ -1,7 +1,5 @@
 """The values of the suite's parameters: what is installed, narrowed by the environment."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

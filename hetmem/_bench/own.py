@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from inspect import signature
 from typing import Any
 
@@ -37,7 +37,9 @@ def _mapped(value: Any, name: str, change: Callable[[Any, str], Any]) -> Any:
     """The value with each array changed, within any tuples, lists, dicts and dataclasses."""
     if isinstance(value, np.generic | type | Problem):
         return value
-    if isinstance(value, bytearray | memoryview) or any(hasattr(value, m) for m in _ARRAY_MARKS):
+    if isinstance(value, bytearray | memoryview | hm.Accessor) or any(
+        hasattr(value, m) for m in _ARRAY_MARKS
+    ):
         return change(value, name)
     if isinstance(value, tuple | list):
         items = [_mapped(item, f"{name}[{at}]", change) for at, item in enumerate(value)]
@@ -55,6 +57,8 @@ class _Kept:
     """One array among the arguments, and what it held at the start."""
 
     def __init__(self, value: Any, name: str) -> None:
+        if isinstance(value, hm.Accessor):
+            raise TypeError(f"`{name}` is an accessor. Pass its buffer, and call access() in run.")
         if not isinstance(value, hm.Buffer | hm.Allocation):
             from hetmem._execute.host_arrays import host_array, is_on_a_device
 
@@ -62,24 +66,29 @@ class _Kept:
                 raise TypeError(f"`{name}` is on a device, so has no placement. Pass an ndarray.")
             value = host_array(value, f"`{name}`")
         self.value, self.name = value, name
-        self.start = np.array(self.read())
+        self.start = self.read()
 
     def read(self) -> Array:
-        if not isinstance(self.value, hm.Allocation):
-            return np.array(self.value, copy=isinstance(self.value, hm.Buffer))
-        found = np.empty(self.value.shape, self.value.dtype)
-        self.value.accelerator.queue.copy(self.value, found).wait()
-        return found
+        if isinstance(self.value, hm.Allocation):
+            found = np.empty(self.value.shape, self.value.dtype)
+            self.value.accelerator.queue.copy(self.value, found).wait()
+            return found
+        with self._buffer() as buffer:
+            return np.array(buffer)
 
     def write(self, content: Array) -> None:
         if isinstance(self.value, hm.Allocation):
-            self.value.accelerator.queue.copy(content, self.value).wait()
-        elif isinstance(self.value, hm.Buffer) or not arrays.same_bits(self.read(), content):
-            try:
-                self.value[...] = content
-            except hm.AccessError:  # A buffer over a read-only array cannot have changed.
-                if not arrays.same_bits(self.read(), content):
-                    raise
+            return self.value.accelerator.queue.copy(content, self.value).wait()
+        with suppress(hm.HetmemError):  # What a failed launch wrote cannot be read.
+            if isinstance(self.value, np.ndarray) and arrays.same_bits(self.read(), content):
+                return
+        # What is read-only can change only through another argument, which is put back too.
+        with self._buffer() as buffer, suppress(hm.AccessError):
+            buffer[...] = content
+
+    def _buffer(self) -> Any:
+        """A buffer that `run` left open over the array would otherwise write back later."""
+        return (nullcontext if isinstance(self.value, hm.Buffer) else hm.Buffer)(self.value)
 
 
 class Arguments:
@@ -88,6 +97,8 @@ class Arguments:
     def __init__(self, run: Function, args: Sequence[Any], expected: Function | None) -> None:
         self._run, self._args = run, args
         self._kept: dict[int, _Kept] = {}
+        if not (expected is None or callable(expected)):
+            raise TypeError("expected is a function that updates copies of the arguments.")
         self._names = list(_parameters(run, len(args)))
         self._map(lambda value, name: self._kept.setdefault(id(value), _Kept(value, name)))
         self.nbytes = max((kept.start.nbytes for kept in self._kept.values()), default=0)
@@ -109,7 +120,7 @@ class Arguments:
         try:  # Arguments that overlap see each other's results only in their own memory.
             for kept, end in changed:
                 kept.write(end)
-            return [np.array(kept.read()) for kept in self._kept.values()]
+            return [kept.read() for kept in self._kept.values()]
         finally:
             self.restore()
 
@@ -158,7 +169,7 @@ class Arguments:
 
     def _check(self, who: str) -> str | None:
         if self._right is None:
-            self._right = who, [np.array(kept.read()) for kept in self._kept.values()]
+            self._right = who, [kept.read() for kept in self._kept.values()]
         source, ends = self._right
         pairs = zip(self._kept.values(), ends, strict=True)
         found = (arrays.mismatch(kept.name, kept.read(), end, source) for kept, end in pairs)

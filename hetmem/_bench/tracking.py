@@ -5,8 +5,6 @@ rivals would be timed seconds apart. So the first figure of a class on an accele
 measure them all, in turns, and leaves a table for the others to read.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import os

@@ -1,7 +1,5 @@
 """A process that calls functions for its parent. It alone starts a driver, and it may crash."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import queue
@@ -9,9 +7,9 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import IO, Any, Self, TypeVar
+from typing import IO, Any, TypeVar
 
 from hetmem._bench import overlay
 from hetmem._bench.timing import explained
@@ -25,16 +23,13 @@ class WorkerError(Exception):
     """The worker raised, crashed or hung. It is stopped, and the next call starts a new one."""
 
 
-class Worker:
+class Worker(AbstractContextManager["Worker"]):
     """It imports from the folders `first`, and then from where its parent does."""
 
     def __init__(self, variables: Mapping[str, str] = {}, first: Sequence[Path] = ()) -> None:
         path = os.pathsep.join(map(os.path.abspath, [*map(str, first), *sys.path]))
         self._environment = {**os.environ, "PYTHONPATH": path, **variables}
         self.process: subprocess.Popen[bytes] | None = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         self.stop(0 if kind else 20)

@@ -79,12 +79,6 @@ class BuiltIn(Named):
     pose: Callable[[Array], Problem]
 
 
-def named(workload: Workload, name: str) -> Named:
-    if isinstance(workload, Named):
-        return workload
-    return Named(workload.run, workload.make, workload.expected, name=name)
-
-
 def _built_in(name: str, summary: str, reuse: float, pose: Callable[[Array], Problem]) -> BuiltIn:
     def make(nbytes: int) -> tuple[Any, ...]:
         problem = pose(seeded(nbytes))

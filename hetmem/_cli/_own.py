@@ -3,13 +3,11 @@
 import os
 import sys
 from importlib import import_module
-from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
-from types import ModuleType
+from runpy import run_path
 
 from hetmem._bench.timing import explained
-from hetmem._bench.workloads import Named, Workload, named
+from hetmem._bench.workloads import Named, Workload
 from hetmem._cli._output import UsageError
 
 
@@ -28,7 +26,7 @@ def load(text: str) -> Named:
     # As for `python FILE.py` and `python -m module`, its neighbours can be imported.
     sys.path.insert(0, str(path.resolve().parent) if is_file else os.getcwd())
     try:
-        members = vars(_executed(path.resolve()) if is_file else import_module(source))
+        members = run_path(str(path.resolve())) if is_file else vars(import_module(source))
     except (Exception, SystemExit) as error:
         raise UsageError(f"{source} cannot be imported: {explained(error)}") from None
     found = [key for key, value in members.items() if isinstance(value, Workload)]
@@ -37,11 +35,5 @@ def load(text: str) -> Named:
         way = f"Name one of: {', '.join(found)}." if found else "Define NAME = Workload(run, make)."
         what = f"no hetmem.bench.Workload named {name!r}" if name else f"{len(found)} workloads"
         raise UsageError(f"{source} has {what}. {way}")
-    return named(members[matches[0]], matches[0])
-
-
-def _executed(path: Path) -> ModuleType:
-    loader = SourceFileLoader(f"_workload_{path.stem}".replace(".", "_"), str(path))
-    module = sys.modules[loader.name] = module_from_spec(spec_from_loader(loader.name, loader))  # type: ignore[arg-type]
-    loader.exec_module(module)
-    return module
+    own = members[matches[0]]
+    return Named(own.run, own.make, own.expected, name=matches[0])

@@ -70,7 +70,8 @@ def run(args: argparse.Namespace) -> int:
     for path in outputs:
         console(stderr=args.json).print(f"Wrote {printable(path)}", soft_wrap=True)
     faults = args.strict and any(problem.is_fault for problem in report.problems)
-    return 1 if unmet or faults or (args.fail_on_regression and report.regressed) else 0
+    regressed = args.fail_on_regression and (report.broken or report.changes["worse"].any())
+    return 1 if unmet or faults or regressed else 0
 
 
 def _check_outputs(args: argparse.Namespace, inputs: Sequence[Path]) -> None:

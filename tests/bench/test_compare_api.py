@@ -85,6 +85,19 @@ def test_a_run_that_raises_is_named_with_its_line():
     np.testing.assert_array_equal((x, y), data())
 
 
+def test_a_buffer_that_a_failed_run_left_open_does_not_write_back_later():
+    def leaky(queue, x, y):
+        left_open.append(hm.Buffer(y))
+        run(queue, x, left_open[-1])
+        raise ValueError
+
+    (x, y), left_open = data(), []
+    assert "ok" not in statuses(compare(leaky, x, y, accelerators="cpu:1"))
+    for buffer in left_open:
+        buffer.close()
+    np.testing.assert_array_equal((x, y), data())
+
+
 def test_ctrl_c_leaves_the_arrays_as_they_were():
     def interrupt(y):
         raise KeyboardInterrupt
@@ -169,6 +182,8 @@ def test_only_rounding_is_allowed_for(actual, wanted, words):
         (lambda: compare(run, *data(), accelerators=0), TypeError, "selectors"),
         (lambda: compare(run, *data(), accelerators="tpu"), hm.AcceleratorNotFoundError, "tpu"),
         (lambda: compare(run, np.array([{}]), 1), TypeError, "`x`"),
+        (lambda: compare(run, *data(), expected=data()[0]), TypeError, "is a function"),
+        (lambda: compare(run, 1, hm.Buffer(data()[0]).access()), TypeError, "Pass its buffer"),
         (lambda: Workload(run, data()), TypeError, "make is a function"),
         (lambda: asv_class(run), TypeError, "takes a Workload"),
     ],

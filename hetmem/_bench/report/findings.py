@@ -36,10 +36,6 @@ class Report:
     baselines: list[str]
     problems: tuple[Problem, ...]
 
-    @property
-    def regressed(self) -> bool:
-        return bool(self.broken or self.changes["worse"].any())
-
     def on(self, accelerator: str, device: str) -> Report:
         """The same, with only that accelerator's figures."""
 

@@ -51,14 +51,10 @@ def gather(runs: Sequence[Run], machine: str | None = None, commit: str | None =
     order = frame["source"].map({run.source: at for at, run in enumerate(now)})
     newest = order.groupby([frame[key] for key in ("benchmark", *CELL)], dropna=False)
     outdated = [p for run in own if run not in now for p in run.problems if p.kind == "outdated"]
-    return Results(
-        machine=own[0].machine,
-        hardware={key: value for run in own for key, value in run.hardware.items()},
-        frame=frame,
-        current=frame[order == newest.transform("max")],
-        commit=chosen,
-        problems=(*(p for run in now for p in run.problems), *outdated, *foreign),
-    )
+    problems = *(p for run in now for p in run.problems), *outdated, *foreign
+    hardware = {key: value for run in own for key, value in run.hardware.items()}
+    current = frame[order == newest.transform("max")]
+    return Results(own[0].machine, hardware, frame, current, chosen, problems)
 
 
 def narrowed(results: Results, selectors: str) -> Results:

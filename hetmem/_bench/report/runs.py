@@ -227,18 +227,13 @@ def _compare_rows(result: dict[str, Any], devices: dict[str, str]) -> Iterator[R
     status = result["status"]
     if status not in ("ok", "skipped", "wrong", "failed"):
         raise ValueError(f"{status!r:.40} is not a status")
-    row = Row(
-        benchmark=TIME,
-        accelerator=text(result["accelerator"]),
-        device=devices[result["accelerator"]],
-        placement=text(result["placement"]),
-        workload=text(result["workload"]),
-        reuse=None if result["reuse"] is None else _number(result["reuse"], "touches"),
-        nbytes=int(_number(result["nbytes"], "bytes")),
-        data=text(result["data"]),
-        status="failed" if status == "wrong" else status,
-        reason=("wrong result: " if status == "wrong" else "") + text(result["reason"]),
-    )
+    keys = "accelerator", "placement", "workload", "data", "reason"
+    accelerator, placement, workload, data, reason = (text(result[key]) for key in keys)
+    reuse = None if result["reuse"] is None else _number(result["reuse"], "touches")
+    case = placement, workload, reuse, int(_number(result["nbytes"], "bytes")), data
+    if status == "wrong":
+        status, reason = "failed", f"wrong result: {reason}"
+    row = Row(TIME, accelerator, devices[result["accelerator"]], *case, "", status, reason=reason)
     if status != "ok":
         yield row
         return

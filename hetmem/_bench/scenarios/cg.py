@@ -1,7 +1,5 @@
 """Conjugate gradient on a 2-D Poisson problem in CSR form, from NumPy arrays to a NumPy array."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass

@@ -4,12 +4,12 @@ Whatever a careful user would keep between calls is made beforehand: kernels, po
 """
 
 import importlib
+import timeit
 import warnings
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -227,12 +227,7 @@ def _torch_streams(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
 
 
 def _fastest(variants: Iterable[Callable[[], object]]) -> Callable[[], object]:
-    def seconds(run: Callable[[], object]) -> float:
-        start = perf_counter()
-        run()
-        return perf_counter() - start
-
-    return min(variants, key=lambda run: min(seconds(run) for _ in range(4)))
+    return min(variants, key=lambda run: min(timeit.repeat(run, number=1, repeat=4)))
 
 
 def _pyopencl(acc: hm.Accelerator, x: Array, y: Array) -> _Trip:
