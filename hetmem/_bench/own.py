@@ -78,7 +78,8 @@ class _Kept:
 
     def write(self, content: Array) -> None:
         if isinstance(self.value, hm.Allocation):
-            return self.value.accelerator.queue.copy(content, self.value).wait()
+            self.value.accelerator.queue.copy(content, self.value).wait()
+            return
         with suppress(hm.HetmemError):  # What a failed launch wrote cannot be read.
             if isinstance(self.value, np.ndarray) and arrays.same_bits(self.read(), content):
                 return

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from functools import partial
@@ -129,9 +128,7 @@ def test_each_run_has_a_cache_with_the_profiles_and_no_kernel(tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     folder = tracking.Scenario().setup_cache()
     assert [file.parent.name for file in Path(folder).glob("*/*")] == ["profiles"]
-    with tracking.worker_in(folder) as worker:
-        assert worker.call(os.getenv, "HETMEM_CACHE_DIR") == folder
-    shutil.rmtree(folder)
+    assert tracking.worker_in(folder)._environment["HETMEM_CACHE_DIR"] == folder
 
 
 @pytest.mark.parametrize(

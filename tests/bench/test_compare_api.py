@@ -11,18 +11,12 @@ import pandas as pd
 import pytest
 
 import hetmem as hm
-from hetmem._bench import arrays, timing
+from hetmem._bench import arrays
 from hetmem._cli import main
 from hetmem.bench import Workload, asv_class, compare
+from tests.cli.conftest import _brief  # noqa: F401
 
 PLACEMENTS = ["copy", "zero_copy", "stream", "auto"]
-
-
-@pytest.fixture(autouse=True)
-def _brief(monkeypatch):
-    monkeypatch.setattr(timing, "_MOST_ROUNDS", {False: 2})
-    monkeypatch.setattr(timing, "_LONGEST_TURN", 1)
-    monkeypatch.setattr(timing, "SETTLING_RUNS", 1)
 
 
 @hm.kernel
