@@ -81,7 +81,9 @@ def test_the_released_results_open_in_the_report(capsys):
 @pytest.mark.long
 def test_asv_continues_the_released_series_and_measures_each_workload(python, tmp_path, capsys):
     conf = {"version": 1, "project": "mine", "repo": ".", "branches": ["HEAD"]}
-    (tmp_path / "asv.conf.json").write_text(json.dumps(conf | {"results_dir": "results"}))
+    (tmp_path / "asv.conf.json").write_text(
+        json.dumps(conf | {"results_dir": "results", "environment_type": "existing"})
+    )
     commit(tmp_path, "Start")
     python("-m", "asv", "machine", "--yes").check_returncode()
     done = python("-m", "asv", "run", "--python=same", "--set-commit-hash=HEAD", "-e")
