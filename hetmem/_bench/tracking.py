@@ -209,9 +209,10 @@ def asv_class(workload: Workload) -> type:
 
     class Made(Placements):
         __module__, _workload = sys._getframe(2).f_globals["__name__"], workload
-        _axes = Placements._axes | {
-            "workload": lambda _: [Made.__name__],
-            "data": lambda found: found.data if listed("HETMEM_BENCH_DATA") else ["pageable"],
-        }
+
+        @classmethod
+        def _values(cls, found: Grid) -> Axes:
+            data = found.data if listed("HETMEM_BENCH_DATA") else ["pageable"]
+            return super()._values(found) | {"workload": [cls.__name__], "data": data}
 
     return Made

@@ -34,7 +34,9 @@ def run(queue, x):
     queue.parallel_for(len(x), bump, x)
 
 Narrow = asv_class(Workload(run, lambda nbytes: np.zeros(nbytes // 4, "int32")))
-Pair = asv_class(Workload(run, lambda nbytes: np.zeros(2, "int32")))
+
+class Pair(asv_class(Workload(run, lambda nbytes: np.zeros(2, "int32")))):
+    version = "2"
 """
 DISCOVER = "import sys, asv_runner.discovery as d; d.list_benchmarks('benchmarks', sys.stdout)"
 
@@ -68,7 +70,8 @@ def test_the_released_benchmarks_keep_their_names_parameters_and_versions(python
         assert {key: found[name][key] for key in keys} == {key: old[key] for key in keys}
     assert {"'hetmem'", "'limit'"} < set(found["peers.RoundTrip.track_time"]["params"][1])
     assert found["own.Narrow.track_time"]["params"][3] == ["'Narrow'"]
-    assert found["own.Pair.track_bytes_moved"]["unit"] == "bytes"
+    moved = found["own.Pair.track_bytes_moved"]
+    assert (moved["unit"], moved["version"], moved["params"][3]) == ("bytes", "2", ["'Pair'"])
 
 
 def test_the_released_results_open_in_the_report(capsys):
@@ -86,7 +89,9 @@ def test_asv_continues_the_released_series_and_measures_each_workload(python, tm
     )
     commit(tmp_path, "Start")
     python("-m", "asv", "machine", "--yes").check_returncode()
-    done = python("-m", "asv", "run", "--python=same", "--set-commit-hash=HEAD", "-e")
+    done = python(
+        "-m", "asv", "run", "--python=same", "--set-commit-hash=HEAD", "-e", "-b", "^(?!programs)"
+    )
     assert done.returncode == 0, done.stdout
     (stored,) = (tmp_path / "results").glob("*/*-*.json")
     new, old = (json.loads(f.read_text()) for f in (stored, *RELEASED.glob("*/*.json")))

@@ -38,7 +38,11 @@ def test_the_items_of_a_group_meet_at_a_barrier():
     np.testing.assert_array_equal(x, np.arange(32).reshape(4, 8)[:, ::-1].ravel())
 
 
-def test_source_that_does_not_build_gives_the_compiler_s_message():
-    broken = hm.NativeKernel("broken", {"c": "this is not C"}, [])
-    with pytest.raises(hm.KernelError, match="does not build"):
-        hm.accelerator("c").queue.parallel_for(1, broken)
+def test_a_build_that_fails_gives_the_compiler_s_message(monkeypatch):
+    @hm.kernel
+    def never_built(i, x):
+        x[i] = 1
+
+    monkeypatch.setattr("hetmem_c.FLAGS", ["--no-such-option"])
+    with pytest.raises(hm.KernelError, match="no-such-option"):
+        hm.accelerator("c").queue.parallel_for(1, never_built, np.zeros(1))
