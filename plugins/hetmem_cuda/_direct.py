@@ -16,9 +16,9 @@ Function = Callable[..., int]
 _NOT_SUPPORTED = 801
 
 try:
-    from hetmem_cuda import _calls
+    from hetmem_cuda._calls import function as _compiled
 except ImportError:  # There was no C compiler.
-    _calls = None  # type: ignore[assignment]
+    _compiled = None  # type: ignore[assignment]
 
 
 def _find(name: str, parameters: int, version: int = 12000) -> Function:
@@ -26,7 +26,7 @@ def _find(name: str, parameters: int, version: int = 12000) -> Function:
     failed, address, _ = cu.cuGetProcAddress(name.encode(), version, 0)
     if failed or not address:
         return lambda *arguments: _NOT_SUPPORTED
-    wrap = _calls.function if _calls else CFUNCTYPE(c_int, *[c_uint64] * parameters)
+    wrap = CFUNCTYPE(c_int, *[c_uint64] * parameters) if _compiled is None else _compiled
     function: Function = wrap(int(address))
     return function
 

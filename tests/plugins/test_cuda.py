@@ -107,8 +107,8 @@ def test_a_stored_binary_is_taken_only_if_it_is_whole(compiler):
 def test_a_direct_call_passes_whole_words(compiled, monkeypatch):
     direct, seen = pytest.importorskip("hetmem_cuda._direct"), []
     if not compiled:
-        monkeypatch.setattr(direct, "_calls", None)
-    assert not compiled or direct._calls or os.environ.get("HETMEM_EXPECT_NO_COMPILER")
+        monkeypatch.setattr(direct, "_compiled", None)
+    assert not compiled or direct._compiled or os.environ.get("HETMEM_EXPECT_NO_COMPILER")
     kind = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 4)
     entry = kind(lambda *words: seen.append(words) or 700)
     address = ctypes.cast(entry, ctypes.c_void_p).value
