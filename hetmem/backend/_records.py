@@ -49,6 +49,8 @@ class DeviceInfo:
     """Whether `Stream.copy_rectangle` works."""
     doubles: bool = True
     """Whether kernels may use float64."""
+    subnormals: bool = True
+    """Whether float32 arithmetic keeps subnormal numbers. float64 arithmetic always must."""
     wide_atomics: bool = True
     """Whether kernels may update 64-bit elements atomically."""
     host_atomics: bool = True

@@ -8,9 +8,13 @@ from typing import Any
 import numpy as np
 
 import hetmem as hm
+from hetmem._kernel.frontend.limits import PRIVATE_BYTES
 
 GROUP = 64
 TILE = 8
+CELL_STRIDE = 16
+"""Between elements that are updated atomically, so that each has a cache line of its own."""
+_PRIVATE_WORDS = PRIVATE_BYTES // 4
 
 
 @hm.kernel
@@ -144,3 +148,76 @@ def histogram(i: Any, x: Any, counts: Any) -> None:
     hm.atomic_add(bins, x[i] % 8, 1)
     hm.barrier()
     hm.atomic_add(counts, me, bins[me])
+
+
+@hm.kernel
+def convert(i: Any, halves: Any, singles: Any, widened: Any, rounded: Any) -> None:
+    widened[i], rounded[i] = halves[i], singles[i]
+
+
+FAST_FUNCTIONS = ("exp", "exp2", "log", "log2", "log10", "sin", "cos", "tan", "sqrt")
+
+
+@hm.kernel(fast_math=True)
+def approximate(i: Any, x: Any, out: Any) -> None:
+    a = x[i]
+    out[0:5, i] = np.exp(a), np.exp2(a), np.log(a), np.log2(a), np.log10(a)
+    out[5:11, i] = np.sin(a), np.cos(a), np.tan(a), np.sqrt(a), 3 / a, a * (a + 1) + 5
+
+
+@hm.kernel
+def fill_private(i: Any, order: Any, intact: Any, barrier: Any) -> None:
+    # The order comes from the host, so no compiler can do without the array.
+    words = hm.private(_PRIVATE_WORDS, np.int32)
+    for k in range(_PRIVATE_WORDS):
+        words[order[k] & (_PRIVATE_WORDS - 1)] = i * _PRIVATE_WORDS + order[k]
+    if barrier is not None:
+        hm.barrier()
+    count = 0
+    for k in range(_PRIVATE_WORDS):
+        count += words[k] == i * _PRIVATE_WORDS + k
+    intact[i] = count
+
+
+@hm.kernel
+def negate_each(i: Any, arrays: Any) -> None:
+    for x in arrays:
+        x[i] = -x[i]
+
+
+@hm.function
+def _update(i: Any, ticket: Any, cells: Any, scale: Any, olds: Any) -> None:
+    # Tickets rise with time, so most updates of a minimum or a maximum change it.
+    steps = scale.dtype.type(ticket + 1) * scale[3]
+    olds[0, i] = hm.atomic_add(cells, 0, scale[3])
+    olds[1, i] = hm.atomic_min(cells, CELL_STRIDE, scale[1] - steps)
+    olds[2, i] = hm.atomic_max(cells, 2 * CELL_STRIDE, scale[2] + steps)
+
+
+@hm.function
+def _contend_in(space: Any, i: Any, ticket: Any, arrays: Any) -> None:
+    if arrays is not None:
+        scale, cells, olds = arrays
+        if space == "global":
+            _update(i, ticket, cells[0], scale, olds)
+        else:
+            own = hm.local(3 * CELL_STRIDE, cells.dtype)
+            if hm.local_id() == 0:
+                own[:] = cells[hm.group_id(), : 3 * CELL_STRIDE]
+            hm.barrier()
+            _update(i, ticket, own, scale, olds)
+            hm.barrier()
+            if hm.local_id() == 0:
+                cells[hm.group_id(), : 3 * CELL_STRIDE] = own
+
+
+@hm.kernel
+def contend(i: Any, space: Any, counter: Any, tickets: Any, by_dtype: Any) -> None:
+    ticket = hm.atomic_add(counter, 0, 1) if space == "global" else hm.local_id()
+    tickets[i] = ticket
+    _contend_in(space, i, ticket, by_dtype[0])
+    _contend_in(space, i, ticket, by_dtype[1])
+    _contend_in(space, i, ticket, by_dtype[2])
+    _contend_in(space, i, ticket, by_dtype[3])
+    _contend_in(space, i, ticket, by_dtype[4])
+    _contend_in(space, i, ticket, by_dtype[5])

@@ -26,7 +26,26 @@ _DELAY = """
     unsigned late = x == 0;
 """
 
+_HOLD = """
+    @LOCAL volatile unsigned *tile = (@LOCAL volatile unsigned *)p1;
+    unsigned first = @GX * v.a + 1, i = 3 * @X;
+    for (unsigned k = @LX; k < v.a; k += v.c) tile[k] = first + k;
+    %s
+    for (unsigned n = 0; n < v.b; n++)
+        for (unsigned k = %s; k < v.a; k += v.c) {
+            unsigned seen = tile[k];
+            if (seen != first + k) { p0[i + 1] = k + 1; p0[i + 2] = seen; }
+        }
+    p0[i] = 1;
+"""
+
 _BODIES = {
+    "share": _HOLD % ("@BARRIER;", "v.c - 1 - @LX"),
+    "keep": _HOLD % ("", "@LX"),
+    "mark": """
+    unsigned id = @GX + @GY + @GZ, back = v.a - 1 - id;
+    if (id < v.a && back >> v.b << v.b == back) p0[back >> v.b] = id + 1;
+""",
     "add": """
     unsigned i = @X, seed = v.a;
     @DELAY
@@ -54,6 +73,9 @@ _BODIES = {
 }
 
 _PARAMETERS: dict[str, tuple[Parameter, ...]] = {
+    "share": ("global", "local", "value"),
+    "keep": ("global", "local", "value"),
+    "mark": ("global", "value"),
     "add": ("global", "global", "value"),
     "watch": ("global", "global", "value"),
     "locate": ("global", "value"),
@@ -105,7 +127,13 @@ def _reverse(groups: Triple, group: Triple, arguments: Sequence[Any]) -> None:
     data[:] = data[:, ::-1] + _words(arguments[1])[np.arange(group[0]) % TABLE_WORDS]
 
 
-_FUNCTIONS = {"add": _add, "watch": _watch, "locate": _locate, "reverse": _reverse}
+def _mark(groups: Triple, group: Triple, arguments: Sequence[Any]) -> None:
+    target, (count, shift, _, _) = map(_words, arguments)
+    marks = np.arange(int(count), 0, -1 << int(shift))
+    target[: marks.size] = np.where(marks <= max(groups), marks, 0)
+
+
+_FUNCTIONS = {"mark": _mark, "add": _add, "watch": _watch, "locate": _locate, "reverse": _reverse}
 
 
 def _text(dialect: Dialect, name: str) -> str:
@@ -146,6 +174,11 @@ def probe_source(dialect: Dialect | None, name: str) -> Source:
     watch: p1[2i] is p0's first word before b rounds of delay, and p1[2i+1] its second page's after.
     locate: fills p0 with `locations`, for a launch of a x b x c work-items.
     reverse: reverses each group of a words of p0 in local memory, and adds a constant table.
+    mark: of a groups along one axis, every 2**b-th from the last writes its id plus 1 to p0.
+    share: each group of c items fills a words of local memory, and after a barrier each item reads
+        another's words b times. Its three words of p0 are 1, a wrong word's place plus 1, and what
+        that word held. It has no Python form.
+    keep: the same with no barrier, so each item reads its own words.
     """
     return Source(
         name=f"hm_{name}",

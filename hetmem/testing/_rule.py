@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 _Check = TypeVar("_Check", bound=Callable[[Any], None])
+_MOST_SHOWN = 18
 
 
 class Violation(Exception):
@@ -49,6 +50,16 @@ def needs(ability: object, lack: str) -> None:
 def expect(holds: object, what: str, expected: object, actual: object) -> None:
     if not holds:
         raise Violation(what, expected, actual)
+
+
+def expect_none(violations: Sequence[Violation]) -> None:
+    """Raise them as one, with the first few in full."""
+    if violations:
+        lines = [str(violation) for violation in violations[:_MOST_SHOWN]]
+        if rest := len(violations) - len(lines):
+            lines.append(f"and {rest} more")
+        violations[0].args = ("\n".join(lines),)
+        raise violations[0]
 
 
 def same(what: str, actual: object, expected: object) -> None:

@@ -16,7 +16,9 @@ from numpy.typing import NDArray
 import hetmem as hm
 from hetmem.backend import Device, Location, Memory, MemoryKind, Program, Span, Stream, host_bytes
 from hetmem.testing import _kernels
+from hetmem.testing._kernels import GROUP
 from hetmem.testing._probe_kernels import probe_source
+from hetmem.testing._rule import needs
 
 SLOW_SECONDS = 0.08
 _Array = NDArray[Any]
@@ -36,7 +38,7 @@ def in_threads(count: int, work: Callable[[int], object]) -> None:
         list(pool.map(work, range(count)))
 
 
-def _rounds_to_be_slow(run: Callable[[int], object]) -> int:
+def rounds_to_be_slow(run: Callable[[int], object]) -> int:
     """How many rounds of its delay keep a kernel busy for SLOW_SECONDS."""
 
     def seconds(rounds: int) -> float:
@@ -153,7 +155,22 @@ class Subject:
             self.stream.launch(self.add(word, word, 1, rounds=rounds))
             self.drain()
 
-        return _rounds_to_be_slow(run)
+        return rounds_to_be_slow(run)
+
+    def run(self, extent: Any, kernel: Any, *arguments: Any, **options: Any) -> None:
+        options.setdefault("placement", "copy")
+        self.queue.parallel_for(extent, kernel, *arguments, **options).wait()
+
+    def in_groups(self, check: Callable[[int], object]) -> None:
+        """Check with groups of GROUP items, or of a quarter of that if a kernel allows no more."""
+        small = GROUP // 4
+        needs(self.info.limits.group_size >= small, f"groups of {small} are beyond the device")
+        try:
+            check(GROUP)
+        except hm.UnsupportedError as error:
+            if f"group of {GROUP} " not in str(error):
+                raise
+            check(small)
 
     def slow_affine(self, queue: hm.Queue, x: Any, y: Any, **options: Any) -> hm.Event:
         """Queue `y = 2x + 1` so that it is still running when the rule takes its next step."""
@@ -162,7 +179,7 @@ class Subject:
     @cached_property
     def _slow_affine(self) -> int:
         with hm.Buffer(noise(32, np.float32)) as x, hm.Buffer(noise(32, np.float32)) as y:
-            return _rounds_to_be_slow(
+            return rounds_to_be_slow(
                 lambda rounds: self.queue.parallel_for(
                     32, _kernels.slow_affine, x, y, rounds, placement="copy"
                 ).wait()

@@ -6,9 +6,12 @@ from hetmem.testing._rules import (
     allocations,
     blocks,
     buffers,
+    contention,
     exchange,
+    functions,
     kernels,
     launches,
+    limits,
     placement,
     queues,
     sharing,
@@ -18,10 +21,11 @@ from hetmem.testing._rules import (
 # In this order the first failure is the nearest to the cause.
 _INTERFACE = (blocks, launches, streams, sharing, exchange)
 _ON_TOP = (allocations, buffers, accessors, queues, placement, kernels)
+_IN_FULL = (functions, limits, contention)
 
 RULES = {
     value.name: value
-    for module in _INTERFACE + _ON_TOP
+    for module in _INTERFACE + _ON_TOP + _IN_FULL
     for value in vars(module).values()
     if isinstance(value, Rule)
 }

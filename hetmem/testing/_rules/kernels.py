@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from math import isqrt
 from typing import Any
 
@@ -15,16 +14,12 @@ from hetmem.testing._rule import equal, expect, needs, raises, rule, same
 from hetmem.testing._subject import Subject, noise
 
 
-def _run(s: Subject, extent: Any, kernel: Any, *arguments: Any, **options: Any) -> None:
-    s.queue.parallel_for(extent, kernel, *arguments, **{"placement": "copy", **options}).wait()
-
-
 @rule("kernel.extent")
 def extent(s: Subject) -> None:
     """A kernel runs once for each index of its extent, the last varying fastest, and for no
     other."""
     out = np.full((4, 7, 40), -1, "i4")
-    _run(s, (3, 5, 37), _kernels.coordinates, out)
+    s.run((3, 5, 37), _kernels.coordinates, out)
     model = np.full_like(out, -1)
     model[:3, :5, :37] = np.tensordot([10000, 100, 1], np.indices((3, 5, 37)), 1)
     equal("10000 * plane + 100 * row + column", out, model)
@@ -36,7 +31,7 @@ def integers(s: Subject) -> None:
     edges = np.array([0, 1, -1, 7, -7, 33, 2**31 - 1, -(2**31)], "i4")
     a, b, small = np.repeat(edges, 8), np.tile(edges, 8), noise(64)
     wide = np.int64(3 << 40)
-    _run(s, 64, _kernels.integers, a, b, small, wide, out := np.zeros((64, 7), "i8"))
+    s.run(64, _kernels.integers, a, b, small, wide, out := np.zeros((64, 7), "i8"))
     with np.errstate(all="ignore"):
         models = {
             "a // b": a // b,
@@ -54,7 +49,7 @@ def integers(s: Subject) -> None:
 def _floats(s: Subject, dtype: str) -> None:
     a, b = np.random.default_rng(0).uniform(0.1, 3, (2, 64)).astype(dtype)
     out, whole = np.zeros((64, 4), dtype), np.ones(64, "i4")
-    _run(s, 64, _kernels.floats, a, b, -(a * b), out, whole)
+    s.run(64, _kernels.floats, a, b, -(a * b), out, whole)
     equal("a * b + c where c = -(a * b), which only a fused multiply-add misses", out[:, 0], 0)
     ulp = float(np.finfo(dtype).eps)
     equal("a / b", out[:, 1], a / b, tolerance=3 * ulp)
@@ -92,21 +87,9 @@ def records_and_helpers(s: Subject) -> None:
             n, steps = 3 * n + 1 if n % 2 else n // 2, steps + 1
         model["steps"][i] = steps + (i >> 2 * (i % 4) & 3)
         model["mass"][i] *= 2
-    _run(s, 100, _kernels.particles, p)
+    s.run(100, _kernels.particles, p)
     for field in ("tag", "mass", "steps"):
         equal(f"field {field}", p[field], model[field])
-
-
-def _in_groups(s: Subject, check: Callable[[int], None]) -> None:
-    """Check with groups of GROUP items, or of a quarter of that if the kernel allows no more."""
-    small = GROUP // 4
-    needs(s.info.limits.group_size >= small, f"groups of {small} are beyond the device")
-    try:
-        check(GROUP)
-    except hm.UnsupportedError as error:
-        if f"group of {GROUP} " not in str(error):
-            raise
-        check(small)
 
 
 @rule("kernel.groups")
@@ -117,21 +100,21 @@ def groups(s: Subject) -> None:
         side = isqrt(size)
         x = noise(6 * size, "f4").reshape(2 * side, 3 * side)
         y, ids = np.zeros(x.shape[::-1], "f4"), np.zeros(x.shape, "i4")
-        _run(s, x.shape, _kernels.transpose, x, y, ids, group=(side, side))
+        s.run(x.shape, _kernels.transpose, x, y, ids, group=(side, side))
         equal("a transpose through local tiles", y, x.T)
         equal("1000 * num_groups(0) + 100 * num_groups(1) + group_size(1)", ids, 2300 + side)
 
-    _in_groups(s, check)
+    s.in_groups(check)
 
 
 def _group_sums(s: Subject, local_words: int) -> None:
     def check(size: int) -> None:
         x, sums = noise(5 * size - 9, "i4"), np.zeros(5, "i4")
-        _run(s, 5 * size, _kernels.group_sums, x, hm.Local(local_words, "i4"), sums, group=size)
+        s.run(5 * size, _kernels.group_sums, x, hm.Local(local_words, "i4"), sums, group=size)
         model = np.add.reduceat(x, range(0, x.size, size))
         equal(f"sums by group, in {4 * local_words} bytes of local memory", sums, model)
 
-    _in_groups(s, check)
+    s.in_groups(check)
 
 
 @rule("kernel.barriers")
@@ -156,7 +139,7 @@ def _look_up(s: Subject, words: int, seed: int) -> list[str]:
     constant, model = hm.Constant(table), table[::-1][:GROUP].copy()
     table[:] = 0
     with hm.trace() as trace:
-        _run(s, GROUP, _kernels.look_up, constant, y)
+        s.run(GROUP, _kernels.look_up, constant, y)
     equal(f"the end of a constant table of {4 * words} bytes", y, model)
     return [decision.reason for decision in trace.decisions if decision.argument == "table"]
 
@@ -189,14 +172,14 @@ def atomics(s: Subject) -> None:
     x = noise(3000, "i4")
     for placement in _atomic_placements(s):
         counts, tickets, real = np.zeros(4, "i4"), np.zeros_like(x), np.zeros(3, "f4")
-        _run(s, x.size, _kernels.tally, x, counts, tickets, real, placement=placement)
+        s.run(x.size, _kernels.tally, x, counts, tickets, real, placement=placement)
         under = f"under placement={placement!r}"
         equal(f"int32 counts {under}", counts, np.bincount(x % 4))
         equal(f"old values {under}", np.sort(tickets[x % 4 == 1]), np.arange(counts[1]))
         equal(f"float32 sum, min and max {under}", real, [x.sum(), -x.max(), np.nan])
     if not s.info.host_atomics:
         with raises("atomics in host memory", hm.UnsupportedError):
-            _run(s, x.size, _kernels.tally, x, counts, tickets, real, placement="zero_copy")
+            s.run(x.size, _kernels.tally, x, counts, tickets, real, placement="zero_copy")
 
 
 @rule("kernel.wide-atomics")
@@ -206,11 +189,11 @@ def wide_atomics(s: Subject) -> None:
     x = noise(3000, "i4")
     if not s.info.wide_atomics:
         with raises("a kernel with 64-bit atomics", hm.UnsupportedError, "int32"):
-            _run(s, x.size, _kernels.wide_tally, x, np.zeros(3, "i8"))
+            s.run(x.size, _kernels.wide_tally, x, np.zeros(3, "i8"))
         return
     for placement in _atomic_placements(s):
         wide = np.array([0, 999, 0], "i8")
-        _run(s, x.size, _kernels.wide_tally, x, wide, placement=placement)
+        s.run(x.size, _kernels.wide_tally, x, wide, placement=placement)
         model = [int(x.sum()) << 32, x.min(), x.max()]
         equal(f"int64 sum, min and max under placement={placement!r}", wide, model)
 
@@ -223,7 +206,7 @@ def allocated_atomics(s: Subject) -> None:
         counts, tickets, real = np.zeros(4, "i4"), np.zeros_like(x), np.zeros(3, "f4")
         with s.acc.allocate(4, "i4", kind) as bins:
             s.queue.copy(counts, bins)
-            _run(s, x.size, _kernels.tally, x, bins, tickets, real)
+            s.run(x.size, _kernels.tally, x, bins, tickets, real)
             s.queue.copy(bins, counts)
         equal(f"int32 counts in a {kind} allocation", counts, np.bincount(x % 4))
 
@@ -234,10 +217,10 @@ def local_atomics(s: Subject) -> None:
 
     def check(size: int) -> None:
         x, counts = noise(20 * size, "i4"), np.zeros(size, "i4")
-        _run(s, x.size, _kernels.histogram, x, counts, group=size)
+        s.run(x.size, _kernels.histogram, x, counts, group=size)
         equal("a histogram gathered by groups", counts, np.bincount(x % 8, minlength=size))
 
-    _in_groups(s, check)
+    s.in_groups(check)
 
 
 @rule("kernel.native")
@@ -248,11 +231,11 @@ def native(s: Subject) -> None:
         kernel = hm.NativeKernel(_native.NAME, {language: source}, ("read", "write", None))
         y = np.zeros_like(x)
         if language in s.info.languages:
-            _run(s, x.size, kernel, x, y, np.int32(5))
+            s.run(x.size, kernel, x, y, np.int32(5))
             equal(f"x + 5 in {language}", y, x + 5)
         else:
             with raises(f"a kernel in {language} alone", hm.UnsupportedError):
-                _run(s, x.size, kernel, x, y, np.int32(5))
+                s.run(x.size, kernel, x, y, np.int32(5))
 
 
 @rule("kernel.failure")
