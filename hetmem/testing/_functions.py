@@ -45,10 +45,12 @@ ULPS = {
 }
 """For each expression of the floats `a` and `b` and the int `n`, the bound of docs/kernels.md."""
 
-# These subtract terms of about this size, so a smaller result has the ulps of that size.
-_CANCELLING: dict[str, Callable[[_Array], Any]] = {
+# A result below this size has the ulps of this size. The first two subtract terms that large, and
+# drivers lose the digits and the sign of a gamma that underflows.
+_FLOORS: dict[str, Callable[[_Array], Any]] = {
     "np.logaddexp(a, b)": lambda a: 1,
     "math.lgamma(a)": lambda a: np.where(a < 0, 64, 1),
+    "math.gamma(a)": lambda a: (a < 0) * np.finfo(a.dtype).tiny / np.finfo(a.dtype).eps,
 }
 # The host's own error in ulps, where it has no wider type to compute in. It is 1 for the others.
 _HOST_ULPS = {"math.erfc(a)": 5, "math.gamma(a)": 10, "math.lgamma(a)": 10}
@@ -151,7 +153,7 @@ def expected(expression: str, dtype: str) -> tuple[_Array, int]:
 def errors(expression: str, a: _Array, actual: _Array, wanted: _Array) -> _Array:
     """In ulps. A wrong NaN, infinity or sign of zero is infinitely far off."""
     most = np.finfo(wanted.dtype).max
-    floor = _CANCELLING[expression](a) if expression in _CANCELLING else 0
+    floor = _FLOORS[expression](a) if expression in _FLOORS else 0
     with np.errstate(all="ignore"):
         size = np.clip(abs(wanted), floor, most / 2 * 1.5).astype(wanted.dtype)
         # An infinity is one step past the largest number, so a result near that may overflow.

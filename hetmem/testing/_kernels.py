@@ -186,38 +186,54 @@ def negate_each(i: Any, arrays: Any) -> None:
 
 
 @hm.function
-def _update(i: Any, ticket: Any, cells: Any, scale: Any, olds: Any) -> None:
+def _update(i: Any, ticket: Any, cells: Any, scale: Any, sums: Any) -> None:
+    low, high, step = scale[0], scale[1], scale[3]
     # Tickets rise with time, so most updates of a minimum or a maximum change it.
-    steps = scale.dtype.type(ticket + 1) * scale[3]
-    olds[0, i] = hm.atomic_add(cells, 0, scale[3])
-    olds[1, i] = hm.atomic_min(cells, CELL_STRIDE, scale[1] - steps)
-    olds[2, i] = hm.atomic_max(cells, 2 * CELL_STRIDE, scale[2] + steps)
+    steps = scale.dtype.type(ticket + 1) * step
+    sums[0, i] += hm.atomic_add(cells, 0, step) - low
+    old = hm.atomic_min(cells, CELL_STRIDE, high - steps)
+    sums[1, i] += old - min(old, high - steps)
+    old = hm.atomic_max(cells, 2 * CELL_STRIDE, low + steps)
+    sums[2, i] += max(old, low + steps) - old
 
 
 @hm.function
 def _contend_in(space: Any, i: Any, ticket: Any, arrays: Any) -> None:
     if arrays is not None:
-        scale, cells, olds = arrays
+        scale, cells, sums = arrays
         if space == "global":
-            _update(i, ticket, cells[0], scale, olds)
+            _update(i, ticket, cells[0], scale, sums)
         else:
-            own = hm.local(3 * CELL_STRIDE, cells.dtype)
-            if hm.local_id() == 0:
-                own[:] = cells[hm.group_id(), : 3 * CELL_STRIDE]
+            own, mine = hm.local(3 * CELL_STRIDE, cells.dtype), hm.local_id() * CELL_STRIDE
+            if hm.local_id() < 3:
+                own[mine] = cells[hm.group_id(), mine]
             hm.barrier()
-            _update(i, ticket, own, scale, olds)
+            _update(i, ticket, own, scale, sums)
             hm.barrier()
-            if hm.local_id() == 0:
-                cells[hm.group_id(), : 3 * CELL_STRIDE] = own
+            if hm.local_id() < 3:
+                cells[hm.group_id(), mine] = own[mine]
 
 
-@hm.kernel
-def contend(i: Any, space: Any, counter: Any, tickets: Any, by_dtype: Any) -> None:
-    ticket = hm.atomic_add(counter, 0, 1) if space == "global" else hm.local_id()
-    tickets[i] = ticket
+@hm.function
+def _contend(space: Any, i: Any, ticket: Any, by_dtype: Any) -> None:
     _contend_in(space, i, ticket, by_dtype[0])
     _contend_in(space, i, ticket, by_dtype[1])
     _contend_in(space, i, ticket, by_dtype[2])
     _contend_in(space, i, ticket, by_dtype[3])
     _contend_in(space, i, ticket, by_dtype[4])
     _contend_in(space, i, ticket, by_dtype[5])
+
+
+@hm.kernel
+def contend_locally(i: Any, by_dtype: Any) -> None:
+    _contend("local", i, hm.local_id(), by_dtype)
+
+
+@hm.kernel
+def contend(i: Any, by_dtype: Any, rounds: Any, counter: Any, collisions: Any) -> None:
+    previous = np.int32(0)
+    for k in range(rounds):
+        ticket = hm.atomic_add(counter, 0, 1)
+        collisions[i] += k > 0 and ticket != previous + 1
+        previous = ticket
+        _contend("global", i, ticket, by_dtype)

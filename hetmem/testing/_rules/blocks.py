@@ -161,20 +161,36 @@ def allocate_address(s: Subject) -> None:
         equal(f"a copy from {kind} memory that the CPU wrote", s.get(block, 4096), fresh)
 
 
+@rule("allocate.write-combined")
+def allocate_write_combined(s: Subject) -> None:
+    """In a `write_combined` block, copies and kernels see what the CPU has written."""
+    needs(s.info.kinds - {"device"}, "the device has only device memory")
+    for kind in sorted(s.info.kinds - {"device"}):
+        block, data = s.allocate(4096, kind, True), noise(1024, np.uint32)
+        s.view(block)[:4096] = data.view(np.uint8)
+        equal(f"a copy from write-combined {kind} memory", s.get(block, 1024, np.uint32), data)
+        if kind != "pinned":
+            s.stream.launch(s.add(Span(block), Span(result := s.allocate(4096)), 1, 1024))
+            equal(f"write-combined {kind} memory plus 1", s.get(result, 1024, np.uint32), data + 1)
+
+
 def _resident() -> int:
     return int(_STATM.read_text().split()[1]) * mmap.PAGESIZE
 
 
 @rule("free.releases")
 def free_releases(s: Subject) -> None:
-    """`free` gives the memory back, even while the `Memory` record lives on."""
+    """`free` gives the memory back, even while its `Memory` and a binding of it live on."""
     limits, data = s.info.limits, np.ones(min(8 << 20, s.info.limits.max_allocation), np.uint8)
-    records = []
+    records: list[object] = []
 
     def cycle(nbytes: int, kind: MemoryKind) -> None:
         records.append(block := s.device.allocate(nbytes, kind, False))
         # Drivers and systems commit memory only when it is used.
         s.stream.copy(s.address(data), Span(block), min(nbytes, data.size))
+        if kind != "pinned":
+            records.append(bound := s.add(Span(block), Span(block), 1))
+            s.stream.launch(bound)
         s.drain()
         s.device.free(block)
 

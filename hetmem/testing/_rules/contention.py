@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,100 +14,120 @@ from hetmem.testing._local_memory import LocalWatch
 from hetmem.testing._rule import Violation, expect_none, rule
 from hetmem.testing._subject import Subject, rounds_to_be_slow
 
-_Space = Literal["global", "local"]
-_OPERATIONS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
-
 # A CPU's threads need a long launch to meet. A GPU's meet at once, and its time in a loop of
 # exchanges grows with the square of their number.
-_CPU_ITEMS, _OTHER_ITEMS = 1 << 16, 1 << 12
+_CPU_ITEMS, _OTHER_ITEMS, _ROUNDS = 1 << 16, 1 << 12, 4
 _ENOUGH_COLLISIONS = 20_000
-_LAUNCHES_TO_SEE_THREADS = 12
+_LAUNCHES_TO_SEE_THREADS = 6
 _PATIENCE = 8
 
 
-def _scale(dtype: np.dtype[Any], count: int) -> Any:
-    """The start of each cell, and the step. Every cell crosses the point where the top bit
-    changes, and 64-bit ones change in both halves."""
-    step = (1 << 32) + 1 if dtype.itemsize == 8 else 1
-    middle = 1 << 8 * dtype.itemsize - 1 if dtype.kind == "u" else 0
-    low, high = middle - count // 2 * step, middle + count // 2 * step
-    return np.array([low, high, low, step], dtype)
+class _Cells(NamedTuple):
+    """The elements of one dtype that work-items contend for."""
+
+    scale: Any
+    """The first values of the sum, the minimum and the maximum; and the step of each update."""
+    cells: Any
+    """Those three elements, CELL_STRIDE apart. In local memory, each group has a row."""
+    sums: Any
+    """For each item: how far its old values of the sum were from the first, and how far it moved
+    the minimum and the maximum."""
 
 
-def _spelling(s: Subject, operation: str, space: _Space, dtype: np.dtype[Any]) -> str:
+def _cells(s: Subject, items: int, rows: int, updates: int) -> tuple[_Cells | None, ...]:
+    """Each element crosses the point where its top bit changes. Wide ones change in both halves."""
+    found: list[_Cells | None] = []
+    for dtype in map(np.dtype, ("i4", "u4", "f4", "i8", "u8", "f8")):
+        wide = dtype.itemsize == 8
+        if (wide and not s.info.wide_atomics) or (dtype == "f8" and not s.info.doubles):
+            found.append(None)
+            continue
+        step = (1 << 32) + 1 if wide else 1
+        middle = 1 << 8 * dtype.itemsize - 1 if dtype.kind == "u" else 0
+        low, high = middle - updates // 2 * step, middle + updates // 2 * step
+        scale = np.array([low, high, low, step], dtype)
+        cells = np.zeros((rows, 3 * CELL_STRIDE), dtype)
+        cells[:, ::CELL_STRIDE] = scale[:3]
+        found.append(_Cells(scale, cells, np.zeros((3, items), dtype)))
+    return tuple(found)
+
+
+def _spelling(s: Subject, operation: str, space: str, dtype: np.dtype[Any]) -> str:
     """Where the plugin's author should look."""
     dialect, macro = s.info.dialect, f"hm_atomic_{operation}_{space}_{dtype}"
     if dialect is None:
         return "hetmem's interpreter"
     exchange = f"the compare-and-swap `{dialect.compare_exchange[dtype.itemsize // 8]}`"
-    return f"`{macro}` if that is defined, or {exchange}" if macro in dialect.prelude else exchange
+    return f"`{macro}` (if defined, else {exchange})" if macro in dialect.prelude else exchange
 
 
-def _lost_updates(s: Subject, space: _Space, tickets: Any, arrays: Any) -> Iterator[Violation]:
-    """If updates are atomic, each value that a cell takes is the old value of just one update, or
-    is its last. `tickets` has a row for each set of cells."""
-    scale, cells, olds = arrays
-    steps = (tickets + 1).astype(scale.dtype) * scale[3]
-    operands = (scale[3], scale[1] - steps, scale[2] + steps)
-    for k, (operation, function) in enumerate(_OPERATIONS.items()):
-        old, last = olds[k].reshape(tickets.shape), cells[:, k * CELL_STRIDE, None]
-        taken = np.sort(np.hstack([np.full_like(last, scale[k]), function(old, operands[k])]))
-        seen = np.sort(np.hstack([old, last]))
-        if (wrong := taken != seen).any():
-            row, at = np.argwhere(wrong)[0]
-            around = slice(max(at - 1, 0), at + 3)
+def _lost_updates(s: Subject, space: str, updates: int, each: _Cells) -> Iterator[Violation]:
+    """Two updates that see the same old value count one change twice, so their sums show it."""
+    dtype, (low, high, _, step) = each.scale.dtype, each.scale
+    # Sums of integers wrap. In steps, those of floats are exact.
+    unit, held = (step, np.int64) if dtype.kind == "f" else (dtype.type(1), dtype)
+    sums = (each.sums // unit).astype(held).reshape(3, len(each.cells), -1).sum(2, held)
+    moved = np.full(1, updates, held) * (step // unit).astype(held)
+    olds = np.arange(updates).astype(held).sum(keepdims=True, dtype=held) * (moved // updates)
+    ends = {"add": (high, olds[0]), "min": (low, moved[0]), "max": (high, moved[0])}
+    for k, (operation, (last, total)) in enumerate(ends.items()):
+        lasts = each.cells[:, k * CELL_STRIDE]
+        for row in np.flatnonzero((lasts != last) | (sums[k] != total))[:1]:
+            summed = "old values" if operation == "add" else "changes"
             yield Violation(
-                f"hm.atomic_{operation} on {scale.dtype} in {space} memory, through "
-                f"{_spelling(s, operation, space, scale.dtype)}, is wrong or not atomic. "
-                f"The old values that {tickets.shape[1]} updates of one element gave, sorted",
-                f"... {taken[row, around].tolist()} ..., the values that they stored",
-                f"... {seen[row, around].tolist()} ...",
+                f"hm.atomic_{operation} on {dtype} in {space} memory, through "
+                f"{_spelling(s, operation, space, dtype)}, is wrong or not atomic. "
+                f"After {updates} updates of one element",
+                f"{last}, and {total} as the sum of their {summed}",
+                f"{lasts[row]}, and {sums[k, row]}",
             )
 
 
-def _contend(s: Subject, space: _Space, items: int, size: int) -> int:
-    """Check one launch. Gives how often another group took a ticket between two of one group's."""
-    sets = items // size if space == "local" else 1
-    wide = ["i8", "u8", *["f8"] * s.info.doubles] * s.info.wide_atomics
-    arrays: list[Any] = []
-    for dtype in map(np.dtype, ["i4", "u4", "f4", *wide]):
-        scale, cells = _scale(dtype, items // sets), np.zeros((sets, 3 * CELL_STRIDE), dtype)
-        cells[:, ::CELL_STRIDE] = scale[:3]
-        arrays.append((scale, cells, np.zeros((3, items), dtype)))
-    counter, tickets = np.zeros(1, "i4"), np.zeros(items, "i4")
-    given = (*arrays, None, None, None)[:6]
-    s.run(items, _kernels.contend, space, counter, tickets, given, group=size)
-    rows = tickets.reshape(sets, -1)
-    expect_none([lost for each in arrays for lost in _lost_updates(s, space, rows, each)])
-    return int((np.diff(np.sort(tickets.reshape(-1, size))) != 1).sum())
+def _check(s: Subject, space: str, updates: int, by_dtype: tuple[_Cells | None, ...]) -> None:
+    present = filter(None, by_dtype)
+    expect_none([lost for each in present for lost in _lost_updates(s, space, updates, each)])
+
+
+def _contend(s: Subject, items: int) -> int:
+    """Check one launch. Gives how often another item's update came between two of one item's."""
+    updates = items * _ROUNDS
+    by_dtype, collisions = _cells(s, items, 1, updates), np.zeros(items, "i4")
+    s.run(items, _kernels.contend, by_dtype, _ROUNDS, counter := np.zeros(1, "i4"), collisions)
+    if counter[0] != updates:
+        # Minima and maxima are made from its tickets, so they would be blamed too.
+        spelling = _spelling(s, "add", "global", counter.dtype)
+        what = f"hm.atomic_add on int32 in global memory, through {spelling}, is wrong or not atomic"
+        raise Violation(f"{what}. After {updates} additions of 1", updates, counter[0])
+    _check(s, "global", updates, by_dtype)
+    return int(collisions.sum())
 
 
 @rule("contention.atomics")
 def atomics(s: Subject) -> None:
     """Each atomic on each dtype, and the compare-and-swap behind it, loses no update while all
-    groups update one element of global memory."""
-
-    def check(size: int) -> None:
-        if s.info.type != "cpu" or s.info.dialect is None:
-            _contend(s, "global", _OTHER_ITEMS, size)
-            return
-        # On a busy machine threads may only take turns, so go on until they have run side by side.
-        collisions, launches = _contend(s, "global", _CPU_ITEMS, size), 1
-        deadline = time.monotonic() + _PATIENCE
-        while collisions < _ENOUGH_COLLISIONS and time.monotonic() < deadline:
-            if not collisions and launches == _LAUNCHES_TO_SEE_THREADS:
-                return
-            collisions += _contend(s, "global", _CPU_ITEMS, size)
-            launches += 1
-
-    s.in_groups(check)
+    work-items update one element of global memory."""
+    items = _CPU_ITEMS if s.info.type == "cpu" and s.info.dialect else _OTHER_ITEMS
+    # On a busy machine threads may only take turns, so go on until they have run side by side.
+    collisions, launches = _contend(s, items), 1
+    deadline = time.monotonic() + _PATIENCE
+    while collisions < _ENOUGH_COLLISIONS and time.monotonic() < deadline:
+        if not collisions and launches == _LAUNCHES_TO_SEE_THREADS:
+            return  # The device runs one item at a time.
+        collisions += _contend(s, items)
+        launches += 1
 
 
 @rule("contention.local-atomics")
 def local_atomics(s: Subject) -> None:
     """Each atomic on each dtype loses no update while a whole group updates one element of local
     memory."""
-    s.in_groups(lambda size: _contend(s, "local", _OTHER_ITEMS, size))
+
+    def check(size: int) -> None:
+        by_dtype = _cells(s, _OTHER_ITEMS, _OTHER_ITEMS // size, size)
+        s.run(_OTHER_ITEMS, _kernels.contend_locally, by_dtype, group=size)
+        _check(s, "local", size, by_dtype)
+
+    s.in_groups(check)
 
 
 @rule("contention.local-memory")

@@ -134,3 +134,18 @@ def stream_follow(s: Subject) -> None:
         foreign += 1
     s.stream.follow(foreign)
     equal("a block after its export had 1 added 20 times", s.get(block, count, np.uint32), 20)
+
+
+@rule("stream.follow-all")
+def stream_follow_all(s: Subject) -> None:
+    """A `follow` that returns True has also waited for other libraries' work on other arrays."""
+    count = 1 << 20
+    followed, block = s.put(np.zeros(_WORDS, np.uint32)), s.put(np.zeros(count, np.uint32))
+    one, other = _export(s, followed), _export(s, block, 0, count)
+    needs(s.stream.follow(one), "`follow` covers one array at a time")
+    needs(hasattr(other, "__iadd__"), "an export has no arithmetic with which to queue work")
+    for _ in range(20):
+        other += 1
+    s.stream.follow(one)
+    found = s.get(block, count, np.uint32)
+    equal("a block whose export had 1 added 20 times, after following another", found, 20)
