@@ -83,12 +83,14 @@ def pointer(location: hb.Location) -> int:
 
 class CProgram(hb.Program):
     max_group_size = 256
+    launcher = LAUNCHER
 
     def __init__(self, compiler: str, source: hb.Source) -> None:
         text, last = str(source.text), len(source.parameters) - 1
         arguments = "".join(f"(void *)a[{k}], " for k in range(last))
         text += f"\n#define BARRIERS {int(text.count(DIALECT.barrier) > 1)}"
-        text += f"\n#define RUN(a) {source.name}({arguments}*(hm_values *)a[{last}])\n{LAUNCHER}"
+        text += f"\n#define RUN(a) {source.name}({arguments}*(hm_values *)a[{last}])\n"
+        text += self.launcher
         with tempfile.TemporaryDirectory() as folder:
             library = os.path.join(folder, "kernel.so")
             command = [compiler, *FLAGS, "-o", library, "-x", "c", "-", "-lm"]

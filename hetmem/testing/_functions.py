@@ -24,12 +24,13 @@ def _calls(names: str, arguments: str = "a") -> list[str]:
 DIVISIONS = ["a / b", "a // b", "np.reciprocal(a)", "np.sqrt(a)"]
 """Exact, but for float32 on a GPU that lacks correct rounding."""
 
-# Adding zero hides which of 0.0 and -0.0 a minimum picks, as NumPy does not say.
+_EITHER_ZERO = _calls("minimum maximum fmin fmax", "a, b")
+"""NumPy does not say which of 0.0 and -0.0 these pick."""
 _EXACT = [
     *("a + b", "a - b", "a * b", "a % b", "a < b", "a == b", *DIVISIONS),
     *_calls("fabs floor ceil trunc rint sign square isnan isinf isfinite"),
     *_calls("fmod nextafter heaviside", "a, b"),
-    *(f"{call} + 0" for call in _calls("minimum maximum fmin fmax", "a, b")),
+    *_EITHER_ZERO,
     *("np.signbit(a) & (a == a)", "np.copysign(a, np.fmax(b, -np.inf))", "np.ldexp(a, n)"),
     *("np.modf(a)[0]", "np.modf(a)[1]", "np.frexp(a)[0]", "np.frexp(a)[1] * np.isfinite(a)"),
 ]
@@ -160,6 +161,7 @@ def errors(expression: str, a: _Array, actual: _Array, wanted: _Array) -> _Array
         ulps = abs(np.clip(actual, -most, most) - wanted) / np.spacing(size) + np.isinf(actual)
     equal = actual == wanted
     ulps[equal | np.isnan(actual) & np.isnan(wanted)] = 0
-    signs_differ = np.signbit(actual) != np.signbit(wanted)
-    ulps[np.isnan(ulps) | equal & signs_differ & (floor == 0)] = np.inf
+    ulps[np.isnan(ulps)] = np.inf
+    if expression not in _EITHER_ZERO:
+        ulps[equal & (np.signbit(actual) != np.signbit(wanted)) & (floor == 0)] = np.inf
     return np.asarray(ulps)

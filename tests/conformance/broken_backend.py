@@ -66,6 +66,7 @@ class Sound(ReferenceDevice):
             copy_rectangle=lambda *a: self.copy_rectangle(stream, *a),
             launch=lambda bound: self.launch(stream, bound),
             wait_for=lambda fence: self.wait_for(stream, fence.inner),
+            follow=lambda foreign: self.follow(stream, foreign),
             fence=lambda: Patched(
                 fence := stream.fence(),
                 done=lambda: self.done(fence),
@@ -97,6 +98,9 @@ class Sound(ReferenceDevice):
 
     def wait_for(self, stream, fence):
         stream.wait_for(fence)
+
+    def follow(self, stream, foreign):
+        return True  # Its exports are NumPy's, whose work is never queued.
 
     def done(self, fence):
         return fence.done()
@@ -420,19 +424,77 @@ class ImportThatHidesOverlaps(Sound):
         return array and replace(array, identity=0)
 
 
+class Queued:
+    """An array of a library whose `+=` runs on a stream of its own."""
+
+    def __init__(self, array, stream):
+        self.array, self.stream = array, stream
+
+    def __iadd__(self, amount):
+        self.stream.submit(lambda: (time.sleep(0.05), np.add(self.array, amount, out=self.array)))
+        return self
+
+
 @caught_by("stream.follow")
 class FollowThatDoesNotWait(Sound):
-    """Its exports belong to a library whose `+=` runs on a stream of its own."""
+    def export_array(self, array):
+        return Queued(super().export_array(array), self.create_stream())
+
+
+@caught_by("stream.follow-all")
+class FollowThatWaitsForOneArray(Sound):
+    """It says that it has waited for every array, but each export has a stream of its own."""
 
     def export_array(self, array):
-        exported, theirs = super().export_array(array), self.create_stream()
+        return Queued(super().export_array(array), self.create_stream())
 
-        class Queued:
-            def __iadd__(self, amount):
-                theirs.submit(lambda: (time.sleep(0.05), np.add(exported, amount, out=exported)))
-                return self
+    def follow(self, stream, foreign):
+        foreign.stream.fence().wait()
+        return True
 
-        return Queued()
+
+@caught_by("allocate.write-combined")
+class WriteCombinedBlockWithAnotherAddress(Sound):
+    def allocate(self, nbytes, kind, write_combined):
+        block = super().allocate(nbytes, kind, write_combined)
+        if write_combined and kind == "host":
+            block.handle.mapped, block.handle.data = block.handle.data, np.zeros(nbytes, "u1")
+        return block
+
+
+@caught_by("free.releases")
+class BindingThatKeepsItsMemory(Sound):
+    def bind(self, program, groups, group, arguments):
+        bound = program.bind(groups, group, arguments)
+        bound.kept = [a.memory.handle.data for a in arguments if isinstance(a, hb.Span)]
+        return bound
+
+
+@caught_by("limit.group-widths")
+class ShallowGroups(Sound):
+    def bind(self, program, groups, group, arguments):
+        return program.bind(groups, (*group[:2], min(group[2], 64)), arguments)
+
+
+@caught_by("limit.groups")
+class SixteenBitSecondAxis(Sound):
+    def bind(self, program, groups, group, arguments):
+        return program.bind((groups[0], groups[1] & 0xFFFF, groups[2]), group, arguments)
+
+
+@caught_by("limit.allocation")
+class SmallerLargestBlock(Sound):
+    def allocate(self, nbytes, kind, write_combined):
+        if nbytes > 512 << 20:
+            raise hb.OutOfMemoryError("too large")
+        return super().allocate(nbytes, kind, write_combined)
+
+
+@caught_by("limit.allocation")
+class OffsetsThatWrap(Sound):
+    def bind(self, program, groups, group, arguments):
+        spans = [a._replace(offset=a.offset % 2**29) for a in arguments[:-1]]
+        return program.bind(groups, group, [*spans, arguments[-1]])
 
 
 @caught_by("kernel.extent")
