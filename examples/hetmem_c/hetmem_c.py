@@ -88,7 +88,8 @@ class CProgram(hb.Program):
     def __init__(self, compiler: str, source: hb.Source) -> None:
         text, last = str(source.text), len(source.parameters) - 1
         arguments = "".join(f"(void *)a[{k}], " for k in range(last))
-        text += f"\n#define BARRIERS {int(text.count(DIALECT.barrier) > 1)}"
+        barriers = text.count(DIALECT.barrier) > PRELUDE.count(DIALECT.barrier)
+        text += f"\n#define BARRIERS {int(barriers)}"
         text += f"\n#define RUN(a) {source.name}({arguments}*(hm_values *)a[{last}])\n"
         text += self.launcher
         with tempfile.TemporaryDirectory() as folder:

@@ -48,12 +48,17 @@ class Fence(ABC):
 
 
 class Program(ABC):
-    """A compiled kernel."""
+    """A compiled kernel.
+
+    Attributes:
+        max_group_size: The most work-items in a group of this kernel, from 1 to
+            `limits.group_size`. It must be set. hetmem keeps its own groups within it, and refuses
+            a user's larger one.
+        binary: What to cache on disk and hand to a later `compile`, if the driver offers that.
+    """
 
     max_group_size: int
-    """The most work-items in a group of this kernel."""
     binary: bytes | None = None
-    """What to cache on disk and hand to a later `compile`, if the driver offers that."""
 
     @abstractmethod
     def bind(self, groups: Triple, group: Triple, arguments: Sequence[Argument]) -> Any:
@@ -145,7 +150,8 @@ class Device(ABC):
 
         Ranges may repeat, overlap or share pages. The block may start before `address`, and its
         device pointer is as aligned as its `Memory.address`. Raises `UnsupportedError`, with the
-        reason, for a range that the driver would refuse or silently copy.
+        reason, for a range that the driver would refuse or silently copy. A range that runs out of
+        a shared one may be refused.
         """
         raise UnsupportedError("its driver cannot use host memory that it did not allocate")
 
@@ -163,7 +169,8 @@ class Device(ABC):
         """Optional: describe another library's array on this device, with no copy.
 
         Returns None for an object of a sort that the driver does not know, and raises
-        `UnsupportedError` for one that it knows but cannot reach.
+        `UnsupportedError` for one that it knows but cannot reach. hetmem holds `foreign` for as
+        long as it uses the result.
         """
         return None
 

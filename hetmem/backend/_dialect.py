@@ -15,55 +15,68 @@ class Dialect:
     block, which must be aligned to 8 bytes. Every name that hetmem makes up starts with `hm_` or
     holds a digit.
 
-    The language must have C99's expressions, statements, structs, unions and math functions,
-    with little-endian 8-, 16- and 32-bit `char`, `short` and `int`.
+    The language must have C99's expressions, statements, structs, unions, macros and math
+    functions; pointers that can be cast and offset; and little-endian integers of 8, 16, 32 and
+    64 bits. WGSL has no such pointers and no 8- or 64-bit integers, so it cannot be a dialect.
+
+    Attributes:
+        language: What `Source.language` will say.
+        global_id: `group_id * group size + local_id` for each axis, fastest first. It is below
+            2**31.
+        group_id: The work-group's place in the launch, for each axis.
+        local_id: The work-item's place in its group, for each axis.
+        barrier: An expression that waits for the work-group, and orders local and global memory. A
+            kernel has barriers if `Source.text` holds this more often than `prelude` does.
+        prelude: The start of every source. It may define macros that replace hetmem's portable code
+            with the device's instructions:
+            - `hm_atomic_OP_SPACE_DTYPE(pointer, value)` gives the old value. OP is add, min or max;
+              SPACE is global or local; DTYPE is int32, uint32, int64, uint64, float32 or float64.
+              Min and max of floats keep NaN. Each one that is not defined is a loop of
+              `compare_exchange`.
+            - `hm_float16_to_float32(bits)` and `hm_float32_to_float16(value)` convert.
+            - `hm_unlikely(condition)` tells the compiler that a check rarely fails.
+        kernel: What stands before the entry point's name.
+        fixed_group: What follows `kernel` if the group is known. `{x}`, `{y}`, `{z}` and `{size}`
+            are filled.
+        function: What stands before a helper function's return type.
+        int64: The signed 64-bit integer type. `unsigned` is put before it for the other.
+        restrict: The qualifier of a pointer that aliases no other. It may be empty.
+        float_suffix: What turns `sin` into the function for float32.
+        compare_exchange: Atomic functions of (pointer, expected, new) that give the old value: for
+            unsigned integers of 32 bits, and of 64.
+        fast_functions: For kernels with `fast_math`: NumPy's name of a function, and an approximate
+            one for float32. The name "fma" goes with the fused multiply-add for float64, which
+            takes `float_suffix`.
+        global_space: The qualifier of a pointer to global memory.
+        constant_space: The qualifier of a pointer to constant memory.
+        local_space: The qualifier of a pointer to local memory.
+        local_block: If local memory is not passed as a pointer: a declaration of it as the array
+            `{name}`. The function then has no parameter for the "local" entry.
+        constant_block: If constant memory is not read through its pointer: a declaration of the
+            array `{name}`, of `{size}` bytes. For entry k of `Source.parameters` the name is
+            `hm_constant_k`, and the plugin fills the array from the start of that argument before
+            each launch.
     """
 
     language: str
-    """What `Source.language` will say."""
     global_id: tuple[str, str, str]
-    """`group_id * group size + local_id` for each axis, fastest first. It is below 2**31."""
     group_id: tuple[str, str, str]
     local_id: tuple[str, str, str]
     barrier: str
-    """An expression that waits for the work-group, and orders local and global memory."""
-
     prelude: str = "#include <math.h>"
-    """The start of every source.
-
-    It may define macros that replace hetmem's portable code with the device's instructions:
-    `hm_atomic_OP_SPACE_DTYPE(pointer, value)`, as in `hm_atomic_add_global_float32`, which gives
-    the old value; `hm_float16_to_float32(bits)` and `hm_float32_to_float16(value)`; and
-    `hm_unlikely(condition)`, which tells the compiler that a check rarely fails.
-    """
     kernel: str = "void"
-    """What stands before the entry point's name."""
     fixed_group: str = ""
-    """What follows `kernel` if the group is known. `{x}`, `{y}`, `{z}` and `{size}` are filled."""
     function: str = "static inline"
-    """What stands before a helper function's return type."""
     int64: str = "long long"
     restrict: str = "__restrict__"
     float_suffix: str = "f"
-    """What turns `sin` into the function for float32."""
     compare_exchange: tuple[str, str] = ("__sync_val_compare_and_swap",) * 2
-    """Atomic functions of (pointer, expected, new) that give the old value: for unsigned
-    integers of 32 bits, and of 64."""
     fast_functions: tuple[tuple[str, str], ...] = ()
-    """For kernels with `fast_math`: NumPy's name of a function, and an approximate one for float32.
-    The name "fma" goes with the fused multiply-add for float64, which takes `float_suffix`."""
-
     global_space: str = ""
-    """The qualifier of a pointer to global memory."""
     constant_space: str = ""
     local_space: str = ""
     local_block: str | None = None
-    """If local memory is not passed as a pointer: a declaration of it as the array `{name}`.
-    The function then has no parameter for the "local" entry."""
     constant_block: str | None = None
-    """If constant memory is not read through its pointer: a declaration of the array `{name}`, of
-    `{size}` bytes. For entry k of `Source.parameters` the name is `hm_constant_k`, and the plugin
-    fills the array from the start of that argument before each launch."""
 
 
 def _atomics(operation: str, dtypes: str, function: str) -> str:

@@ -17,17 +17,22 @@ hookspec = pluggy.HookspecMarker("hetmem")
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
-    """A backend. Its name is that of its entry point in the group `hetmem`."""
+    """A backend. Its name is that of its entry point in the group `hetmem`.
+
+    Attributes:
+        interface: The `INTERFACE_VERSION` that the plugin was written for, as a literal number.
+        discover: Start the driver and list its devices, best first. Called at most once in a
+            process. With none to offer, raise `AcceleratorNotFoundError` with the cause and the
+            fix.
+        notes: Advice for `hetmem doctor`, asked for after `discover`.
+        priority: Among devices of one type, higher is listed first. Below zero is listed after all
+            others.
+    """
 
     interface: int
-    """The `INTERFACE_VERSION` that the plugin was written for, as a literal number."""
     discover: Callable[[], Sequence[Device]]
-    """Start the driver and list its devices, best first. Called at most once in a process.
-    With none to offer, raise `AcceleratorNotFoundError` with the cause and the fix."""
     notes: Callable[[], Sequence[str]] = tuple
-    """Advice for `hetmem doctor`, asked for after `discover`."""
     priority: int = 0
-    """Among devices of one type, higher is listed first. Below zero is listed after all others."""
 
 
 @hookspec

@@ -18,7 +18,15 @@ Triple = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class Limits:
-    """What the driver allows. All are bytes, but for `group_size`, which counts work-items."""
+    """What the driver allows. All are bytes, but for `group_size`, which counts work-items.
+
+    Attributes:
+        memory: All of the device's memory.
+        max_allocation: The largest block.
+        constant_memory: For the constant arguments of one launch. It may be 0.
+        local_memory: For one work-group.
+        group_size: The largest work-group. A `Program` may allow less.
+    """
 
     memory: int
     max_allocation: int
@@ -29,51 +37,64 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceInfo:
-    """What a device is, and what it can do."""
+    """What a device is, and what it can do.
+
+    Attributes:
+        name: What users see, such as the product's name.
+        type: One of "cpu", "integrated_gpu", "discrete_gpu" or "other". It orders the accelerators,
+            and sets the default work-groups and the first guess at placement.
+        driver: The driver's name and version. With `name`, it keys cached kernels and profiles.
+        limits: Its sizes of memory and of work-groups.
+        dialect: The C dialect in which kernels arrive, or None to get them as Python callables.
+        languages: The `NativeKernel` languages that `compile` accepts.
+        kinds: What `allocate` offers. `pinned` is host memory that is quick to copy but that
+            kernels cannot use; kernels use `host` and `shared` in place, with no copy hidden in the
+            driver.
+        shares_host_memory: Whether `Device.share` works.
+        copies_rectangles: Whether `Stream.copy_rectangle` works.
+        doubles: Whether kernels may use float64.
+        subnormals: Whether float32 arithmetic keeps subnormal numbers. float64 arithmetic always
+            must.
+        wide_atomics: Whether kernels may update 64-bit elements atomically.
+        host_atomics: Whether atomics work in host memory: `host` blocks, and what `share` and
+            `find_pinned` give. They must work in `device` and `shared` blocks. Without it, give an
+            imported array in host memory an `address`.
+        alignment: The offset of a `Span` that is a kernel argument is a multiple of this.
+        max_groups: The most work-groups in one launch, fastest axis first.
+        max_group: The widest work-group on each axis, if that is less than `limits.group_size`.
+    """
 
     name: str
     type: DeviceType
     driver: str
-    """The driver's name and version. With `name`, it keys cached kernels and profiles."""
     limits: Limits
     dialect: Dialect | None
-    """The C dialect in which kernels arrive, or None to get them as Python callables."""
     languages: frozenset[str] = frozenset()
-    """The `NativeKernel` languages that `compile` accepts."""
     kinds: frozenset[MemoryKind] = frozenset({"device"})
-    """What `allocate` offers. `pinned` is host memory that is quick to copy but that kernels
-    cannot use; kernels use `host` and `shared` in place, with no copy hidden in the driver."""
     shares_host_memory: bool = False
-    """Whether `Device.share` works."""
     copies_rectangles: bool = False
-    """Whether `Stream.copy_rectangle` works."""
     doubles: bool = True
-    """Whether kernels may use float64."""
     subnormals: bool = True
-    """Whether float32 arithmetic keeps subnormal numbers. float64 arithmetic always must."""
     wide_atomics: bool = True
-    """Whether kernels may update 64-bit elements atomically."""
     host_atomics: bool = True
-    """Whether atomics work in host memory: `host` blocks, and what `share` and `find_pinned` give.
-    They must work in `device` and `shared` blocks. Without it, give an imported array in host
-    memory an `address`."""
     alignment: int = 1
-    """The offset of a `Span` that is a kernel argument is a multiple of this."""
     max_groups: Triple = (2**31 - 1, 2**31 - 1, 2**31 - 1)
-    """The most work-groups in one launch, fastest axis first."""
     max_group: Triple | None = None
-    """The widest work-group on each axis, if that is less than `limits.group_size`."""
 
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """One block that a device can reach, aligned to 64 bytes or more if `allocate` made it."""
+    """One block that a device can reach, aligned to 64 bytes or more if `allocate` made it.
+
+    Attributes:
+        handle: The plugin's own object. hetmem never looks at it.
+        nbytes: Its size, which may be more than was asked for.
+        address: Where the CPU sees the first byte. None for `device` memory.
+    """
 
     handle: Any
-    """The plugin's own object. hetmem never looks at it."""
     nbytes: int
     address: int | None = None
-    """Where the CPU sees the first byte. None for `device` memory."""
 
 
 class Span(NamedTuple):
@@ -98,37 +119,48 @@ Argument = Span | LocalBytes | bytes
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """A kernel to compile."""
+    """A kernel to compile.
+
+    Attributes:
+        name: The entry point: a C identifier.
+        language: The dialect's language, one of `DeviceInfo.languages`, or "python".
+        parameters: What each argument is: a `Span` (global, constant), `LocalBytes` or `bytes`
+            (value).
+        text: The code: text, or bytes for a binary language such as SPIR-V.
+        function: For "python": call it with the groups, the group and the arguments, having
+            replaced each `Span` by a uint8 ndarray from that position to the end of its block.
+        native: True for the user's own code. Otherwise arithmetic must be exact: build with no
+            fused multiply-add, and with correctly rounded division and square root where the device
+            has them.
+    """
 
     name: str
-    """The entry point: a C identifier."""
     language: str
-    """The dialect's language, one of `DeviceInfo.languages`, or "python"."""
     parameters: tuple[Parameter, ...]
-    """What each argument is: a `Span` (global, constant), `LocalBytes` or `bytes` (value)."""
     text: str | bytes = ""
-    """The code: text, or bytes for a binary language such as SPIR-V."""
     function: Callable[[Triple, Triple, Sequence[Any]], None] | None = None
-    """For "python": call it with the groups, the group and the arguments, having replaced each
-    `Span` by a uint8 ndarray from that position to the end of its block."""
     native: bool = False
-    """True for the user's own code. Otherwise arithmetic must be exact: build with no fused
-    multiply-add, and with correctly rounded division and square root where the device has them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceArray:
-    """A strided array in a block, as it is imported from or exported to another library."""
+    """A strided array in a block, as it is imported from or exported to another library.
+
+    Attributes:
+        start: The element whose indices are all zero.
+        shape: In elements.
+        strides: In bytes.
+        dtype: The type of an element.
+        readonly: Whether writes are forbidden.
+        owner: What keeps the memory alive. Whoever holds the array must hold this.
+        identity: On import, a number for the block's first byte, such that two arrays overlap just
+            when their numbered bytes do. A device pointer will do.
+    """
 
     start: Span
-    """The element whose indices are all zero."""
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    """In bytes."""
     dtype: np.dtype[Any]
     readonly: bool = False
     owner: object = None
-    """What keeps the memory alive. Whoever holds the array must hold this."""
     identity: int = 0
-    """On import, a number for the block's first byte, such that two arrays overlap just when
-    their numbered bytes do. A device pointer will do."""

@@ -116,7 +116,9 @@ def inputs(dtype: str) -> Inputs:
         b = np.choose(np.arange(a.size) % len(partners), partners).astype(dtype)
     a = np.concatenate([np.repeat(edges, edges.size), a])
     b = np.concatenate([np.tile(edges, edges.size), b])
-    return Inputs(a, b, rng.integers(-2 * most, 2 * most, a.size, np.int32) >> np.arange(a.size) % 8)
+    return Inputs(
+        a, b, rng.integers(-2 * most, 2 * most, a.size, np.int32) >> np.arange(a.size) % 8
+    )
 
 
 def _each(function: Callable[[float], float], instead: Callable[[float], float]) -> Any:

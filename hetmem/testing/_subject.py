@@ -161,16 +161,17 @@ class Subject:
         options.setdefault("placement", "copy")
         self.queue.parallel_for(extent, kernel, *arguments, **options).wait()
 
-    def in_groups(self, check: Callable[[int], object]) -> None:
-        """Check with groups of GROUP items, or of a quarter of that if a kernel allows no more."""
+    def in_groups(self, check: Callable[[int], object], size: int = GROUP) -> None:
+        """Check with groups of `size` items. If a kernel allows fewer, try a quarter of that."""
         small = GROUP // 4
         needs(self.info.limits.group_size >= small, f"groups of {small} are beyond the device")
         try:
-            check(GROUP)
+            check(size)
         except hm.UnsupportedError as error:
-            if f"group of {GROUP} " not in str(error):
+            refusals = (f"group of {size} ", f"group ({size},) is too wide")
+            if size == small or not any(words in str(error) for words in refusals):
                 raise
-            check(small)
+            self.in_groups(check, size // 4)
 
     def slow_affine(self, queue: hm.Queue, x: Any, y: Any, **options: Any) -> hm.Event:
         """Queue `y = 2x + 1` so that it is still running when the rule takes its next step."""

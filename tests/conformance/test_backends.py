@@ -23,7 +23,10 @@ if "cuda" in FOUND:
 
 @pytest.mark.skipif("sycl" not in FOUND or not shutil.which("ocloc"), reason="needs SYCL and ocloc")
 def test_sycl_conforms_through_the_route_that_level_zero_needs():
-    assert {"launch.group", "kernel.atomics"} <= conforming("sycl", _HETMEM_SYCL_SPIRV="1")
+    # The route changes only how a kernel is built, and TestSycl has run the other rules.
+    rules = [f"--rule={each}" for each in ("launch.*", "compile.*", "kernel.*", "math.float32")]
+    held = conforming("sycl", *rules, _HETMEM_SYCL_SPIRV="1")
+    assert {"launch.group", "kernel.atomics", "math.float32"} <= held
 
 
 @pytest.fixture

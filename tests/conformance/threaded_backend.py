@@ -102,10 +102,11 @@ def racy(operation, space, dtype):
 
 
 BINARY = ["pow", "atan2", "hypot", "fmod", "copysign", "nextafter"]
-UNARY = (
-    "sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh "
-    "acosh atanh erf erfc tgamma lgamma floor ceil trunc rint fabs"
-).split()
+UNARY = [
+    *("sqrt", "cbrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan"),
+    *("asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc"),
+    *("tgamma", "lgamma", "floor", "ceil", "trunc", "rint", "fabs"),
+]
 EXCHANGE = """
 #define plain_exchange(p, expected, new) ({ \\
     volatile __typeof__(+*(p)) *at = (p); __typeof__(+*(p)) found = *at; \\
@@ -154,7 +155,7 @@ SWEEP = {
     ),
     "plain-wide-exchange": Fault(
         "contention.atomics",
-        ("on int64", "on float64", "`plain_exchange`"),
+        ("64 in global memory", "`plain_exchange`"),
         EXCHANGE,
         (("compare_exchange", (ATOMIC, "plain_exchange")),),
     ),
@@ -174,7 +175,7 @@ SWEEP = {
     ),
     "little-local-memory": Fault(
         "limit.local-memory",
-        ("local memory",),
+        ("local_memory",),
         arguments=lambda a: hb.LocalBytes(64 << 10) if isinstance(a, hb.LocalBytes) else a,
     ),
     "little-constant-memory": Fault(
@@ -192,7 +193,8 @@ for function, suffix in itertools.product(UNARY + BINARY, ("f", "")):
     dtype = "float32" if suffix else "float64"
     where = "a > 0.7 && a < 0.72" if function in ("asin", "acos", "atanh") else "a > 5 && a < 5.1"
     SWEEP[function + suffix] = Fault(
-        f"math.{dtype}", (f".{function.replace('tgamma', 'gamma')}(a", dtype),
+        f"math.{dtype}",
+        (f".{function.replace('tgamma', 'gamma')}(a", dtype),
         wrong(function, suffix, where),
     )
 for operation, dtype in itertools.product(

@@ -73,7 +73,7 @@ def _lost_updates(s: Subject, space: str, updates: int, each: _Cells) -> Iterato
     for k, (operation, (last, total)) in enumerate(ends.items()):
         lasts = each.cells[:, k * CELL_STRIDE]
         for row in np.flatnonzero((lasts != last) | (sums[k] != total))[:1]:
-            summed = "old values" if operation == "add" else "changes"
+            summed = "old values, each less the first" if operation == "add" else "changes"
             yield Violation(
                 f"hm.atomic_{operation} on {dtype} in {space} memory, through "
                 f"{_spelling(s, operation, space, dtype)}, is wrong or not atomic. "
@@ -96,7 +96,9 @@ def _contend(s: Subject, items: int) -> int:
     if counter[0] != updates:
         # Minima and maxima are made from its tickets, so they would be blamed too.
         spelling = _spelling(s, "add", "global", counter.dtype)
-        what = f"hm.atomic_add on int32 in global memory, through {spelling}, is wrong or not atomic"
+        what = (
+            f"hm.atomic_add on int32 in global memory, through {spelling}, is wrong or not atomic"
+        )
         raise Violation(f"{what}. After {updates} additions of 1", updates, counter[0])
     _check(s, "global", updates, by_dtype)
     return int(collisions.sum())

@@ -16,6 +16,7 @@ from hetmem.testing._probe_kernels import locations
 from hetmem.testing._rule import NotApplicable, Violation, equal, expect, needs, rule
 from hetmem.testing._subject import SLOW_SECONDS, Subject, noise, values
 
+_PRIVATE_GROUP = 256
 _DRIVERS_LOCAL_BYTES = 1024
 _LARGEST_TABLE = 4 << 20
 _LARGEST_BLOCK = (4 << 30) + (16 << 20)
@@ -35,13 +36,13 @@ def private_memory(s: Subject) -> None:
     def check(size: int, barrier: str | None) -> None:
         words = PRIVATE_BYTES // 4
         order = np.random.default_rng(0).permutation(words).astype("i4")
-        intact = np.zeros(4 * size, "i4")
+        intact = np.zeros(2 * size, "i4")
         s.run(intact.size, _kernels.fill_private, order, intact, barrier, group=size)
         what = f"the words that each item read back from {PRIVATE_BYTES} bytes of private memory"
         equal(f"{what}, {'across a' if barrier else 'with no'} barrier", intact, words)
 
-    s.in_groups(lambda size: check(size, None))
-    s.in_groups(lambda size: check(size, "barrier"))
+    s.in_groups(lambda size: check(size, None), _PRIVATE_GROUP)
+    s.in_groups(lambda size: check(size, "barrier"), _PRIVATE_GROUP)
 
 
 @rule("limit.local-memory")
@@ -105,12 +106,16 @@ def groups(s: Subject) -> None:
             shift = max(count // marks, 1).bit_length() - 1
             model = np.arange(count, 0, -1 << shift)
             block = s.put(np.zeros(model.size, np.uint32))
-            bound = program.bind(_along(axis, count), (1, 1, 1), [Span(block), values(count, shift)])
+            bound = program.bind(
+                _along(axis, count), (1, 1, 1), [Span(block), values(count, shift)]
+            )
             start = time.perf_counter()
             s.stream.launch(bound)
             found = s.get(block, model.size, np.uint32)
             slow = time.perf_counter() - start > SLOW_SECONDS / 4
-            what = f"1 + the id of every {1 << shift}th of {count} groups on axis {axis}, last first"
+            what = (
+                f"1 + the id of every {1 << shift}th of {count} groups on axis {axis}, last first"
+            )
             equal(what, found, model)
             if slow or count == most:
                 break

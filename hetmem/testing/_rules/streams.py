@@ -191,6 +191,9 @@ def stream_forgets(s: Subject) -> None:
             fence = s.stream.fence()
             if count % 50 == 0:
                 fence.wait()
+        # A stream may let go of ended commands only when it is given the next one.
+        s.stream.copy(word, address, 4)
+        s.drain()
         gc.collect()
         return sys.getallocatedblocks()
 
