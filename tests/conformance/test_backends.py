@@ -12,6 +12,24 @@ from tests.conformance.programs import EXAMPLE, conforming, hetmem, install
 # A backend that is expected and missing fails the whole run, in conftest.py.
 FOUND = {acc.backend for acc in hm.accelerators()}
 
+# These rules test a compiler, and take a third of a suite's time. Each compiler meets them once:
+# the two references share an interpreter, and SYCL builds with the driver of Intel's OpenCL.
+COMPILER_RULES = ("math.", "contention.", "limit.private-memory")
+SYCL_CPU = any(acc.backend == "sycl" and acc.type == "cpu" for acc in hm.accelerators())
+TWINS = {"cpu:0"} | {
+    acc.id
+    for acc in hm.accelerators()
+    if SYCL_CPU and acc.type == "cpu" and acc.__hetmem__.device.info.driver.startswith("Intel")
+}
+
+
+@pytest.fixture(autouse=True)
+def once_for_each_compiler(request):
+    given = request.node.callspec.params if request.cls else {}
+    if given.get("accelerator_id") in TWINS and given["rule"].startswith(COMPILER_RULES):
+        pytest.skip("another accelerator with this compiler runs it")
+
+
 TestReference = conformance_tests("cpu")
 if "opencl" in FOUND:
     TestOpenCL = conformance_tests("opencl")

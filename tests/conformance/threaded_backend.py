@@ -132,9 +132,6 @@ FAULTS = {
     "flushed-subnormals": Fault(
         "math.subnormals", ("a * b in float32",), FLUSH, launcher=(START, f"{START} FLUSH;")
     ),
-    "little-private-memory": Fault(
-        "limit.private-memory", ("private memory",), launcher=("256 << 10", "12 << 10")
-    ),
     "plain-exchange": Fault(
         "contention.atomics",
         ("compare-and-swap `plain_exchange`", "not atomic"),
@@ -143,6 +140,9 @@ FAULTS = {
     ),
     "local-memory-of-a-launch": Fault(
         "contention.local-memory", ("local memory", "wrote to its word"), local="launch"
+    ),
+    "little-private-memory": Fault(
+        "limit.private-memory", ("private memory",), launcher=("256 << 10", "12 << 10")
     ),
 }
 

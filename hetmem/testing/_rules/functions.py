@@ -19,15 +19,17 @@ def _subnormal(x: Any) -> Any:
 
 def _violations(s: Subject, dtype: str, *, subnormal: bool) -> list[Violation]:
     """One for each function that is off, among the cases with a subnormal or among the others."""
-    a, b, n = inputs = _functions.inputs(dtype)
-    out = np.zeros((len(_functions.ULPS), a.size), dtype)
-    s.run(a.size, _functions.kernel(), *inputs, out)
+    inputs = _functions.inputs(dtype)
+    out = np.zeros((len(_functions.ULPS), inputs.a.size), dtype)
+    s.run(inputs.a.size, _functions.kernel(), *inputs, out)
     opencl_gpu = s.info.type != "cpu" and "opencl-c" in s.info.languages
     found = []
     for (expression, bound), actual in zip(_functions.ULPS.items(), out, strict=True):
         if opencl_gpu and dtype == "float32" and expression in _functions.DIVISIONS:
             bound = _ROUGH_DIVISION_ULPS
         wanted, doubt = _functions.expected(expression, dtype)
+        differ = np.flatnonzero(actual.view(f"u{out.itemsize}") != wanted.view(f"u{out.itemsize}"))
+        a, b, n, actual, wanted = (x[differ] for x in (*inputs, actual, wanted))
         names = compile(expression, "", "eval").co_names
         used = {name: x for name, x in zip("abn", (a, b, n), strict=True) if name in names}
         tiny = _subnormal(a) | _subnormal(wanted) | _subnormal(b) & ("b" in used)
