@@ -323,10 +323,10 @@ class Memory:
     for (;;) {{
         {held} old = {numbers.from_bits(dtype)}(seen);
         {word} expected = seen, wanted = {numbers.bits(dtype)}({new});
-        if (wanted == expected) return old;
-        seen = {exchange}(q, expected, wanted);
-        if (seen == expected) return old;
-    }}"""
+        if (wanted != expected) seen = {exchange}(q, expected, wanted);
+        if (seen == expected) break;
+    }}
+    return {numbers.from_bits(dtype)}(seen);"""
         name = f"hm_atomic_{node.operation}_{array.space}_{dtype.name}"
         numbers.define(name, held, f"{space}{held} *p, {held} a", body)
         return f"{name}(&{target}, {value.code})"
