@@ -29,6 +29,8 @@ from hetmem.backend import DeviceInfo, Dialect, Source, Triple
 # The greatest value of each class of sizes. Two of the first class multiply within 32 bits, and
 # the next ones leave room for a factor of 1024, of 8, and for a sum.
 _CEILINGS = [(1 << bits) - 1 for bits in (15, 20, 27, 30, 40, 64)]
+# A CPU's driver may keep the private arrays of a whole group on the stack of one thread.
+_CPU_STACK_BYTES = 1 << 20
 
 
 class _Class(NamedTuple):
@@ -51,12 +53,16 @@ class _Variant:
         self.reports_faults = bool(emitted.faults)
         self.encode = emitted.packer.encode
         self._program, self._emitted, self._grid = program, emitted, grid
+        private = (a for a in program.arrays if a.space == "private")
+        self._private_bytes = sum(prod(a.shape or ()) * a.dtype.itemsize for a in private)
 
     def local_bytes(self, call: Call) -> int:
         return self._emitted.local_bytes
 
     def grid(self, call: Call, rows: int, max_group_size: int) -> tuple[Triple, Triple]:
         _check_group(self._program, call, max_group_size)
+        if self._grid.cpu and self._private_bytes:
+            max_group_size = min(max_group_size, _CPU_STACK_BYTES // self._private_bytes)
         return self._grid.shape(call, rows, max_group_size)
 
     def fields(
