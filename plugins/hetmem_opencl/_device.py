@@ -112,6 +112,7 @@ class OpenCLDevice(Device):
             shares_host_memory=bool(self._granule),
             copies_rectangles=True,
             doubles="cl_khr_fp64" in extensions,
+            subnormals=bool(device.single_fp_config & cl.device_fp_config.DENORM),
             wide_atomics="cl_khr_int64_base_atomics" in extensions,
             host_atomics=host_atomics,
             alignment=device.mem_base_addr_align // 8,
