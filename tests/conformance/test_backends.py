@@ -40,10 +40,17 @@ if "cuda" in FOUND:
 
 
 @pytest.mark.skipif("sycl" not in FOUND or not shutil.which("ocloc"), reason="needs SYCL and ocloc")
-def test_sycl_conforms_through_the_route_that_level_zero_needs():
-    # The route changes only how a kernel is built, and TestSycl has run the other rules.
-    rules = [f"--rule={each}" for each in ("launch.*", "compile.*", "kernel.*", "math.float32")]
-    held = conforming("sycl", *rules, _HETMEM_SYCL_SPIRV="1")
+@pytest.mark.parametrize(
+    "rules",
+    # The route changes only how a kernel is built, so by default a few sorts of kernel will do.
+    [
+        "compile.* launch.group kernel.atomics kernel.native math.float32",
+        pytest.param("*", marks=pytest.mark.long),
+    ],
+    ids=["some", "all"],
+)
+def test_sycl_conforms_through_the_route_that_level_zero_needs(rules):
+    held = conforming("sycl", *(f"--rule={each}" for each in rules.split()), _HETMEM_SYCL_SPIRV="1")
     assert {"launch.group", "kernel.atomics", "math.float32"} <= held
 
 
