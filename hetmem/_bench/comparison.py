@@ -95,7 +95,7 @@ def compare(
                 cells[acc] = results_of((acc.id, *case), timings)
     finally:
         arguments.restore()
-    checked = verdicts.basis(expected) if arguments.nbytes else "are unchecked: no array was given"
+    checked = verdicts.basis(expected) if arguments.changed else "are unchecked: no array changed"
     return Comparison(cells, checked)
 
 

@@ -1,22 +1,28 @@
 """The user's own work: a function of a queue and of arguments, which are put back and checked."""
 
+import array
 import copy
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext, suppress
-from inspect import signature
+from inspect import isroutine, signature
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 import hetmem as hm
-from hetmem._bench import arrays, kernels
+from hetmem._bench import arrays
 from hetmem._bench.arrays import Array
+from hetmem._bench.kernels import rewrite
 from hetmem._bench.timing import Rival, placed
 from hetmem._bench.workloads import Function, Problem
 
 _ARRAY_MARKS = ("__array__", "__array_interface__", "__dlpack__", "__cuda_array_interface__")
+_UNMARKED = bytearray | memoryview | array.array | hm.Accessor | hm.Constant
+_LEFT_ALONE = int | float | str | np.generic | type | ModuleType | Problem
+_UNCHANGED = "`run` changed no array, so nothing is checked. Pass it outputs that lack the results."
 
 
 class ForcingQueue(hm.Queue):
@@ -33,24 +39,40 @@ class ForcingQueue(hm.Queue):
         return super().parallel_for(extent, kernel, *args, **named | self._forced)
 
 
-def _mapped(value: Any, name: str, change: Callable[[Any, str], Any]) -> Any:
-    """The value with each array changed, within any tuples, lists, dicts and dataclasses."""
-    if isinstance(value, np.generic | type | Problem):
-        return value
-    if isinstance(value, bytearray | memoryview | hm.Accessor) or any(
-        hasattr(value, m) for m in _ARRAY_MARKS
-    ):
-        return change(value, name)
-    if isinstance(value, tuple | list):
-        items = [_mapped(item, f"{name}[{at}]", change) for at, item in enumerate(value)]
-        return getattr(value, "_make", type(value))(items)
-    if isinstance(value, dict):
-        return {key: _mapped(item, f"{name}[{key!r}]", change) for key, item in value.items()}
-    if dataclasses.is_dataclass(value):
-        value = copy.copy(value)
-        for key in (field.name for field in dataclasses.fields(value)):
-            object.__setattr__(value, key, _mapped(getattr(value, key), f"{name}.{key}", change))
+def _mapped(value: Any, name: str, change: Callable[[Any, str], Any], above: Any = ()) -> Any:
+    """The value with each array changed, and what holds one copied. None if it holds no array."""
+    if isinstance(value, _LEFT_ALONE) or id(value) in above:
+        return None
+    if isinstance(value, _UNMARKED) or any(hasattr(value, mark) for mark in _ARRAY_MARKS):
+        labels = above and isinstance(value, np.ndarray) and value.dtype.hasobject
+        return None if labels else change(value, name)
+    indexed = isinstance(value, tuple | list | dict)
+    found = {}
+    for key, item in _members(value):
+        inner = f"{name}[{key!r}]" if indexed else f"{name}.{key}"
+        if (changed := _mapped(item, inner, change, (*above, id(value)))) is not None:
+            found[key] = changed
+    if not found:
+        return None
+    if isinstance(value, tuple):
+        return getattr(value, "_make", type(value))(found.get(*pair) for pair in enumerate(value))
+    value = copy.copy(value)
+    for pair in found.items():
+        (type(value).__setitem__ if indexed else object.__setattr__)(value, *pair)
     return value
+
+
+def _members(value: Any) -> Iterable[tuple[Any, Any]]:
+    """An object with no array of its own is not searched, nor one that a copy would finalise."""
+    if isinstance(value, tuple | list | dict):
+        return value.items() if isinstance(value, dict) else enumerate(value)
+    if dataclasses.is_dataclass(value):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    members = (
+        {} if isroutine(value) or hasattr(value, "__del__") else getattr(value, "__dict__", {})
+    )
+    holds = any(isinstance(v, np.ndarray | hm.Buffer | hm.Allocation) for v in members.values())
+    return members.items() if holds else ()
 
 
 class _Kept:
@@ -59,6 +81,9 @@ class _Kept:
     def __init__(self, value: Any, name: str) -> None:
         if isinstance(value, hm.Accessor):
             raise TypeError(f"`{name}` is an accessor. Pass its buffer, and call access() in run.")
+        self.given = value
+        if isinstance(value, hm.Constant):
+            value = value._buffer  # noqa: SLF001
         if not isinstance(value, hm.Buffer | hm.Allocation):
             from hetmem._execute.host_arrays import host_array, is_on_a_device
 
@@ -104,9 +129,12 @@ class Arguments:
         self._map(lambda value, name: self._kept.setdefault(id(value), _Kept(value, name)))
         self.nbytes = max((kept.start.nbytes for kept in self._kept.values()), default=0)
         self._right = None if expected is None else ("`expected`", self._worked_out(expected))
+        self.changed = False
+        """Whether a checked run has changed an array. If none has, the checks show nothing."""
 
     def _map(self, change: Callable[[Any, str], Any]) -> list[Any]:
-        return [_mapped(*pair, change) for pair in zip(self._args, self._names, strict=True)]
+        pairs = zip(self._args, self._names, strict=True)
+        return [arg if (new := _mapped(arg, name, change)) is None else new for arg, name in pairs]
 
     def _worked_out(self, expected: Function) -> list[Array]:
         copies = {key: kept.start.copy() for key, kept in self._kept.items()}
@@ -129,28 +157,25 @@ class Arguments:
         for kept in self._kept.values():
             kept.write(kept.start)
 
-    def moved_to(self, stack: ExitStack, acc: hm.Accelerator, data: str) -> list[Any]:
-        """The arguments with each ndarray in pinned memory, or in a buffer over that."""
-        moved = {}
-        for key, kept in self._kept.items():
-            if isinstance(kept.value, np.ndarray):
-                kept.value = hm.empty_like(kept.start, on=acc)
-                kept.write(kept.start)
-                if data == "resident":
-                    kept.value = stack.enter_context(hm.Buffer(kept.value))
-            moved[key] = kept.value
-        return self._map(lambda value, _: moved[id(value)])
-
     def rivals(
         self, stack: ExitStack, acc: hm.Accelerator, data: str = "pageable"
     ) -> Callable[[str], Rival]:
-        args = self._args if data == "pageable" else self.moved_to(stack, acc, data)
+        for kept in self._kept.values():
+            if data != "pageable" and isinstance(kept.value, np.ndarray):
+                pinned = hm.empty_like(kept.start, on=acc)
+                pinned[...] = kept.start
+                moved = stack.enter_context(hm.Buffer(pinned)) if data == "resident" else pinned
+                kept.given = kept.value = moved
+        args, given = list[Any](), {key: kept.given for key, kept in self._kept.items()}
 
         def reset() -> None:
             self.restore()
-            for kept in self._kept.values() if data == "resident" else ():
-                words = kept.value.ravel().view(f"u{np.gcd(kept.start.itemsize, 4)}")
-                acc.queue.parallel_for(words.shape, kernels.rewrite, words, placement="copy").wait()
+            # Each run gets its own lists, dicts and objects, since it may swap their arrays.
+            args[:] = self._map(lambda value, _: given.get(id(value)))
+            for kept in self._kept.values():
+                if data == "resident" and kept.given is kept.value:
+                    words = kept.value.ravel().view(f"u{np.gcd(kept.start.itemsize, 4)}")
+                    acc.queue.parallel_for(len(words), rewrite, words, placement="copy").wait()
 
         def rival(placement: str) -> Rival:
             queue = ForcingQueue(acc, placement)
@@ -160,26 +185,29 @@ class Arguments:
                     self._run(queue, *args)
 
             def check() -> str | None:
+                wrong = self._check(f"{placement} on {acc.id}")
                 if not queue.used:
                     warnings.warn("`run` launched no kernel on its queue.", stacklevel=1)
-                return self._check(f"{placement} on {acc.id}")
+                elif not (wrong or self.changed):
+                    warnings.warn(_UNCHANGED, stacklevel=1)
+                return wrong
 
             return placed(placement, run=run, reset=reset, poison=reset, check=check)
 
         return rival
 
     def _check(self, who: str) -> str | None:
-        if self._right is None:
-            self._right = who, [kept.read() for kept in self._kept.values()]
-        source, ends = self._right
-        pairs = zip(self._kept.values(), ends, strict=True)
-        found = (arrays.mismatch(kept.name, kept.read(), end, source) for kept, end in pairs)
+        ends = {kept: kept.read() for kept in self._kept.values()}
+        self.changed |= not all(arrays.same_bits(kept.start, end) for kept, end in ends.items())
+        source, right = self._right = self._right or (who, [*ends.values()])
+        pairs = zip(ends.items(), right, strict=True)
+        found = (arrays.mismatch(kept.name, end, wanted, source) for (kept, end), wanted in pairs)
         return next(filter(None, found), None)
 
 
 def _parameters(run: Function, count: int) -> Iterator[str]:
     """What `run` calls its arguments after the queue."""
-    if not callable(run) or isinstance(run, type(kernels.affine) | hm.NativeKernel):
+    if not callable(run) or isinstance(run, type(rewrite) | hm.NativeKernel):
         raise TypeError(
             f"run must be a function of a queue and the arguments, not {run!r}. For a kernel, "
             "write: lambda queue, x, y: queue.parallel_for(x.shape, kernel, x, y)"

@@ -1,10 +1,12 @@
 """`hetmem.bench.compare` on a user's own function."""
 
+import array
 import json
 import sys
 from collections import namedtuple
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -133,6 +135,47 @@ def test_arrays_of_any_kind_are_found_inside_other_arguments(wrap):
     )
     assert statuses(result)[::3] == ["ok", "ok"], result
     assert (np.array(wrapped) == 1).all()
+
+
+class Model:
+    def __init__(self, **members):
+        vars(self).update(members, labels=np.array(["a", None]), me=self, library=np)
+
+
+@pytest.mark.parametrize("kind", [Model, SimpleNamespace, dict])
+def test_a_run_may_swap_the_arrays_of_an_object_which_ends_as_it_began(kind):
+    def stepping(launch, state, log):
+        members = state if kind is dict else vars(state)
+        launch(members["x"], members["y"])
+        members.update(x=members["y"], y=members["x"])
+        log.append(np.ones(1))
+
+    (x, y), log = data(), []
+    state = kind(x=x, y=y)
+    result = compare(
+        lambda queue, *args: stepping(lambda *pair: run(queue, *pair), *args),
+        *(state, log),
+        accelerators="cpu:1",
+        expected=lambda *args: stepping(expected, *args),
+    )
+    assert "All 3 results match `expected`" in str(result) and len(log) > 3
+    assert (state if kind is dict else vars(state))["x"] is x
+    np.testing.assert_array_equal((x, y), data())
+
+
+def test_expected_gets_a_constant_as_an_ndarray_and_python_s_array_is_put_back():
+    def flat(queue, x, y):
+        queue.parallel_for(2, accumulate, x, y)
+
+    y = array.array("d", [1, 1])
+    result = compare(flat, hm.Constant([2.0, 3.0]), y, accelerators="cpu:1", expected=expected)
+    assert "results match `expected`" in str(result) and list(y) == [1, 1]
+
+
+def test_a_run_that_changes_no_array_is_not_said_to_be_right():
+    with pytest.warns(UserWarning, match="changed no array"):
+        result = compare(lambda queue, x: run(queue, x, x.copy()), data()[0], accelerators="cpu:1")
+    assert "results are unchecked" in str(result)
 
 
 def test_a_column_and_overlapping_views_are_checked_as_numpy_has_them():
