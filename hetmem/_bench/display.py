@@ -115,7 +115,8 @@ def markdown(blocks: Iterable[Block]) -> str:
 
 
 def _literal(text: str) -> str:
-    """Text that makes no markup, link or mention. An underscore within a word is no markup."""
+    """Text that makes no markup, link, mention or emoji. An underscore in a word is none."""
     text = "".join(c if c.isprintable() else " " for c in text).strip()
     text = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]", r"\\\g<0>", escape(text, False))
-    return re.sub(r"[@#]|:(?=//)|(?<=www)\.", "\\\\\\g<0>&#8203;", text, flags=re.IGNORECASE)
+    mentions = r"[@#]|:(?=//|[\w+-]+:)|(?<=www)\."
+    return re.sub(mentions, "\\\\\\g<0>&#8203;", text, flags=re.IGNORECASE)

@@ -1,5 +1,6 @@
 """Asking git, and running the other programs that a benchmark needs."""
 
+import os
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -9,9 +10,10 @@ class CommandError(Exception):
     """A program is absent, or it failed."""
 
 
-def run(*command: str | Path, cwd: Path = Path()) -> str:
+def run(*command: str | Path, cwd: Path = Path(), **variables: str) -> str:
+    env, closed = os.environ | variables, subprocess.DEVNULL
     try:
-        done = subprocess.run(command, cwd=cwd, capture_output=True, stdin=subprocess.DEVNULL)
+        done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, stdin=closed)
     except FileNotFoundError:
         raise CommandError(f"`{command[0]}` is not on the PATH. Install it.") from None
     if done.returncode:
@@ -28,7 +30,9 @@ def ask(*arguments: str) -> str:
 
 
 def resolve(revision: str) -> str:
-    return ask("rev-parse", "--verify", "--end-of-options", f"{revision.strip()}^{{commit}}")
+    """In two steps, since `:/text` would take a suffix for part of its text."""
+    found = ask("rev-parse", "--verify", "--end-of-options", revision.strip())
+    return found and ask("rev-parse", "--verify", f"{found}^{{commit}}")
 
 
 def title(commit: str) -> str:

@@ -1,5 +1,6 @@
 """The regression gate: its verdicts under simulated noise, and on builds with planted faults."""
 
+import os
 import random
 import shutil
 import sys
@@ -8,6 +9,7 @@ from statistics import median
 
 import pytest
 
+from hetmem._bench import git
 from hetmem._bench.gate import verdict
 from hetmem._bench.gate.builds import Project
 from hetmem._bench.gate.figures import Figure
@@ -144,6 +146,30 @@ def test_the_nearest_asv_conf_says_where_the_project_is(project, monkeypatch):
     (project / "benchmarks" / "asv.conf.json").write_text(conf, encoding="utf-8-sig")
     monkeypatch.chdir(project / "benchmarks")
     assert Project.here() == Project(project.resolve(), project.resolve() / "benchmarks/my suite")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs links and modes")
+@pytest.mark.parametrize("revision", ["HEAD", None])
+def test_a_build_has_the_files_as_a_checkout_does(project, tmp_path_factory, revision):
+    part = project / "my part"
+    (part / "real").mkdir(parents=True)
+    (part / "real" / "tool").touch(0o755)
+    (part / "link").symlink_to("real")
+    (part / ".gitattributes").write_text("real export-ignore")
+    made = commit(project, "Add a part")
+    (project / "product.py").write_text("staged")
+    git.run("git", "add", "product.py")
+    built = Project(part, part).build(revision and made, tmp_path_factory.mktemp("scratch"))
+    assert os.access(built / "link" / "tool", os.X_OK) and not (built / "product.py").exists()
+    assert git.run("git", "status", "--short") == "M  product.py"
+
+
+def test_a_version_that_comes_from_git_is_given_to_the_build(project, monkeypatch):
+    pip = "import os, sys; os.makedirs(os.path.join(sys.argv[-2], os.environ[%r]))"
+    (project / "pip.py").write_text(pip % "SETUPTOOLS_SCM_PRETEND_VERSION")
+    (project / "setup.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(project))
+    assert os.listdir(Project.here().build(commit(project, "Package"), project)) == ["0"]
 
 
 @pytest.mark.long

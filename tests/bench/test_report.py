@@ -275,20 +275,20 @@ def test_a_run_that_was_narrowed_passes_strict(report, results):
 
 
 def test_commits_are_git_revisions_and_the_markdown_names_them_as_text(report, results, tmp_path):
-    subject = "Use -O0 | <img src=x> [a](http://b) @you #1 *now*"
+    subject = "Use -O0 | <img src=x> [a](http://b) @you #1 *now* x[1:100:2]"
     old, new = commit(tmp_path, "Start"), commit(tmp_path, subject)
     # The newer is measured first, as asv does it, and both have one date.
     asv_run(results, new, change=setting(TIME, CASE, 0.064), date=0, measured=1000)
     asv_run(results, old, date=0, measured=9000)
     assert report("--json")["commit"] == new
     assert report("--json", "--commit", "HEAD~1", "--baseline", new.upper()[:7])["commit"] == old
-    report("--commit", "HEAD", "--baseline", "HEAD^", "--markdown", "pr.md")
+    report("--commit", "HEAD", "--baseline", ":/Start", "--markdown", "pr.md")
     page = MarkdownIt("commonmark").enable("table").render(Path("pr.md").read_text("utf-8"))
     root = ElementTree.fromstring(f"<p>{page}</p>".replace("\u200b", ""))
     assert root.find("h3").text == f'Benchmarks of {new[:8]} "{subject}" against {old[:8]} "Start"'
     row = [cell.text for cell in root.iter("td")]
     assert (row[1], row[-1]) == ("cuda:0 passes_8 copy 16 MiB pinned", "2.00x")
-    assert "@you" not in page and "http://" not in page
+    assert not any(markup in page for markup in ("@you", "http://", ":100:"))
     commit(tmp_path, "Not measured")
     assert "which has no results" in report("--commit", "HEAD", status=2)
 

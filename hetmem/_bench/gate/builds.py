@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from hetmem._bench.git import ask, run
@@ -47,9 +48,10 @@ class Project:
             source = scratch / "source"
             source.mkdir()
             names = run("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=self.folder)
-            for name in (name for name in names.split("\0") if (self.folder / name).is_file()):
-                (source / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(self.folder / name, source / name)
+            for name in set(names.split("\0")):  # A file in conflict is listed once for each side.
+                if (file := self.folder / name).is_file() or file.is_symlink():
+                    (source / name).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(file, source / name, follow_symlinks=file.is_file())
             return _installed(source)
         store = self.folder / ".asv" / "gate"
         built = store / f"{commit}-{sys.implementation.cache_tag}"
@@ -57,10 +59,13 @@ class Project:
             store.mkdir(parents=True, exist_ok=True)
             (store / ".gitignore").write_text("*\n")
             with tempfile.TemporaryDirectory(dir=store) as draft:
-                archive, source = Path(draft, "source.zip"), Path(draft, "source")
-                run("git", "archive", "-o", archive, commit, cwd=self.folder)
-                source.mkdir()
-                shutil.unpack_archive(archive, source)
+                # An archive would lack links, modes and what is marked `export-ignore`.
+                git = partial(run, "git", cwd=self.folder, GIT_INDEX_FILE=f"{draft}/index")
+                git("read-tree", commit)
+                top = git("rev-parse", "--show-toplevel")
+                git("-C", top, "checkout-index", "-a", f"--prefix={Path(draft).as_posix()}/source/")
+                source = Path(draft, "source", git("rev-parse", "--show-prefix"))
+                source.mkdir(parents=True, exist_ok=True)
                 _installed(source).rename(built)
         os.utime(built)
         for old in sorted(store.glob("*-*"), key=os.path.getmtime)[:-_KEPT]:
@@ -74,5 +79,7 @@ def _installed(source: Path) -> Path:
     if not (source / "setup.py").exists() and not re.search(rb"\[(project|build-system)\]", toml):
         return source
     target = source.with_name("built")
-    run(sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", target, source)
+    install = sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", target, source
+    # The copy has no git history, from which setuptools-scm and hatch-vcs take the version.
+    run(*install, SETUPTOOLS_SCM_PRETEND_VERSION="0")
     return target
