@@ -118,5 +118,5 @@ def _literal(text: str) -> str:
     """Text that makes no markup, link, mention or emoji. An underscore in a word is none."""
     text = "".join(c if c.isprintable() else " " for c in text).strip()
     text = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]", r"\\\g<0>", escape(text, False))
-    mentions = r"[@#]|:(?=//|[\w+-]+:)|(?<=www)\."
+    mentions = r"[@#]|:(?=//|(?!\d:)[\w+-]+:)|(?<=www)\."
     return re.sub(mentions, "\\\\\\g<0>&#8203;", text, flags=re.IGNORECASE)

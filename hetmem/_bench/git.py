@@ -32,7 +32,7 @@ def ask(*arguments: str) -> str:
 def resolve(revision: str) -> str:
     """In two steps, since `:/text` would take a suffix for part of its text."""
     found = ask("rev-parse", "--verify", "--end-of-options", revision.strip())
-    return found and ask("rev-parse", "--verify", f"{found}^{{commit}}")
+    return ask("rev-parse", "--verify", f"{found}^{{commit}}") if found.isalnum() else ""
 
 
 def title(commit: str) -> str:

@@ -128,6 +128,7 @@ def test_the_gate_passes_only_if_it_compared_something():
     ("arguments", "words"),
     [
         (["no-such-commit"], "is no commit of this repository"),
+        (["^HEAD"], "is no commit of this repository"),
         (["HEAD", ""], "is no commit of this repository"),
         (["HEAD", "-b", "("], "not a regular expression"),
         (["HEAD", "--threshold", "0.9"], "above 1"),
