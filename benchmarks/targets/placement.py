@@ -17,6 +17,7 @@ from hetmem._bench.cells import Series
 from hetmem._bench.results import Result, ranking
 from hetmem._bench.scenarios.peers import cupy_on, import_peer, torch_on
 from hetmem._bench.timing import SETTLING_RUNS, Timing, await_idle, recording_failure, writing
+from hetmem._bench.verdicts import choices
 from hetmem._bench.workloads import WORKLOADS
 from hetmem._units import size_text
 
@@ -98,12 +99,8 @@ def summarise(cells: Sequence[Sequence[Result]], sheet: Sheet) -> None:
     for lost, cell in judged[:8]:
         if lost > 1.1:
             times = ", ".join(f"{result.placement} {shown(result.seconds)}" for result in cell)
-            reasons = {}
-            for decision in (d for result in cell for d in result.decisions):
-                choice = f"{decision.argument} {decision.placement}"
-                reasons.setdefault(decision.reason, {})[choice] = None
-            why = [f"\n      {', '.join(who)}: {text[:200]}" for text, who in reasons.items()]
-            sheet.note(f"{lost:.2f}x {place(cell[0])}: {times}{''.join(why[:2])}")
+            why = "".join(f"\n      {choice[:300]}" for choice in choices(cell))
+            sheet.note(f"{lost:.2f}x {place(cell[0])}: {times}{why}")
 
 
 def learning(arena: Arena, options: Namespace, sheet: Sheet) -> None:
@@ -144,11 +141,7 @@ def learning(arena: Arena, options: Namespace, sheet: Sheet) -> None:
 
 def early_calls(acc: hm.Accelerator, placement: str, x, y) -> list[float]:
     """The times of the calls after the first, from a new kernel, a new queue and empty pools."""
-
-    @hm.kernel
-    def affine(i, x, y) -> None:
-        y[i] = 2 * x[i] + 1
-
+    affine = hm.kernel(kernels.affine.__wrapped__)
     acc.trim()
     call = partial(hm.Queue(acc).parallel_for, len(x), affine, x, y, placement=placement)
     call()

@@ -11,6 +11,7 @@ import time
 import timeit
 from argparse import Namespace
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -38,10 +39,7 @@ IMPORTS = 5
 MOST_ADDED_MIB = 256
 LOOP_SECONDS, PATIENCE = 2.0, 15.0
 ITEMS = 64
-_START = (
-    "import sys; sys.path.append(sys.argv[1]); "
-    "import benchmarks.targets.process as p; p.loop_until_interrupted(sys.argv[2])"
-)
+EARLY = threading.Event()  # In a worker: Ctrl-C came before the loop had started.
 
 
 def afresh(function: Callable, *args: object, **variables: str):
@@ -172,7 +170,9 @@ def count_slowly(i, counts, rounds):
         counts[i] += 1
 
 
-def rounds_in_a_millisecond(queue: hm.Queue) -> int:
+def rounds_in_a_millisecond(selector: str) -> int:
+    signal.signal(signal.SIGINT, lambda *_: EARLY.set())
+    queue = hm.accelerator(selector).queue
     with hm.Buffer(np.zeros(ITEMS, np.int32)) as counts:
         run = partial(queue.parallel_for, ITEMS, count_slowly, counts, placement="copy")
         rounds, took = 4, 0.0
@@ -182,50 +182,35 @@ def rounds_in_a_millisecond(queue: hm.Queue) -> int:
     return max(1, int(rounds * 0.001 / took))
 
 
-def loop_until_interrupted(selector: str) -> None:
-    """The child. It prints a line as the loop starts, one as it ends, and one about the result."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores SIGINT.
-    queue = hm.accelerator(selector).queue
-    rounds, launches = rounds_in_a_millisecond(queue), 0
+def loop_until_interrupted(selector: str, rounds: int) -> tuple[float, str | None]:
+    """In a worker: when the loop ended, and what is wrong with its result, if anything is."""
+    queue, launches = hm.accelerator(selector).queue, 0
     counts = hm.Buffer(np.zeros(ITEMS, np.int32))
     with suppress(KeyboardInterrupt):
-        print("started", flush=True)
-        while True:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        while not EARLY.is_set():
             queue.parallel_for(ITEMS, count_slowly, counts, rounds, placement="copy")
             launches += 1
-    print("stopped", flush=True)
-    try:
-        found = np.unique(np.array(counts)).tolist()
-    except hm.DeviceError:  # The output of a launch that was cut short may refuse to be read.
-        print("right")
-    else:
-        right = found in ([launches], [launches + 1])
-        print("right" if right else f"{launches} launches counted to {found}")
+    ended = time.monotonic()
+    with suppress(hm.DeviceError):  # The output of a launch that was cut short may be unreadable.
+        if (found := np.unique(np.array(counts)).tolist()) not in ([launches], [launches + 1]):
+            return ended, f"{launches} launches counted to {found}"
+    return ended, None
 
 
 def interrupt(arena: Arena, options: Namespace, sheet: Sheet) -> None:
     """How soon Ctrl-C ends a loop of millisecond launches that never waits, and its process."""
     if sys.platform == "win32":
         return sheet.note("Skipped: Windows cannot send Ctrl-C to one process.")
-    command = [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[2]), arena.acc.id]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
-        deadline = threading.Timer(PATIENCE, child.kill)
-        try:
-            if child.stdout.readline() != "started\n":
-                raise RuntimeError("the loop did not start")
-            time.sleep(LOOP_SECONDS)
-            deadline.start()
-            start = time.perf_counter()
-            child.send_signal(signal.SIGINT)
-            child.stdout.readline()
-            loop_ended = time.perf_counter() - start
-            verdict = child.stdout.readline().strip()
-            status = child.wait()
-            process_ended = time.perf_counter() - start
-        finally:
-            deadline.cancel()
-            child.kill()
-    sheet.judge("from Ctrl-C to the end of the loop", loop_ended, "<=", 1, " s")
-    sheet.judge("from Ctrl-C to the end of the process", process_ended, "<=", 1, " s")
-    if status or verdict != "right":
-        sheet.fault("the interrupted loop", f"{verdict or 'no result'}, and exit status {status}")
+    with Worker() as worker, ThreadPoolExecutor() as pool:
+        rounds = worker.call(rounds_in_a_millisecond, arena.acc.id)
+        child, worker.patience = worker.process, LOOP_SECONDS + PATIENCE
+        loop = pool.submit(worker.call, loop_until_interrupted, arena.acc.id, rounds)
+        time.sleep(LOOP_SECONDS)
+        start = time.monotonic()
+        child.send_signal(signal.SIGINT)
+        ended, wrong = loop.result()
+    sheet.judge("from Ctrl-C to the end of the loop", ended - start, "<=", 1, " s")
+    sheet.judge("from Ctrl-C to the end of the process", time.monotonic() - start, "<=", 1, " s")
+    if wrong or child.returncode:
+        sheet.fault("the interrupted loop", wrong or f"exit status {child.returncode}")

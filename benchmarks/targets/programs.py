@@ -27,24 +27,9 @@ extern "C" __global__ void advance(const float *x, float *y, float a) {
     y[i] = x[i] + a;
 }
 """
-LABELS = {
-    "step_subscript": "the step number as a subscript",
-    "temporary": "a temporary and two launches",
-    "element_read": "a launch, then an element read",
-    "new_length_16KiB": "a new length, 16 KiB",
-    "new_length_1MiB": "a new length, 1 MiB",
-    "fill": "a fill, then a launch",
-    "cupy_arrays": "CuPy's arrays, waited for",
-    "row_view": "a row view",
-    "new_float": "a float that changes",
-    "resident_table": "a resident table, plain 1 MiB",
-    "step_condition": "the step number in an if",
-    "new_extent": "a new extent on buffers",
-    "exact_repeat": "an exact repeat",
-}
 BOUND_BY_TRANSFER = ("new_length_1MiB", "resident_table")
 WITHOUT_TARGET = ("step_condition", "new_extent", "exact_repeat")
-BOUND_BY_OVERHEAD = [loop for loop in LABELS if loop not in BOUND_BY_TRANSFER + WITHOUT_TARGET]
+BOUND_BY_OVERHEAD = [loop for loop in LOOPS if loop not in BOUND_BY_TRANSFER + WITHOUT_TARGET]
 NEAR_REPEATS = ("row_view", "new_extent", "step_subscript", "step_condition")
 COUNTS = (1_000, 10_000)
 WIDTH, READS = 16, 200
@@ -90,10 +75,10 @@ def launches(acc: hm.Accelerator, library: str, swap: bool, stack) -> Rival:
 def everyday(arena: Arena, options: Namespace, sheet: Sheet) -> None:
     """Loops in which something changes at each step, beside CuPy and beside an exact repeat."""
     backend, budget, ratios = arena.acc.backend, 0.4 * options.effort, {}
-    for loop, label in LABELS.items():
+    for loop, (_, count) in LOOPS.items():
         libraries = ("hetmem", "cupy") if backend == "cuda" else ("hetmem",)
         scenario = partial(prepare, arena=arena, loop=loop)
-        times = sheet.race(label, scenario, libraries, budget, per=LOOPS[loop][1])
+        times = sheet.race(loop, scenario, libraries, budget, per=count)
         ratios[loop] = ratio(times["hetmem"], times.get("cupy"))
     if backend == "cuda":
         judge_beside_cupy(ratios, sheet)
@@ -105,21 +90,21 @@ def everyday(arena: Arena, options: Namespace, sheet: Sheet) -> None:
     steps = {loop: ratio(seconds, LOOPS[loop][1]) for loop, seconds in times.items()}
     for loop in NEAR_REPEATS:
         cost = ratio(steps[loop], steps["exact_repeat"])
-        sheet.judge(f"{LABELS[loop]} / an exact repeat", cost, "<=", 3, applies=backend == "sycl")
+        sheet.judge(f"{loop} / an exact repeat", cost, "<=", 3, applies=backend == "sycl")
 
 
 def judge_beside_cupy(ratios: Mapping[str, float | None], sheet: Sheet) -> None:
     """`ratios` has hetmem's time over CuPy's, for each loop."""
     for loop in BOUND_BY_TRANSFER:
-        sheet.judge(f"CuPy / hetmem, {LABELS[loop]}", ratio(1, ratios[loop]), ">=", 2)
+        sheet.judge(f"CuPy / hetmem, {loop}", ratio(1, ratios[loop]), ">=", 2)
     for loop in BOUND_BY_OVERHEAD:
-        sheet.judge(f"hetmem / CuPy, {LABELS[loop]}", ratios[loop], "<=", 2)
+        sheet.judge(f"hetmem / CuPy, {loop}", ratios[loop], "<=", 2)
     found = [figure for loop in BOUND_BY_OVERHEAD if (figure := ratios[loop])]
     mean = geometric_mean(found) if len(found) == len(BOUND_BY_OVERHEAD) else None
     label = f"hetmem / CuPy, geometric mean of those {len(BOUND_BY_OVERHEAD)}"
     sheet.judge(label, mean, "<=", 1.35)
     for loop in WITHOUT_TARGET:
-        sheet.state(f"hetmem / CuPy, {LABELS[loop]}", ratios[loop])
+        sheet.state(f"hetmem / CuPy, {loop}", ratios[loop])
 
 
 def cg(arena: Arena, options: Namespace, sheet: Sheet) -> None:

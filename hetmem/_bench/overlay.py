@@ -6,19 +6,16 @@ Two builds are then measured by one harness, and so is a build that is older tha
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-
-
-class _Finder:
-    def __init__(self, name: str, folder: str) -> None:
-        self._name, self._folder = name, folder
-
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        return PathFinder.find_spec(name, [self._folder]) if name == self._name else None
+from types import SimpleNamespace
 
 
 def import_from(folder: str | Path, name: str) -> None:
     """From now on, look for the module `name` in `folder` first."""
-    sys.meta_path.insert(0, _Finder(name, str(folder)))
+
+    def find_spec(wanted: str, *_: object) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, [str(folder)]) if wanted == name else None
+
+    sys.meta_path.insert(0, SimpleNamespace(find_spec=find_spec))
 
 
 if __name__ == "<run_path>":

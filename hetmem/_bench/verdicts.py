@@ -17,7 +17,7 @@ def accelerator(acc: hm.Accelerator, cells: Sequence[Sequence[Result]]) -> Itera
     for cell in cells:
         if why := _why(cell):
             yield Line(f"{cell[0].workload}: {why}", 2)
-        yield from (Line(line, 4, "dim") for line in _choices(cell))
+        yield from (Line(line, 4, "dim") for line in choices(cell))
         for result in cell:
             if result.status == "skipped":
                 skips.setdefault(result.reason, []).append(result)
@@ -90,7 +90,7 @@ def _why(cell: Sequence[Result]) -> str | None:
     return f"{first.placement} {moves[0]} at once; chunks would cost more than they save."
 
 
-def _choices(cell: Sequence[Result]) -> Iterator[str]:
+def choices(cell: Sequence[Result]) -> Iterator[str]:
     """What auto chose, with its reason for the first array that it placed each way."""
     chosen: dict[str, dict[str, str]] = {}
     for decision in (d for result in cell if result.placement == "auto" for d in result.decisions):

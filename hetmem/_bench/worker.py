@@ -2,21 +2,21 @@
 
 import os
 import pickle
-import queue
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from time import monotonic
+from typing import Any, TypeVar
 
 from hetmem._bench import overlay
 from hetmem._bench.timing import explained
 
 _T = TypeVar("_T")
 _START = f"import runpy, sys; runpy.run_path(sys.argv[1]); import hetmem.bench, {__name__} as w; "
-_LONGEST_CALL = 300
+_REPLY = b"reply\n"
 
 
 class WorkerError(Exception):
@@ -25,6 +25,9 @@ class WorkerError(Exception):
 
 class Worker(AbstractContextManager["Worker"]):
     """It imports from the folders `first`, and then from where its parent does."""
+
+    patience = 300.0
+    """The seconds after which a call is taken to hang."""
 
     def __init__(self, variables: Mapping[str, str] = {}, first: Sequence[Path] = ()) -> None:
         path = os.pathsep.join(map(os.path.abspath, [*map(str, first), *sys.path]))
@@ -37,16 +40,22 @@ class Worker(AbstractContextManager["Worker"]):
     def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """The function, its arguments and its result are pickled."""
         process = self.process or self._start()
-        assert process.stdin
-        with suppress(OSError):  # A dead worker shows as the end of its replies.
-            process.stdin.write(pickle.dumps((function, arguments)))
-            process.stdin.flush()
+        assert process.stdin and process.stdout
+        start, watchdog = monotonic(), threading.Timer(self.patience, process.kill)
         value: _T
         try:
-            error, value = self._replies.get(timeout=_LONGEST_CALL)
-        except queue.Empty:
-            self.stop(0)
-            raise WorkerError(f"the worker gave no answer in {_LONGEST_CALL} s") from None
+            watchdog.start()
+            with suppress(OSError):  # A dead worker shows as the end of its replies.
+                process.stdin.write(pickle.dumps((function, arguments)))
+                process.stdin.flush()
+            while process.stdout.readline() not in (_REPLY, b""):
+                pass  # Something printed while the worker was starting.
+            error, value = pickle.load(process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            hung = monotonic() - start >= self.patience
+            error = f"the worker gave no answer in {self.patience:g} s" * hung
+        finally:
+            watchdog.cancel()
         if error is not None:
             self.stop()
             raise WorkerError(error or f"the worker ended with status {process.returncode}")
@@ -59,24 +68,13 @@ class Worker(AbstractContextManager["Worker"]):
                 process.stdin.close()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(patience)
-            process.kill()
-            process.wait()
+            with process:
+                process.kill()
 
     def _start(self) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-P", "-c", f"{_START}w.serve()", overlay.__file__]
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=self._environment)
-        replies = self._replies = queue.SimpleQueue[Any]()
-
-        def listen(source: IO[bytes]) -> None:
-            with source, suppress(EOFError, pickle.UnpicklingError):
-                while source.readline() not in (b"serving\n", b""):
-                    pass  # Something printed while the worker was starting.
-                while True:
-                    replies.put(pickle.load(source))
-            replies.put(("", None))
-
-        threading.Thread(target=listen, args=[self.process.stdout], daemon=True).start()
         return self.process
 
 
@@ -84,12 +82,12 @@ def serve() -> None:
     # Drivers and users' code print, so the replies get a descriptor of their own.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    replies.write(b"\nserving\n")
     with suppress(EOFError, KeyboardInterrupt):
         while True:
             function, arguments = pickle.load(sys.stdin.buffer)
             try:
-                replies.write(pickle.dumps((None, function(*arguments))))
+                reply = pickle.dumps((None, function(*arguments)))
             except Exception as error:
-                replies.write(pickle.dumps((explained(error), None)))
+                reply = pickle.dumps((explained(error), None))
+            replies.write(b"\n" + _REPLY + reply)
             replies.flush()

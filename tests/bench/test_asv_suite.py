@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -161,6 +162,9 @@ def test_a_worker_that_dies_is_reported_and_replaced():
             worker.call(os._exit, 7)
         with pytest.raises(WorkerError, match="ValueError: invalid literal"):
             worker.call(int, "x")
+        worker.patience = 0.05
+        with pytest.raises(WorkerError, match=r"no answer in 0\.05 s"):
+            worker.call(time.sleep, 60)
 
 
 def pooled(*timings):
