@@ -20,7 +20,7 @@ from hetmem._bench.timing import Rival, placed
 from hetmem._bench.workloads import Function, Problem
 
 _ARRAY_MARKS = ("__array__", "__array_interface__", "__dlpack__", "__cuda_array_interface__")
-_UNMARKED = bytearray | memoryview | array.array | hm.Accessor | hm.Constant
+_UNMARKED = bytearray, memoryview, array.array, hm.Accessor, hm.Constant
 _LEFT_ALONE = int | float | str | np.generic | type | ModuleType | Problem
 _UNCHANGED = "`run` changed no array, so nothing is checked. Pass it outputs that lack the results."
 
