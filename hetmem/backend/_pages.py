@@ -97,8 +97,7 @@ class SharedPages:
                 return
             del run.ranges[start, stop]
             new = _runs_of(run.ranges)
-            same = [(each.start, each.stop) for each in new] == [(run.start, run.stop)]
-            if not (same or (new and run.is_held())):
+            if [(each.start, each.stop) for each in new] != [(run.start, run.stop)]:
                 self._pausing(lambda: self._replace([run], new, new))
 
     def locate(self, address: int) -> tuple[Any, int] | None:
@@ -119,9 +118,16 @@ class SharedPages:
         return [offset for offset in found if 0 < offset < nbytes]
 
     def hold(self, address: int, holder: object) -> Any:
-        """The object that has a shared address. It is not made anew while `holder` lives."""
+        """The object that has a shared address, which stays while `holder` and its range do.
+
+        Raises `UnsupportedError` if the object may have a neighbour's pages too, since those could
+        be freed under it.
+        """
         with self._lock:
             (run,) = self._meeting(address, address + 1)
+            around = [(start, stop) for start, stop in run.ranges if start <= address < stop]
+            if around != [(run.start, run.stop)]:
+                raise UnsupportedError("it shares a page with another array that is used in place")
             run.holders = [*(h for h in run.holders if h() is not None), weakref.ref(holder)]
             return run.handle
 

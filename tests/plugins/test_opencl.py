@@ -132,6 +132,19 @@ def test_a_neighbour_of_an_exported_array_is_copied(integrated):
     assert (x == 5).all() and (y == 1).all()
 
 
+def test_an_array_is_exported_as_a_copy_while_its_buffer_has_a_neighbours_pages(integrated):
+    whole = np.zeros(6000, "i4")
+    cut = 3000 + ((whole.ctypes.data + 4 * 3000) % mmap.PAGESIZE == 0)
+    with hm.Buffer(whole[:cut]) as x, hm.Buffer(whole[cut:]) as y:
+        for each in (x, y):
+            integrated.queue.parallel_for(len(each), step, each, each, placement="zero_copy")
+        with pytest.raises(hm.UnsupportedError, match=r'shares a page.*placement="copy"'):
+            x.access(on=integrated, placement="zero_copy").__enter__()
+        with x.access(on=integrated) as exported:
+            exported.set(np.full(cut, 5, "i4"))
+    assert (whole[:cut] == 5).all() and (whole[cut:] == 1).all()
+
+
 class Lacking:
     """A PyOpenCL device without some attributes, and with other values for others."""
 

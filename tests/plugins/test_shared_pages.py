@@ -70,6 +70,22 @@ def test_a_copy_is_cut_at_an_objects_edges_and_ends_before_the_object():
     driver.check([])
 
 
+def test_an_export_never_keeps_a_neighbours_pages():
+    driver = Driver()
+    pages = driver.pages
+    mine, theirs = pages.acquire(PAGE, PAGE + 8), pages.acquire(2 * PAGE + 8, 2 * PAGE)
+    with pytest.raises(UnsupportedError, match="shares a page"):
+        pages.hold(PAGE, driver)
+    pages.release(*theirs)
+    driver.check([mine])
+    inside = pages.acquire(2 * PAGE + 8, 8)
+    assert pages.hold(PAGE, driver) == PAGE
+    with pytest.raises(UnsupportedError, match="exported"):
+        pages.acquire(2 * PAGE + 8, 2 * PAGE)
+    pages.release(*inside)
+    driver.check([mine])
+
+
 def test_an_interrupt_anywhere_in_a_merge_leaves_the_neighbours_shared():
     for moment in range(1000):
         driver, countdown = Driver(), iter(range(moment))
