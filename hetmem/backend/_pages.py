@@ -11,7 +11,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-from hetmem._errors import UnsupportedError
+from hetmem._errors import DeviceError, UnsupportedError
 from hetmem.backend._device import Fence, Stream
 from hetmem.backend._fork import abandon_after_fork
 from hetmem.backend._records import Location
@@ -69,6 +69,8 @@ class SharedPages:
         self._streams: list[weakref.ref[_GuardedStream]] = []
         self._runs: list[_Run] = []
         """By address. It is replaced whole, and only while every stream's lock is held."""
+        self._lacking = False
+        """Whether the driver may lack a run. Kernels would not notice, so none is launched."""
         abandon_after_fork(self)
 
     def acquire(self, address: int, nbytes: int) -> tuple[int, int]:
@@ -135,6 +137,7 @@ class SharedPages:
         """Wrap a stream, to keep its commands apart from changes. `drain` waits for them."""
         guarded = _GuardedStream(stream, drain)
         with self._lock:
+            guarded.bar(self._lacking)
             self._streams = [*(s for s in self._streams if s() is not None), weakref.ref(guarded)]
         return guarded
 
@@ -157,8 +160,19 @@ class SharedPages:
         try:
             self._swap(old, new)
         except BaseException:
+            self._bar(True)
             self._swap([run for run in (*old, *new) if run not in fallback], fallback)
             raise
+        finally:
+            if self._lacking:
+                self._bar(any(run.handle is None and run.ranges for run in self._runs))
+
+    def _bar(self, lacking: bool) -> None:
+        self._lacking = True  # It is cleared last, so that the next change ends an interrupted one.
+        for stream in self._streams:
+            if (guarded := stream()) is not None:
+                guarded.bar(lacking)
+        self._lacking = lacking
 
     def _swap(self, old: list[_Run], new: list[_Run]) -> None:
         if [run for run in old if run.handle is not None and (run.ranges or run.crossed)]:
@@ -188,11 +202,23 @@ class SharedPages:
             run.given = False
 
 
+class _Barred:
+    def launch(self, bound: Any) -> None:
+        raise DeviceError(
+            "the driver has refused to map again the pages of an array that is used in place. "
+            "Close the buffers that are open, or free host memory."
+        )
+
+
 class _GuardedStream(Stream):
     def __init__(self, stream: Stream, drain: Callable[[], object]) -> None:
         self._stream = stream
+        self._launcher: Stream | _Barred = stream
         self.drain = drain
         self.lock = threading.RLock()  # Held for each command that names memory.
+
+    def bar(self, barred: bool) -> None:
+        self._launcher = _Barred() if barred else self._stream
 
     def copy(self, source: Location, target: Location, nbytes: int) -> None:
         with self.lock:
@@ -204,7 +230,7 @@ class _GuardedStream(Stream):
 
     def launch(self, bound: Any) -> None:
         with self.lock:
-            self._stream.launch(bound)
+            self._launcher.launch(bound)
 
     def fence(self) -> Fence:
         return self._stream.fence()

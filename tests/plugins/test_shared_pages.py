@@ -2,12 +2,13 @@
 
 import mmap
 import sys
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hetmem.backend import SharedPages, UnsupportedError
+from hetmem.backend import DeviceError, SharedPages, UnsupportedError
 
 PAGE = mmap.PAGESIZE
 
@@ -16,7 +17,12 @@ class Driver:
     def __init__(self, most=1 << 40):
         self.objects, self.most, self.busy = {}, most, False
         self.pages = SharedPages(self.register, self.unregister)
-        self.stream = self.pages.guard(None, lambda: setattr(self, "busy", False))
+        self.launched = []
+        self.stream = self.create_stream()
+
+    def create_stream(self):
+        stream = SimpleNamespace(launch=self.launched.append)
+        return self.pages.guard(stream, lambda: setattr(self, "busy", False))
 
     def register(self, address, nbytes):
         assert not self.mapped() & set(range(address, address + nbytes, PAGE))
@@ -33,6 +39,7 @@ class Driver:
         return {at for start, n in self.objects.items() for at in range(start, start + n, PAGE)}
 
     def check(self, held):
+        self.stream.launch(None)
         assert self.mapped() == {at for start, stop in held for at in range(start, stop, PAGE)}
         for start, stop in held:
             first, offset = self.pages.locate(start)
@@ -84,6 +91,23 @@ def test_an_export_never_keeps_a_neighbours_pages():
         pages.acquire(2 * PAGE + 8, 2 * PAGE)
     pages.release(*inside)
     driver.check([mine])
+
+
+@pytest.mark.parametrize("change", ["merge", "split"])
+def test_no_kernel_runs_while_the_driver_lacks_pages_that_it_had(change):
+    driver = Driver()
+    pages, neighbour = driver.pages, (2 * PAGE + 8, 2 * PAGE)
+    mine = pages.acquire(PAGE, PAGE + 8)
+    theirs = pages.acquire(*neighbour) if change == "split" else None
+    driver.most = 0
+    with pytest.raises(UnsupportedError):
+        pages.release(*theirs) if theirs else pages.acquire(*neighbour)
+    for stream in (driver.stream, driver.create_stream()):
+        with pytest.raises(DeviceError, match="refused to map again"):
+            stream.launch(None)
+    assert not driver.launched
+    pages.release(*mine)
+    driver.check([])
 
 
 def test_an_interrupt_anywhere_in_a_merge_leaves_the_neighbours_shared():
