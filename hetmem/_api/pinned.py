@@ -24,12 +24,14 @@ _LEAST_UNSTATED_CAP = 2 << 30
 
 
 def _pinned(engine: Engine, nbytes: int) -> tuple[object, int] | None:
-    if engine.staging is None or nbytes > engine.info.limits.max_allocation:
+    """The driver is always asked, since some pin more than one block of the device may hold."""
+    if engine.staging is None:
         return None
     try:
         return engine.allocate_pages(nbytes, engine.staging)
     except OutOfMemoryError:
-        if nbytes < _LEAST_UNSTATED_CAP:
+        # A block may need a page more, to be aligned.
+        if nbytes + 4096 <= min(engine.info.limits.max_allocation, _LEAST_UNSTATED_CAP):
             raise
         return None
 

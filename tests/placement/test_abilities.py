@@ -44,14 +44,23 @@ def test_64_bit_atomics_are_refused_with_the_line_and_the_way_out():
         acc.queue.parallel_for(4, accumulate, x, x.copy())
 
 
-@pytest.mark.parametrize(("cap", "size"), [(1 << 20, 2 << 20), (1 << 40, 5 << 30)])
+@pytest.mark.parametrize(
+    ("cap", "size"), [(1 << 20, 2 << 20), (1 << 20, 1 << 20), (1 << 40, 5 << 30)]
+)
 def test_empty_is_ordinary_memory_above_the_drivers_cap_stated_or_not(cap, size):
     acc = lacking(limits={"max_allocation": cap})
     device = acc._engine.device
     device.fails = lambda *_: hm.OutOfMemoryError
     x = hm.empty(size, "u1", acc)
     x[-1] = 3
-    assert (x.nbytes, x[-1], bool(device.calls["allocate"])) == (size, 3, size < cap)
+    assert (x.nbytes, x[-1], device.on_host()) == (size, 3, 0)
+
+
+def test_empty_is_pinned_above_the_devices_size_if_the_driver_allows():
+    """CUDA does, and arrays that do not fit the GPU gain most from it."""
+    acc = lacking(type="discrete_gpu", limits={"memory": 1 << 20, "max_allocation": 1 << 20})
+    x = hm.empty(4 << 20, "u1", acc)
+    assert acc._engine.reachable(x.ctypes.data, x.ctypes.data + x.nbytes) is not None
 
 
 def test_calibration_measures_the_price_of_pages_on_an_integrated_gpu():
