@@ -89,7 +89,8 @@ def foreign(value: Any, engine: Engine) -> Operand | None:
         start, shape, found.strides, dtype, None, owner, "foreign", not found.readonly
     )
     # A bare pointer keeps nothing alive, so its site can last, and frames that name it with it.
-    key: object = (identity, memory.handle, memory.nbytes) if type(memory.handle) is int else None
+    handle = memory.handle
+    key: object = (identity, handle, memory.nbytes, memory.address) if type(handle) is int else None
     site = engine.foreign_sites.get(key)
     if site is None:
         site = Site(engine.pool, Span(memory), identity, None if key else found)
