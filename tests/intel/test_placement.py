@@ -218,3 +218,23 @@ def test_relaxed_limits_get_kernels_for_large_buffers(level_zero):
         assert acc.limits.max_allocation > hm.empty(5 << 30, "u1", acc).nbytes
     """
     assert flag in run(script, UR_L0_ENABLE_RELAXED_ALLOCATION_LIMITS="1")
+
+
+@pytest.mark.gpus("arc")
+def test_atomics_follow_the_kind_of_memory_that_an_address_has_now(level_zero, monkeypatch):
+    """A freed shared array's address may be given to a host array, and the other way round."""
+    import dpnp
+    from hetmem_sycl import _library
+
+    x, sums = dpnp.empty(64, dtype="i4"), dpnp.empty(64, dtype="i4", usm_type="shared")
+    kind_of, address = _library.pointer_type, sums.data.ptr
+    assert placed(level_zero, accumulate, x, sums)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            _library,
+            "pointer_type",
+            lambda at, context: _library.USM_HOST if at == address else kind_of(at, context),
+        )
+        with pytest.raises(hm.UnsupportedError, match="no atomics"):
+            traced(level_zero, accumulate, x, sums)
+    assert placed(level_zero, accumulate, x, sums)
