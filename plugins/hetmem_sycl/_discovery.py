@@ -70,6 +70,10 @@ def find_devices(notes: list[str]) -> list[SyclDevice]:
         notes += [*opencl_loader_faults(), _why_no_cpu(runtime)]
     if not routes:
         raise AcceleratorNotFoundError(" ".join(["SYCL lists no usable device.", *notes]))
+    if any(device.is_gpu for device, _ in routes):
+        # A GPU's driver migrates shared memory by catching page faults. The CPU runtime would put
+        # its own handler in front, and report the first of them as a crash.
+        os.environ.setdefault("CL_DISABLE_STACK_TRACE", "1")
     devices = [SyclDevice(device, route) for device, route in routes]
     for info in (device.info for device in devices if not device.info.shares_host_memory):
         notes.append(

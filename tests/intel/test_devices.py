@@ -77,6 +77,20 @@ def test_devices_and_doctor_say_when_ordinary_arrays_are_copied(stage):
 
 
 @pytest.mark.gpus("arc")
+def test_reading_shared_memory_is_not_reported_as_a_crash():
+    script = """
+        import os
+        os.environ.pop("CL_DISABLE_STACK_TRACE", None)
+        os.dup2(1, 2)
+        acc = hm.accelerator("sycl")
+        x = acc.allocate(1 << 18, "f4", "shared")
+        acc.queue.parallel_for(len(x), affine, x, x)
+        print(np.asarray(x[:1]).copy().shape)
+    """
+    assert run(script) == "(1,)\n"
+
+
+@pytest.mark.gpus("arc")
 @pytest.mark.parametrize("how", [1, 2, 3], ids=["every call", "only waits", "only long waits"])
 def test_a_lost_device_is_an_error_and_the_program_ends(how):
     script = f"""
