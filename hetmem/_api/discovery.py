@@ -186,6 +186,11 @@ def accelerator(selector: str | None = None) -> Accelerator:
         raise AcceleratorNotFoundError(
             f'{unmatched} Only one can be selected here, such as "gpu" or "cuda:0".'
         )
+    if backend is None and as_word(name) in ("", "gpu"):
+        raise AcceleratorNotFoundError(
+            f'{unmatched} Write "gpu" for the best GPU, or name a backend, as in "cuda:0" '
+            f"(installed: {', '.join(_entry_points()) or 'none'})."
+        )
     raise AcceleratorNotFoundError(f"{unmatched} {_offer(finding)}")
 
 

@@ -81,6 +81,8 @@ def test_a_list_selects_each_once_in_its_order(machine, selectors, best, whole):
         ("one:1", "it offers one:0"),
         ("one:", "it offers one:0"),
         ("other", r"no such backend is installed \(installed: one\)"),
+        ("GPU:0", r'Write "gpu" .*\(installed: one\)'),
+        ("", r"name a backend.*\(installed: one\)"),
         ("one,one", "Only one can be selected here"),
         ("all", "Only one can be selected here"),
     ],
