@@ -224,7 +224,9 @@ class OpenCLDevice(Device):
         if not _exchange.is_array(foreign):
             return None
         if foreign.base_data is None or foreign.context == self._start()[0]:
-            return _exchange.import_own(foreign)
+            # A device with no `host` memory keeps its own copy of a buffer over the host's.
+            lacks_atomics = "host" in self.info.kinds and not self.info.host_atomics
+            return _exchange.import_own(foreign, addressed=lacks_atomics)
         try:
             return self._import_by_address(foreign)
         except cl.Error as error:

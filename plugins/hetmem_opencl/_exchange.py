@@ -49,19 +49,26 @@ def root_buffer(array: Any) -> tuple[Any, int]:
         raise UnsupportedError(
             "the PyOpenCL array is held in SVM; allocate it in a buffer, which is the default"
         )
-    parent = data.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
+    try:
+        parent = data.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
+    except cl.LogicError:
+        parent = None  # Intel's CPU runtime gives a buffer over SVM a parent that is no buffer.
     if parent is None:
         return cl.Buffer.from_int_ptr(data.int_ptr), 0
     return parent, data.get_info(cl.mem_info.OFFSET)
 
 
-def import_own(array: Any) -> DeviceArray:
-    """Describe an array in the device's own context."""
+def import_own(array: Any, addressed: bool) -> DeviceArray:
+    """Describe an array in the device's own context; if `addressed`, with any host address."""
     if array.base_data is None:
         return describe(array, Memory(Block(None), 0), 0, 0)
     buffer, offset = root_buffer(array)
+    address = None
+    if addressed and buffer.flags & cl.mem_flags.USE_HOST_PTR:
+        address = buffer.get_host_array((1,), np.uint8).ctypes.data
+    memory = Memory(Block(buffer), buffer.size, address)
     # A buffer has no pointer. Its handle, spaced wider than any buffer is long, stands for one.
-    return describe(array, Memory(Block(buffer), buffer.size), offset, buffer.int_ptr << 48)
+    return describe(array, memory, offset, buffer.int_ptr << 48)
 
 
 def mapped_address(queue: Any, buffer: Any) -> tuple[Any, int]:

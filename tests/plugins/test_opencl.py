@@ -5,6 +5,7 @@ import shutil
 import uuid
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -183,6 +184,22 @@ def test_a_discrete_gpu_has_host_atomics_only_if_its_svm_does(cpus, monkeypatch,
     info = posing(cpus[0], monkeypatch, svm_capabilities=capabilities, version="OpenCL 2.0")
     assert "host" in info.kinds
     assert info.host_atomics == ("shared" in info.kinds) == atomics
+
+
+def test_atomics_in_an_exported_host_allocation_are_refused_where_it_has_none(integrated):
+    device = integrated._engine.device
+    device.info = replace(device.info, type="discrete_gpu", host_atomics=False)
+    acc, x = hm.Accelerator("opencl", 51, device), np.ones(8, "i4")
+    with acc.allocate(1, "i4", "host").access(on=acc) as out:
+        with pytest.raises(hm.UnsupportedError, match="no atomics"):
+            acc.queue.parallel_for(8, total, x, out)
+        out.set(np.ones(1, "i4"))
+        acc.queue.parallel_for(1, step, x, out).wait()
+        assert out.get().tolist() == [3]
+    with acc.allocate(1, "i4", cpu_access="none").access(on=acc) as out:
+        out.set(np.ones(1, "i4"))
+        acc.queue.parallel_for(8, total, x, out).wait()
+        assert out.get().tolist() == [9]
 
 
 def test_64_bit_atomics_are_claimed_only_with_their_extension(cpus, monkeypatch):
