@@ -40,7 +40,7 @@ backends: $(VENV)/has-core
 	done
 
 test: lint pytest
-	$(BIN)/tox run -m quick $(if $(SIMULATES),,--skip-env intel)
+	$(BIN)/tox run-parallel --parallel 2 --parallel-no-spinner -m quick $(if $(SIMULATES),,--skip-env intel)
 
 lint: $(VENV)/has-tools
 	$(BIN)/ruff check

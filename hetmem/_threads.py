@@ -18,6 +18,10 @@ class _Local(threading.local):
 THREAD = _Local()
 
 
+def run_signal_handlers() -> None:
+    """Python runs them as this function starts. Compiled code, left to itself, never does."""
+
+
 def wait_for_other_threads() -> None:
     """Return once each thread has been seen outside hetmem, and so outside any driver."""
     for each in list(gates.values()):

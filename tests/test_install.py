@@ -72,13 +72,14 @@ def built(checkout, tmp_path_factory):
 
 @pytest.mark.parametrize("way", ["wheel", "git", "editable", "sdist with no compiler"])
 def test_an_installation_runs_the_first_example(way, checkout, built, tmp_path):
+    """Compiling takes a minute, and the wheel is built from what git has, so `git` does without."""
     venv.create(tmp_path, symlinks=os.name != "nt")
     paths = sysconfig.get_paths("venv", {"base": tmp_path, "platbase": tmp_path})
     Path(paths["purelib"], "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     python = shutil.which("python", path=paths["scripts"])
     source, variables = {
         "wheel": ([built["wheel"]], {}),
-        "git": ([f"git+{checkout.as_uri()}"], {}),
+        "git": ([f"git+{checkout.as_uri()}"], {"CC": "no-such-compiler"}),
         "editable": (["--editable", checkout], {}),
         "sdist with no compiler": ([built["sdist"]], {"CC": "no-such-compiler"}),
     }[way]

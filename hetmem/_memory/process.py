@@ -14,7 +14,7 @@ from typing import Any, Final, NoReturn, TypeVar
 
 from hetmem._errors import DeviceError, typed
 from hetmem._locks import Lock, new_lock, reset_after_fork
-from hetmem._threads import THREAD
+from hetmem._threads import THREAD, run_signal_handlers
 
 T = TypeVar("T")
 
@@ -57,8 +57,9 @@ def wait_until(condition: Callable[[], object]) -> None:
             if condition():
                 return
             sleepers.append(alarm)
-        # The time limit covers an interrupted waker, and a signal that a driver's thread got.
+        # The time limit covers an interrupted waker, and a signal that did not end the sleep.
         alarm.acquire(timeout=0.1)
+        run_signal_handlers()
         check()
 
 

@@ -137,6 +137,31 @@ def test_a_second_ctrl_c_ends_the_process_when_a_kernel_never_ends(tmp_path, acc
         assert_ends_by_ctrl_c(process)
 
 
+def test_a_signal_that_does_not_wake_the_main_thread_still_ends_its_wait():
+    """Another thread may get it, or it may come between two sleeps."""
+    buffer, opened, ended = hm.Buffer(shape=4, dtype="i4"), threading.Event(), threading.Event()
+    in_time = []
+
+    def hold():
+        with buffer.access("write"):
+            opened.set()
+            time.sleep(0.2)
+            signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+            in_time.append(ended.wait(PROMPTLY))
+
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    (holder := threading.Thread(target=hold)).start()
+    try:
+        opened.wait()
+        with pytest.raises(KeyboardInterrupt):
+            buffer.synchronize()
+    finally:
+        ended.set()
+        holder.join()
+        signal.signal(signal.SIGUSR1, previous)
+    assert in_time == [True]
+
+
 def test_daemon_threads_that_are_launching_do_not_break_exit(tmp_path, acc):
     program = """
         import threading, time
