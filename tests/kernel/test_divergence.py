@@ -42,6 +42,11 @@ SHAPES = {
             a = k[0, 0]
     if k[i, 0] > 2:
         a = 1""",
+    "a load from an input or from an output": """
+    for u in range(k[i, 1]):
+        for v in range(k[i, 1]):
+            log[i, 2] = k[0, 0] if x[i, v % 4] > 0.5 else log[i, 2]
+            log[i, 1] += log[i, 1] // 3 ^ v""",
     "a recurrence, which crashed the compiler": """
     b = 1
     for u in range(i):

@@ -1,5 +1,6 @@
 """The emitted source builds with NVIDIA's and Intel's GPU compilers, which need no GPU."""
 
+import re
 import shutil
 import subprocess
 
@@ -7,7 +8,8 @@ import pytest
 
 from hetmem.backend import CUDA_C, OPENCL_C
 from tests.kernel import features
-from tests.kernel.launches import gpu
+from tests.kernel.launches import Launch, Shaped, gpu
+from tests.kernel.random_programs import define
 
 
 def test_nvrtc_builds_every_feature():
@@ -18,6 +20,22 @@ def test_nvrtc_builds_every_feature():
         image = build(launch.code(gpu(CUDA_C), **options).source, "sm_90").image
         assert image.startswith(b"\x7fELF"), name
         assert (b"hm_constant_1" in image) == (name in ("memories", "folded"))
+
+
+def test_nvrtc_takes_no_load_of_an_output_to_be_constant():
+    pytest.importorskip("cuda.bindings.nvrtc")
+    from hetmem_cuda._compiler import build
+
+    function = define(
+        "def generated(i, x, k, y):\n"
+        "    for u in range(k[i]):\n"
+        "        y[i, 0] = k[0] if x[u % 4] > 0 else y[i, 0]\n"
+        "        y[i, 1] += u * y[i, 1]\n"
+    )
+    launch = Launch(function, (8,), Shaped((8,)), Shaped((8,), "i8"), Shaped((8, 2), "i8"))
+    ptx = build(launch.code(gpu(CUDA_C)).source, "compute_90").image.decode()
+    chosen = set(re.findall(r"selp\.b64\s+(%rd\d+)", ptx))
+    assert not chosen & set(re.findall(r"ld\.global\.nc.*\[(%rd\d+)", ptx))
 
 
 def test_a_device_without_doubles_is_sent_none():

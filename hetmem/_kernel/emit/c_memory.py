@@ -97,9 +97,16 @@ class Memory:
         self._used = {node.array for node in nodes if isinstance(node, ir.Element)}
         self._written = {n.element.array for n in nodes if isinstance(n, ir.Store | ir.Atomic)}
         # To a compiler, `restrict` says that no other work-item's writes can show.
-        self._exchanged = {node.element.array for node in nodes if isinstance(node, ir.Atomic)}
+        exchanged = {node.element.array for node in nodes if isinstance(node, ir.Atomic)}
         if any(isinstance(node, ir.Barrier) for node in nodes):
-            self._exchanged = self._written
+            exchanged = self._written
+        # Where paths meet, NVIDIA's compiler can merge the load of a `const restrict` array with
+        # that of a written one, and then take the merged load never to change.
+        loaded = {node.element.array for node in nodes if isinstance(node, ir.Load)}
+        updates = any(array.space == "global" for array in loaded & self._written)
+        branches = any(isinstance(node, ir.If | ir.Select | ir.For | ir.While) for node in nodes)
+        inputs = loaded - self._written if narrow and updates and branches else set()
+        self._unrestricted = exchanged | inputs
 
         for array in program.arrays:
             if array.position is not None and array.space != "local":
@@ -143,7 +150,7 @@ class Memory:
 
         block = f"hm_block_{position}"
         const = "" if array in self._written else "const "
-        restrict = "" if array in self._exchanged else spaced(dialect.restrict)
+        restrict = "" if array in self._unrestricted else spaced(dialect.restrict)
         self.parameters.append(f"{space}{const}hm_uint8 *{restrict}{block}")
         if constant and dialect.constant_block is not None:
             block = f"hm_constant_{len(self.kinds)}"
