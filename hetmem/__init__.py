@@ -11,8 +11,11 @@ if _typing.TYPE_CHECKING:
     from hetmem._api.buffer import Buffer
     from hetmem._api.discovery import accelerator, accelerators
     from hetmem._api.event import Event
-    from hetmem._api.pinned import empty, empty_like
-    from hetmem._api.queue import Queue
+    from hetmem._api.graph import Graph
+    from hetmem._api.image import Image
+    from hetmem._api.pinned import empty, empty_like, pinned_arrays
+    from hetmem._api.queue import Queue, default_queue
+    from hetmem._api.vectorized import vectorize
     from hetmem._errors import (
         AcceleratorNotFoundError,
         AccessError,
@@ -26,17 +29,27 @@ if _typing.TYPE_CHECKING:
     from hetmem._execute.tracing import trace
     from hetmem._kernel.language import (
         atomic_add,
+        atomic_and,
+        atomic_cas,
+        atomic_exchange,
         atomic_max,
         atomic_min,
+        atomic_or,
+        atomic_xor,
         barrier,
         function,
+        group_cumsum,
         group_id,
+        group_max,
+        group_min,
         group_size,
+        group_sum,
         kernel,
         local,
         local_id,
         num_groups,
         private,
+        rng,
     )
     from hetmem._kernel.native import NativeKernel
 
@@ -50,7 +63,9 @@ __all__ = [
     "Constant",
     "DeviceError",
     "Event",
+    "Graph",
     "HetmemError",
+    "Image",
     "KernelError",
     "KernelWarning",
     "Local",
@@ -61,20 +76,33 @@ __all__ = [
     "accelerator",
     "accelerators",
     "atomic_add",
+    "atomic_and",
+    "atomic_cas",
+    "atomic_exchange",
     "atomic_max",
     "atomic_min",
+    "atomic_or",
+    "atomic_xor",
     "barrier",
+    "default_queue",
     "empty",
     "empty_like",
     "function",
+    "group_cumsum",
     "group_id",
+    "group_max",
+    "group_min",
     "group_size",
+    "group_sum",
     "kernel",
     "local",
     "local_id",
     "num_groups",
+    "pinned_arrays",
     "private",
+    "rng",
     "trace",
+    "vectorize",
 ]
 
 # Each name loads at its first use, so that importing hetmem costs nothing.
@@ -84,8 +112,9 @@ _MODULES = {
         "HetmemError KernelError KernelWarning OutOfMemoryError UnsupportedError"
     ),
     "_kernel.language": (
-        "atomic_add atomic_max atomic_min barrier function group_id "
-        "group_size kernel local local_id num_groups private"
+        "atomic_add atomic_and atomic_cas atomic_exchange atomic_max atomic_min atomic_or "
+        "atomic_xor barrier function group_cumsum group_id group_max group_min group_size "
+        "group_sum kernel local local_id num_groups private rng"
     ),
     "_kernel.native": "NativeKernel",
     "_api.accelerator": "Accelerator",
@@ -95,8 +124,11 @@ _MODULES = {
     "_api.buffer": "Buffer",
     "_api.discovery": "accelerator accelerators",
     "_api.event": "Event",
-    "_api.pinned": "empty empty_like",
-    "_api.queue": "Queue",
+    "_api.graph": "Graph",
+    "_api.image": "Image",
+    "_api.pinned": "empty empty_like pinned_arrays",
+    "_api.queue": "Queue default_queue",
+    "_api.vectorized": "vectorize",
     "_execute.tracing": "trace",
 }
 
