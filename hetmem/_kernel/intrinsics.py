@@ -21,6 +21,14 @@ class Launched:
         )
 
 
+class Sampled:
+    """The base of `Image`. A kernel is given these three, which never change."""
+
+    _data: Any
+    _filter: str
+    _address: str
+
+
 def _outside(name: str) -> KernelError:
     return KernelError(f"hm.{name} has a meaning only inside a kernel that a queue launches")
 
@@ -73,3 +81,48 @@ def atomic_min(x: Any, index: Any, v: Any) -> Any:
 def atomic_max(x: Any, index: Any, v: Any) -> Any:
     """Raise `x[index]` to `v` in one step, keeping NaN, and return the old value."""
     raise _outside("atomic_max")
+
+
+def atomic_and(x: Any, index: Any, v: Any) -> Any:
+    """Do `x[index] &= v` in one step, and return the old value."""
+    raise _outside("atomic_and")
+
+
+def atomic_or(x: Any, index: Any, v: Any) -> Any:
+    """Do `x[index] |= v` in one step, and return the old value."""
+    raise _outside("atomic_or")
+
+
+def atomic_xor(x: Any, index: Any, v: Any) -> Any:
+    """Do `x[index] ^= v` in one step, and return the old value."""
+    raise _outside("atomic_xor")
+
+
+def atomic_exchange(x: Any, index: Any, v: Any) -> Any:
+    """Store `v` in `x[index]` and return the old value, in one step."""
+    raise _outside("atomic_exchange")
+
+
+def atomic_cas(x: Any, index: Any, expected: Any, v: Any) -> Any:
+    """Store `v` in `x[index]` if that has the bits of `expected`, and return the old value."""
+    raise _outside("atomic_cas")
+
+
+def group_sum(v: Any) -> Any:
+    """The sum of `v` over the work-group, all of whose items must call it."""
+    raise _outside("group_sum")
+
+
+def group_min(v: Any) -> Any:
+    """The least `v` in the work-group, all of whose items must call it. It keeps NaN."""
+    raise _outside("group_min")
+
+
+def group_max(v: Any) -> Any:
+    """The greatest `v` in the work-group, all of whose items must call it. It keeps NaN."""
+    raise _outside("group_max")
+
+
+def group_cumsum(v: Any) -> Any:
+    """The sum of `v` over this item and those before it in its group, all of which must call it."""
+    raise _outside("group_cumsum")

@@ -284,17 +284,32 @@ class Store:
     value: Expression
 
 
+Update = Literal["add", "min", "max", "and", "or", "xor", "exchange", "cas"]
+UPDATES: dict[Update, str] = {
+    "add": "add",
+    "min": "minimum",
+    "max": "maximum",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+}
+"""The operation of each atomic that combines its value with the old one."""
+
+
 @dataclass(frozen=True)
 class Atomic:
     """A relaxed update of a native-order 32- or 64-bit integer or float, global or local.
 
     The array is not a record array. Min and max keep NaN. `result` gets the old value.
+    And, or and xor take only integers.
     """
 
-    operation: Literal["add", "min", "max"]
+    operation: Update
     element: Element
     value: Expression
     result: Variable | None
+    expected: Expression | None = None
+    """For `cas`, which stores `value` only if the element has the very bits of this."""
 
 
 @dataclass(frozen=True)
@@ -302,6 +317,21 @@ class Barrier:
     """Waits for the whole work-group, and orders its local and global memory."""
 
     line: Line
+
+
+@dataclass(frozen=True)
+class Collective(Barrier):
+    """A barrier that also combines a 32- or 64-bit integer or float from each item of the group.
+
+    The items count in C order. Neighbours are combined in pairs, then those pairs in pairs, and
+    so on; one with no partner goes up a level as it is. That fixes the bits of a sum of floats.
+    """
+
+    operation: Literal["add", "minimum", "maximum"]
+    value: Expression
+    result: Variable
+    running: bool = False
+    """Whether each item gets the total of only the items up to itself, and its own."""
 
 
 @dataclass(frozen=True)
@@ -468,7 +498,7 @@ def children(node: Node) -> tuple[Node, ...]:
     match node:
         case Operation():
             return node.operands
-        case Cast() | Assign():
+        case Cast() | Assign() | Collective():
             return (node.value,)
         case Load():
             return (node.element,)
@@ -476,6 +506,8 @@ def children(node: Node) -> tuple[Node, ...]:
             return (*node.indices, *(subscript.position for subscript in node.inner))
         case Select():
             return (node.condition, node.then, node.otherwise)
+        case Atomic(expected=expected) if expected is not None:
+            return (expected, node.value, node.element)
         case Store() | Atomic():
             return (node.value, node.element)
         case Fail():

@@ -29,10 +29,16 @@ class Dialect:
             kernel has barriers if `Source.text` holds this more often than `prelude` does.
         prelude: The start of every source. It may define macros that replace hetmem's portable code
             with the device's instructions:
-            - `hm_atomic_OP_SPACE_DTYPE(pointer, value)` gives the old value. OP is add, min or max;
-              SPACE is global or local; DTYPE is int32, uint32, int64, uint64, float32 or float64.
-              Min and max of floats keep NaN. Each one that is not defined is a loop of
-              `compare_exchange`.
+            - `hm_atomic_OP_SPACE_DTYPE(pointer, value)` gives the old value. OP is add, min, max,
+              and, or, xor or exchange; SPACE is global or local; DTYPE is int32, uint32, int64,
+              uint64, float32 or float64. Min and max of floats keep NaN. Each one that is not
+              defined is a loop of `compare_exchange`.
+            - `hm_sub_group_size` and `hm_sub_group_shuffle(bits, lane, lanes)` offer sub-groups.
+              The size is a power of two, and may be worked out as the kernel runs: each run of so
+              many work-items of a group, counted with the fastest axis first, is a sub-group. The
+              last may be short. Give 1 for a group that the device divides in any other way. All
+              `lanes` items of a sub-group call the shuffle together, and each gets the unsigned 32
+              `bits` of the `lane` that it names. Without them, group functions use local memory.
             - `hm_float16_to_float32(bits)` and `hm_float32_to_float16(value)` convert.
             - `hm_unlikely(condition)` tells the compiler that a check rarely fails.
         kernel: What stands before the entry point's name.
@@ -87,6 +93,7 @@ def _atomics(operation: str, dtypes: str, function: str) -> str:
     )
 
 
+_BITWISE = ("and", "or", "xor")
 _APPROXIMATE = ("exp", "log", "log2", "log10", "sin", "cos", "tan")
 
 # OpenCL 1.2 has no atomic addition of floats, and a loop of exchanges crawls on a large GPU.
@@ -108,6 +115,11 @@ static inline float hm_nvidia_add(__global float *p, float v) {
     return old;
 }
 #define hm_atomic_add_global_float32 hm_nvidia_add
+#endif
+#ifdef cl_intel_subgroups
+#define hm_sub_group_size (get_local_size(1) * get_local_size(2) == 1 \\
+    && popcount(get_max_sub_group_size()) == 1 ? get_max_sub_group_size() : 1u)
+#define hm_sub_group_shuffle(bits, lane, lanes) intel_sub_group_shuffle(bits, lane)
 #endif
 """
 
@@ -165,6 +177,9 @@ OPENCL_C = Dialect(
     + _atomics("add", "int32 uint32", "atomic_add")
     + _atomics("min", "int32 uint32", "atomic_min")
     + _atomics("max", "int32 uint32", "atomic_max")
+    + "".join(_atomics(name, "int32 uint32", f"atomic_{name}") for name in _BITWISE)
+    + _atomics("exchange", "int32 uint32 float32", "atomic_xchg")
+    + _atomics("exchange", "int64 uint64", "atom_xchg")
     + _atomics("add", "int64 uint64", "atom_add"),
     kernel="__kernel void",
     fixed_group="__attribute__((reqd_work_group_size({x}, {y}, {z})))",
@@ -194,8 +209,12 @@ static __device__ inline unsigned short hm_shorten(float f) {
 }
 #define hm_float16_to_float32 hm_widen
 #define hm_float32_to_float16 hm_shorten
-#define hm_add_signed(p, v) (long long)atomicAdd((unsigned long long *)(p), (unsigned long long)(v))
+#define hm_signed(f, p, v) (long long)f((unsigned long long *)(p), (unsigned long long)(v))
+#define hm_sub_group_size 32u
+#define hm_sub_group_shuffle(bits, lane, lanes) __shfl_sync(~0u >> (32 - (lanes)), bits, lane)
 """
+
+_CUDA_ATOMICS = {name: f"atomic{name.title()[:4]}" for name in ("add", "exchange", *_BITWISE)}
 
 CUDA_C = Dialect(
     language="cuda-c",
@@ -208,9 +227,14 @@ CUDA_C = Dialect(
     local_id=("threadIdx.x", "threadIdx.y", "threadIdx.z"),
     barrier="__syncthreads()",
     prelude=_CUDA_PRELUDE
-    + _atomics("add", "int32 uint32 uint64 float32", "atomicAdd")
+    + _atomics("add", "float32", "atomicAdd")
     + f"#if __CUDA_ARCH__ >= 600\n{_atomics('add', 'float64', 'atomicAdd')}#endif\n"
-    + _atomics("add", "int64", "hm_add_signed")
+    + _atomics("exchange", "float32", "atomicExch")
+    + "".join(
+        _atomics(name, "int32 uint32 uint64", function)
+        + _atomics(name, "int64(p,v)", f"hm_signed({function}, p, v)")
+        for name, function in _CUDA_ATOMICS.items()
+    )
     + _atomics("min", "int32 uint32 int64 uint64", "atomicMin")
     + _atomics("max", "int32 uint32 int64 uint64", "atomicMax"),
     kernel='extern "C" __global__ void',

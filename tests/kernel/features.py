@@ -49,6 +49,13 @@ def atomics(i, x, shared):
     hm.atomic_max(x, 0, hm.atomic_add(shared, 0, x[1]))
     hm.atomic_min(x, 0, hm.atomic_max(shared, 1, x[1]))
     hm.atomic_add(x, 2, hm.atomic_min(shared, 2, x[1]))
+    x[1] = hm.atomic_cas(x, 0, hm.atomic_exchange(shared, 0, x[1]), x[2])
+    hm.atomic_exchange(x, 2, hm.atomic_cas(shared, 1, x[1], 2))
+    x[i % 3] = hm.group_cumsum(x[0]) + hm.group_sum(x[1]) + hm.group_min(hm.group_max(x[2]))
+    if x.dtype != np.float32 and x.dtype != np.float64:
+        hm.atomic_and(x, 0, hm.atomic_or(shared, 0, x[1]))
+        hm.atomic_or(x, 0, hm.atomic_xor(shared, 1, x[1]))
+        hm.atomic_xor(x, 2, hm.atomic_and(shared, 2, x[1]))
 
 
 @hm.kernel(fast_math=True)
@@ -90,4 +97,5 @@ def launches(doubles):
     yield "paced checks", arithmetic, {"pace": 16, "checked": True}
     for dtype in ("i4", "u4", "f4", "i8", "u8", *["f8"] * doubles):
         arguments = Shaped((3,), dtype), Shaped((3,), dtype, "local")
-        yield f"atomics {dtype}", Launch(atomics, (8,), *arguments, group=(8,), doubles=doubles), {}
+        launch = Launch(atomics, (72,), *arguments, group=(72,), doubles=doubles)
+        yield f"atomics {dtype}", launch, {}

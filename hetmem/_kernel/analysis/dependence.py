@@ -135,7 +135,7 @@ class _Finder:
                 self.sources.setdefault(node.target, []).append(node.value)
             elif isinstance(node, ir.For):
                 self.sources[node.counter] = [node.start, node.step]
-            elif isinstance(node, ir.Atomic) and node.result is not None:
+            elif isinstance(node, ir.Atomic | ir.Collective) and node.result is not None:
                 self.data.add(node.result)
         size = -1
         while size != len(self.data):
@@ -196,7 +196,7 @@ class _Finder:
         targets = (
             node.target if isinstance(node, ir.Assign) else node.result
             for node in ir.walk(*body)
-            if isinstance(node, ir.Assign | ir.Atomic)
+            if isinstance(node, ir.Assign | ir.Atomic | ir.Collective)
         )
         assigned = tuple(dict.fromkeys(target for target in targets if target is not None))
         jumps = set(_jumps(body))

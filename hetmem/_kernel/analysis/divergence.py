@@ -86,7 +86,7 @@ class Divergence:
                     self._read(scope, node.target, node.value)
                     self._assign(node.target, scope)
                 case ir.Store() | ir.Atomic():
-                    self._read(scope, None, node.value, node.element)
+                    self._read(scope, None, *ir.children(node))
                     self._stores[id(node)] = scope
                     if isinstance(node, ir.Atomic) and node.result is not None:
                         self._edges[_ITEM].append(node.result)
@@ -110,6 +110,10 @@ class Divergence:
                     self._jump(node, scope)
                 case ir.Fail():
                     self._read(scope, None, *node.values)
+                case ir.Collective():
+                    self._read(scope, None, node.value)
+                    self._edges[_ITEM].append(node.result)
+                    self._assign(node.result, scope)
                 case ir.Barrier():
                     pass
                 case _:

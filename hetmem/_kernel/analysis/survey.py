@@ -260,10 +260,16 @@ class Survey:
                 stored = (*path.stored[-_MOST_STORED:], _identity(node.element, subscripts))
                 return path._replace(stored=stored)
             case ir.Atomic():
+                if node.expected is not None:
+                    self._value(node.expected, path)
                 self._value(node.value, path)
                 self._access("atomic", node.element, path)
                 if node.result is None:
                     return path
+                return _assigned(path, node.result, self._unknown(node.result.dtype))
+            case ir.Collective():
+                self._value(node.value, path)
+                self.operations += path.weight
                 return _assigned(path, node.result, self._unknown(node.result.dtype))
             case ir.Barrier():
                 return path

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
+from math import prod
 from typing import assert_never
 
 from hetmem._kernel import ir
@@ -14,6 +15,7 @@ from hetmem._kernel.analysis.integers import within
 from hetmem._kernel.analysis.survey import Given, Survey
 from hetmem._kernel.contract import Check
 from hetmem._kernel.emit.c_checks import FAILED, Checks
+from hetmem._kernel.emit.c_groups import Groups
 from hetmem._kernel.emit.c_lanes import Lanes
 from hetmem._kernel.emit.c_memory import Memory, Storage
 from hetmem._kernel.emit.c_numbers import INT32, Numbers, Text, fits_int32
@@ -62,10 +64,22 @@ class BodyWriter:
             self._narrow,
             self._has_vote,
         )
+        self._groups = self._user_groups()
         self._lines: list[str] = []
         self._depth = 1
         self._coordinates: dict[tuple[str, int], Text] = {}
         self._variables = self._hold_variables()
+
+    def _user_groups(self) -> Groups | None:
+        """What writes the kernel's group functions, if it has any."""
+        nodes = ir.walk(*self._program.body)
+        dtypes = [node.value.dtype for node in nodes if isinstance(node, ir.Collective)]
+        if not dtypes:
+            return None
+        group = self._grid.fixed_group
+        assert group is not None
+        scratch = self._memory.reserve_local(Groups.scratch_bytes(prod(group), *dtypes))
+        return Groups(self._numbers, [str(length) for length in group], scratch, self._grid.cpu)
 
     def _say(self, line: str) -> None:
         self._lines.append("    " * self._depth + line)
@@ -90,7 +104,7 @@ class BodyWriter:
                 taken[node.target] += self._bounds.get(id(node), ())
             elif isinstance(node, ir.For) and id(node) in self._bounds:
                 taken[node.counter] += _counter_bounds(*self._bounds[id(node)])
-            elif isinstance(node, ir.Atomic) and node.result is not None:
+            elif isinstance(node, ir.Atomic | ir.Collective) and node.result is not None:
                 taken[node.result].append(LIMITS[ir.INT64])
         return {variable: self._held(variable.dtype, *bounds) for variable, bounds in taken.items()}
 
@@ -208,6 +222,11 @@ class BodyWriter:
                 self._say(f"{node.target.name} = {self._lanes.assigned(node, value).code};")
             case ir.Store() | ir.Atomic():
                 self._write(node)
+            case ir.Collective():
+                assert self._groups is not None
+                value = self._as(node.value, node.value.dtype)
+                total = self._groups.combine(node.operation, value, node.running)
+                self._say(f"{node.result.name} = {total.code};")
             case ir.Barrier():
                 self._say(f"{self._dialect.barrier};")
             case ir.If():
@@ -246,19 +265,23 @@ class BodyWriter:
         return code[1:-1] if equality else code
 
     def _write(self, node: ir.Store | ir.Atomic) -> None:
-        value = self._lanes.stored(node, self._as(node.value, node.value.dtype))
+        dtype = node.value.dtype
+        computed = {"hm_value": self._lanes.stored(node, self._as(node.value, dtype))}
+        if isinstance(node, ir.Atomic) and node.expected is not None:
+            computed["hm_expected"] = self._as(node.expected, dtype)
         test, positions = self._positions(node.element)
-        computed, value = value, value if test is None else Text("hm_value", value.dtype)
+        values = [text if test is None else Text(name, dtype) for name, text in computed.items()]
         if isinstance(node, ir.Store):
-            line = self._memory.store(node.element, positions, value)
+            line = self._memory.store(node.element, positions, *values)
         else:
             target = "" if node.result is None else f"{node.result.name} = "
-            line = f"{target}{self._memory.atomic(node, positions, value)};"
+            line = f"{target}{self._memory.atomic(node, positions, *values)};"
         if test is None:
             self._say(line)
             return
         with self._braces(""):
-            self._say(f"const {self._numbers.type(value.dtype)} {value.code} = {computed.code};")
+            for name, text in computed.items():
+                self._say(f"const {self._numbers.type(dtype)} {name} = {text.code};")
             self._say(f"if ({test}) {line}")
 
     def _leave_after_a_fault(self, node: ir.For | ir.While) -> None:

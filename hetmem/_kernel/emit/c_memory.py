@@ -108,19 +108,24 @@ class Memory:
         inputs = loaded - self._written if narrow and updates and branches else set()
         self._unrestricted = exchanged | inputs
 
-        for array in program.arrays:
+        # The parameter for local memory comes after those of the arguments.
+        for array in sorted(program.arrays, key=lambda array: array.space == "local"):
             if array.position is not None and array.space != "local":
                 self._declare_argument(array, array.position)
             else:
                 given = () if array.position is None else shapes[array.position]
                 self._declare_fixed(array, array.shape or tuple(length for length, _ in given))
         if group_flag:
-            space = spaced(numbers.dialect.local_space)
-            word, address = f"{space}hm_uint32", f"({space}hm_uint8 *)hm_local + {self.local_bytes}"
+            word, address = f"{spaced(numbers.dialect.local_space)}hm_uint32", self.reserve_local(4)
             self.declarations.append(f"{word} *hm_group_failed = ({word} *)({address});")
-            self.local_bytes += _LOCAL_ALIGNMENT
-        if self.local_bytes:
+
+    def reserve_local(self, nbytes: int) -> str:
+        """The address of so many more bytes of local memory. Ask before reading `parameters`."""
+        start, nbytes = self.local_bytes, max(nbytes, 1)
+        self.local_bytes += nbytes + -nbytes % _LOCAL_ALIGNMENT
+        if not start:
             self._declare_local_block()
+        return f"({spaced(self._numbers.dialect.local_space)}hm_uint8 *)hm_local + {start}"
 
     def _pointee(self, array: ir.Array) -> str:
         typed = self._places[array].typed and array.dtype.kind != "b"
@@ -170,9 +175,7 @@ class Memory:
         index = INT32 if self._narrow else ir.INT64
         self._places[array] = _Place(space, array.dtype in ir.DTYPES, gcd(size, 8), index, shape)
         if local:
-            nbytes = max(prod(shape) * size, 1)
-            self._point(array, "", f"({space}hm_uint8 *)hm_local + {self.local_bytes}")
-            self.local_bytes += nbytes + -nbytes % _LOCAL_ALIGNMENT
+            self._point(array, "", self.reserve_local(prod(shape) * size))
         else:
             bounds = f"[{(*shape, 1)[0] or 1}]{self._rows(array)}"
             self.declarations.append(f"{self._pointee(array)} {array.name}{bounds};")
@@ -310,7 +313,9 @@ class Memory:
             return numbers.define(name, held, f"{space}const hm_uint8 *p", load)
         return numbers.define(name, "void", f"{space}hm_uint8 *p, {held} a", store)
 
-    def atomic(self, node: ir.Atomic, positions: Sequence[Text], value: Text) -> str:
+    def atomic(
+        self, node: ir.Atomic, positions: Sequence[Text], value: Text, expected: Text | None = None
+    ) -> str:
         """An expression for the old value."""
         numbers, array, dtype = self._numbers, node.element.array, value.dtype
         target = self._direct(node.element, self._distance(node.element, positions))
@@ -323,13 +328,18 @@ class Memory:
         space, held = self._places[array].space, numbers.type(dtype)
         word = numbers.type(ir.unsigned(dtype.itemsize))
         exchange = numbers.dialect.compare_exchange[dtype.itemsize // 8]
-        operation = {"add": "add", "min": "minimum", "max": "maximum"}[node.operation]
-        new = numbers.operation(operation, [Text("old", dtype), Text("a", dtype)], dtype).code
+        if expected is not None:
+            a, b = (f"{numbers.bits(dtype)}({each.code})" for each in (expected, value))
+            return f"{numbers.from_bits(dtype)}({exchange}(({space}{word} *)&{target}, {a}, {b}))"
+        old, new = "", "a"
+        if node.operation != "exchange":
+            old = f"{held} old = {numbers.from_bits(dtype)}(seen);\n        "
+            operands = [Text("old", dtype), Text("a", dtype)]
+            new = numbers.operation(ir.UPDATES[node.operation], operands, dtype).code
         body = f"""{space}{word} *q = ({space}{word} *)p;
     {word} seen = {exchange}(q, ({word})0, ({word})0);
     for (;;) {{
-        {held} old = {numbers.from_bits(dtype)}(seen);
-        {word} expected = seen, wanted = {numbers.bits(dtype)}({new});
+        {old}{word} expected = seen, wanted = {numbers.bits(dtype)}({new});
         if (wanted != expected) seen = {exchange}(q, expected, wanted);
         if (seen == expected) break;
     }}

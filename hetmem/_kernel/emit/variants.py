@@ -105,7 +105,19 @@ def generate(spec: Specialisation, info: DeviceInfo, call: Call, options: Option
     variants = _cache.get(spec) or _cache.setdefault(spec, _Variants(copy(spec)))
     grid = Grid.choose(info, call, options.pace)
     key = _classify(variants, info.dialect, grid, call, options)
-    return variants.by_class.get(key) or variants.by_class.setdefault(key, _write(variants, key))
+    if (found := variants.by_class.get(key)) is None:
+        found = _write(variants, key)
+        _check_local_memory(spec, found.local_bytes(call), info.limits.local_memory)
+    return variants.by_class.setdefault(key, found)
+
+
+def _check_local_memory(program: ir.Program, needed: int, most: int) -> None:
+    """The user's own arrays are known to fit, but group functions need room too."""
+    if needed > most and any(isinstance(node, ir.Collective) for node in ir.walk(*program.body)):
+        raise UnsupportedError(
+            f"kernel `{program.name}` needs {needed} bytes of local memory, with that of its group "
+            f"functions; the device has {most}. Use a smaller group, or smaller local arrays."
+        )
 
 
 def _check_group(program: ir.Program, call: Call, most: int) -> None:

@@ -1,4 +1,4 @@
-"""The functions that give one number, and those of work-groups and atomics."""
+"""The functions that give one number, and those of work-groups."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from hetmem._kernel.frontend import (
 )
 from hetmem._kernel.frontend.access import number
 from hetmem._kernel.frontend.builder import Builder
-from hetmem._kernel.frontend.values import NONE, Either, Number, Static, Time, Value, View, describe
+from hetmem._kernel.frontend.values import NONE, Number, Static, Time, Value, View, describe
 from hetmem._kernel.interrupts import raise_if_interrupt
 from hetmem._options import MAX_RANK
 
@@ -254,32 +254,6 @@ def _declare(
     return View.of(builder.declare(space, label, element, lengths), element)
 
 
-def _atomic(
-    operation: Literal["add", "min", "max"], builder: Builder, /, x: Value, index: Value, v: Value
-) -> Value:
-    if isinstance(x, Either):
-        index, v = (choices.held(builder, part, copy=False) for part in (index, v))
-        return choices.each(builder, x, lambda each: _atomic(operation, builder, each, index, v))
-    place = subscripts.place(builder, x, index) if isinstance(x, View) else None
-    if not isinstance(place, View) or place.ndim:
-        raise builder.error(
-            f"an atomic takes the array and one element's index: hm.atomic_{operation}(x, i, v)."
-        )
-    dtype = place.dtype
-    if dtype.kind not in "iuf" or dtype.itemsize not in (4, 8) or not dtype.isnative:
-        raise builder.error(
-            f"`{place.array.label}` is {dtype}, and atomics need 32- or 64-bit integers or floats "
-            "in native byte order. Use such an array, or a complex one's .real and .imag."
-        )
-    if place.array.space == "private":
-        raise builder.error("no other work-item sees an hm.private array. Use a plain store.")
-    element = access.element(builder, access.writable(builder, place))
-    old = builder.variable(dtype, "old")
-    value = access.as_stored(builder, number(builder, v), dtype)
-    builder.emit(ir.Atomic(operation, element, value, old))
-    return Number(old)
-
-
 _NOT_NUMPY = ("erf", "erfc", "tgamma", "lgamma", "real", "imag", "complex", "bits", "from_bits")
 _UFUNCS = {
     **{name: name for name in (*ir.OPERATIONS, *formulas.REAL) if name not in _NOT_NUMPY},
@@ -328,7 +302,4 @@ BUILTINS: dict[str, Callable[..., Value]] = {
     "hetmem.barrier": _barrier,
     "hetmem.local": functools.partial(_declare, "local"),
     "hetmem.private": functools.partial(_declare, "private"),
-    "hetmem.atomic_add": functools.partial(_atomic, "add"),
-    "hetmem.atomic_min": functools.partial(_atomic, "min"),
-    "hetmem.atomic_max": functools.partial(_atomic, "max"),
 }

@@ -43,7 +43,9 @@ def is_compiled_in(value: object) -> bool:
 
 
 def fields_of(value: Any) -> tuple[str, tuple[str, ...]] | None:
-    """The kind and the fields of a named tuple or a dataclass."""
+    """The kind and the fields of a named tuple, a dataclass or an image."""
+    if isinstance(value, intrinsics.Sampled):
+        return "image", ("_data", "_filter", "_address")
     if isinstance(value, tuple):
         return ("named tuple", tuple(value._fields)) if hasattr(value, "_fields") else None
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -259,7 +261,8 @@ def _is_function(value: object) -> bool:
 
 def _token(value: object) -> object:
     """What a name must still be, to have not changed. A dataclass may change in place."""
-    return value if isinstance(value, tuple) or fields_of(value) is None else _MISSING
+    frozen = isinstance(value, tuple | intrinsics.Sampled)
+    return value if frozen or fields_of(value) is None else _MISSING
 
 
 def _up_to_an_array(function: Function, dotted: str, written: Sequence[str]) -> str:
@@ -271,6 +274,9 @@ def _up_to_an_array(function: Function, dotted: str, written: Sequence[str]) -> 
     }
     for count, attribute in enumerate(parts[1:], 1):
         prefix = ".".join(parts[:count])
+        sampled = f"{prefix}.sample" in written
+        if sampled and isinstance(function.name(prefix).now(), intrinsics.Sampled):
+            return prefix
         if attribute in _PARTS_OF_ARRAYS or (attribute in _OF_ARRAYS and prefix in read):
             value = function.name(prefix).now()
             if is_array(value) or (isinstance(value, np.generic) and attribute in library.METHODS):

@@ -16,6 +16,7 @@ from hetmem._kernel.frontend import (
     bits,
     calls,
     choices,
+    cooperation,
     operators,
     promotion,
     reductions,
@@ -288,6 +289,7 @@ FUNCTIONS: dict[str, Handler] = {
         for name, handler in _NUMBERS.items()
     },
     **{f"numpy.{name}": handler for name, handler in _REDUCTIONS.items()},
+    **cooperation.FUNCTIONS,
     "numpy.amin": _REDUCTIONS["min"],
     "numpy.amax": _REDUCTIONS["max"],
     "numpy.matmul": reductions.dot,

@@ -38,6 +38,10 @@ class Launch:
     def groups(self) -> tuple[int, ...]:
         return tuple(n // size for n, size in zip(self.extent, self.group, strict=True))
 
+    @property
+    def group_size(self) -> int:
+        return math.prod(self.group)
+
 
 class Watcher(Protocol):
     """What checked mode is told of a running batch."""
@@ -46,7 +50,7 @@ class Watcher(Protocol):
         self, access: Access, site: int, field: Field, lanes: Lanes, indices: Sequence[Value], /
     ) -> None: ...
 
-    def barrier(self, lanes: Lanes, line: ir.Line, /) -> None: ...
+    def barrier(self, lanes: Lanes, /) -> None: ...
 
 
 def batches(launch: Launch) -> Iterator[Batch]:

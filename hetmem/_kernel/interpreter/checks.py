@@ -1,8 +1,7 @@
-"""Checked mode: data races, divergent barriers, and reads of memory that was never written."""
+"""Checked mode: data races, and reads of memory that was never written."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,28 +35,15 @@ class Checker:
     def start(self, batch: Batch) -> None:
         """Move on to the next batch, which has new local and private arrays."""
         self._batch = batch
-        self._group_size = math.prod(batch.launch.group)
+        self._group_size = batch.launch.group_size
         self._items = np.arange(batch.box.size) + self._items_before + 1
         self._items_before += batch.box.size
         self._epochs = np.zeros(batch.box.size, np.int32)
         self._filled: dict[_FieldKey, Array] = {}
         self._histories = {k: v for k, v in self._histories.items() if k[0].space != "local"}
 
-    def barrier(self, lanes: Lanes, line: ir.Line) -> None:
-        if lanes is None:
-            self._epochs += 1
-            return
-        groups = lanes // self._group_size
-        arrived = np.bincount(groups)[groups]
-        if (partial := arrived != self._group_size).any():
-            lane = int(partial.argmax())
-            message = (
-                f"waits at a divergent barrier: only {arrived[lane]} of the {self._group_size} "
-                "work-items in its group reach it. Move the barrier out of any `if`, loop or "
-                "early `return` that differs within a group."
-            )
-            raise self._batch.error(lanes, lane, message, line)
-        self._epochs[lanes] += 1
+    def barrier(self, lanes: Lanes) -> None:
+        self._epochs[slice(None) if lanes is None else lanes] += 1
 
     def access(
         self, access: Access, site: int, field: Field, lanes: Lanes, indices: Sequence[Value]

@@ -12,6 +12,7 @@ from hetmem._errors import KernelError
 from hetmem._kernel import arithmetic, ir
 from hetmem._kernel.interpreter.batch import Batch, Launch, batches
 from hetmem._kernel.interpreter.checks import Checker
+from hetmem._kernel.interpreter.groups import combine, require_whole_groups
 from hetmem._kernel.interpreter.lanes import NOBODY, Affine, Lanes, Slot, Value, as_affine
 from hetmem._kernel.interpreter.memory import Field
 from hetmem._kernel.interpreter.races import Access
@@ -161,8 +162,10 @@ class Machine:
                 return self._store(node)
             case ir.Atomic():
                 return self._atomic(node)
-            case ir.Barrier(line=line):
-                return lambda batch, lanes: _barrier(batch, lanes, line)
+            case ir.Collective():
+                return self._collective(node)
+            case ir.Barrier():
+                return lambda batch, lanes: _barrier(batch, lanes, node)
             case ir.Fail():
                 return self._fail(node)
             case ir.If():
@@ -208,13 +211,24 @@ class Machine:
         return execute
 
     def _atomic(self, node: ir.Atomic) -> Execute:
-        value = self._dense(node.value)
+        values = [self._dense(each) for each in (node.value, node.expected) if each is not None]
         update = self._access("atomically updates", node.element, Field.atomic)
 
         def execute(batch: Batch, lanes: Lanes) -> Lanes:
-            old = update(batch, lanes, node, value(batch, lanes))
+            old = update(batch, lanes, node, *(value(batch, lanes) for value in values))
             if node.result is not None:
                 batch.slots[node.result].set(lanes, old)
+            return lanes
+
+        return execute
+
+    def _collective(self, node: ir.Collective) -> Execute:
+        value = self._dense(node.value)
+
+        def execute(batch: Batch, lanes: Lanes) -> Lanes:
+            values = batch.box.spread(value(batch, lanes), lanes)
+            _barrier(batch, lanes, node)
+            batch.slots[node.result].set(lanes, combine(node, values, batch.launch.group_size))
             return lanes
 
         return execute
@@ -286,10 +300,12 @@ class Machine:
         return execute
 
 
-def _barrier(batch: Batch, lanes: Lanes, line: ir.Line) -> Lanes:
+def _barrier(batch: Batch, lanes: Lanes, node: ir.Barrier) -> Lanes:
     """Lanes are in lockstep already, so there is nothing to wait for."""
+    if batch.checker is not None or isinstance(node, ir.Collective):
+        require_whole_groups(batch, lanes, node)
     if batch.checker is not None:
-        batch.checker.barrier(lanes, line)
+        batch.checker.barrier(lanes)
     return lanes
 
 

@@ -13,7 +13,6 @@ from hetmem._kernel import ir
 from hetmem._kernel.interpreter.lanes import Affine, Box, Lanes, Value, as_affine, extremes
 
 Array = np.ndarray[Any, Any]
-_ATOMICS = {"add": np.add, "min": np.minimum, "max": np.maximum}
 
 
 class Storage(NamedTuple):
@@ -106,13 +105,18 @@ class Field:
         self.view[where] = value
 
     def atomic(
-        self, box: Box, lanes: Lanes, indices: Sequence[Value], atomic: ir.Atomic, value: Value
+        self, box: Box, lanes: Lanes, indices: Sequence[Value], atomic: ir.Atomic, *given: Value
     ) -> Value:
         """Apply the lanes' updates in order. Gives the old values if the kernel wants them."""
-        function, values = _ATOMICS[atomic.operation], box.spread(value, lanes)
+        values, *expected = (box.spread(value, lanes) for value in given)
         view = self.view if indices else self.view[np.newaxis]
         subscripts = self.where(box, lanes, indices) or (np.int64(0),)
         where = tuple(box.spread(index, lanes) for index in subscripts)
+        if expected:
+            return _compare_and_swap(view, where, values, *expected)
+        if atomic.operation == "exchange":
+            return _exchange(view, where, values)
+        function = getattr(np, ir.UPDATES[atomic.operation])
         if atomic.result is None:
             function.at(view, where, values)
             return None
@@ -121,6 +125,38 @@ class Field:
         _scan(function, keys, old, values)
         function.at(view, where, values)
         return old
+
+
+def _exchange(view: Array, where: tuple[Array, ...], values: Array) -> Array:
+    """Each lane gets the value of the lane before it at its element, and the last one's stays."""
+    old: Array = view[where]
+    keys = np.ravel_multi_index(where, view.shape, mode="wrap")
+    order = np.argsort(keys, kind="stable")
+    followed = np.diff(keys[order], append=-1) == 0
+    old[order[1:][followed[:-1]]] = values[order[followed]]
+    last = order[~followed]
+    view[tuple(index[last] for index in where)] = values[last]
+    return old
+
+
+def _compare_and_swap(
+    view: Array, where: tuple[Array, ...], values: Array, expected: Array
+) -> Array:
+    """Each round makes one swap at each element. Only the lanes after that one look again."""
+    word = ir.unsigned(view.itemsize)
+    bits, new, wanted = view.view(word), values.view(word), expected.view(word)
+    old: Array = bits[where]
+    keys = np.ravel_multi_index(where, view.shape, mode="wrap")
+    waiting = np.arange(len(old))
+    while len(swaps := waiting[((old == wanted) & (old != new))[waiting]]):
+        changed, firsts = np.unique(keys[swaps], return_index=True)
+        winners = swaps[firsts]
+        bits[tuple(index[winners] for index in where)] = new[winners]
+        winner = winners[np.searchsorted(changed, keys[waiting]) % len(changed)]
+        behind = (keys[winner] == keys[waiting]) & (winner < waiting)
+        waiting = waiting[behind]
+        old[waiting] = new[winner[behind]]
+    return old.view(view.dtype)
 
 
 def _scan(function: np.ufunc, keys: Array, old: Array, values: Array) -> None:
