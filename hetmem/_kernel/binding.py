@@ -20,6 +20,7 @@ from hetmem._kernel.forms import Binder, Form
 from hetmem._kernel.frontend import capture, limits, owners, printing, program, source, syntax
 from hetmem._kernel.frontend.capture import Capture, Function, Held, Name
 from hetmem._kernel.frontend.definitions import Captured, Definition, Settings, Template
+from hetmem._kernel.philox import Generator
 
 _MOST_FORMS = 64
 _MOST_SHAPES = 64
@@ -31,8 +32,9 @@ Structure = tuple[Captured, ...]
 
 
 def is_compound(value: object) -> bool:
-    """Whether an argument is neither an array nor a number, and yet one that kernels take."""
-    if value is None or isinstance(value, np.datetime64 | np.timedelta64 | np.dtype | str):
+    """Whether an argument is neither an array nor a number, and yet one that binding knows."""
+    known = np.datetime64 | np.timedelta64 | np.dtype | str | Generator
+    if value is None or isinstance(value, known):
         return True
     if callable(value) and not capture.is_array(value):
         return capture.is_compiled_in(value)
@@ -265,12 +267,18 @@ def _flatten(
         leaves.append(value)
         names.append(name)
         return "argument", len(leaves) - 1
+    if isinstance(value, Generator):
+        raise TypeError(
+            f"`{name}` is a generator, which work-items cannot share. Pass a seed, and make "
+            "`hm.rng(seed, i)` inside the kernel."
+        )
     if isinstance(value, np.datetime64 | np.timedelta64):
         return "ticks", (value.dtype.name, _flatten(value.view(np.int64), name, leaves, names)[1])
     if depth > limits.ARGUMENT_DEPTH:
         raise TypeError(f"`{name}` nests more than {limits.ARGUMENT_DEPTH} deep. Flatten it.")
     if (group := capture.fields_of(value)) is not None:
-        parts = ((getattr(value, field), f"{name}.{field}") for field in group[1])
+        whole = group[0] == "image"  # messages call its array by the image's name
+        parts = ((getattr(value, k), name if whole else f"{name}.{k}") for k in group[1])
         return "group", (*group, tuple(_flatten(*part, leaves, names, depth + 1) for part in parts))
     if isinstance(value, tuple):
         parts = ((item, f"{name}[{k}]") for k, item in enumerate(value))

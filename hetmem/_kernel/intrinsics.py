@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
 from hetmem._errors import KernelError
+from hetmem._kernel.philox import Generator
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -126,3 +127,12 @@ def group_max(v: Any) -> Any:
 def group_cumsum(v: Any) -> Any:
     """The sum of `v` over this item and those before it in its group, all of which must call it."""
     raise _outside("group_cumsum")
+
+
+def rng(seed: SupportsIndex, stream: SupportsIndex | tuple[Any, ...]) -> Generator:
+    """A Philox4x32-10 generator, which draws the same numbers in a kernel and in plain Python.
+
+    Give each work-item a `stream` of its own, such as its index. It has `random(dtype)`,
+    `standard_normal(dtype)` and `integers(low, high)`.
+    """
+    return Generator(seed, stream)

@@ -32,6 +32,7 @@ from hetmem._kernel.intrinsics import (
     local_id,
     num_groups,
     private,
+    rng,
 )
 
 __all__ = [
@@ -57,6 +58,7 @@ __all__ = [
     "local_id",
     "num_groups",
     "private",
+    "rng",
 ]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

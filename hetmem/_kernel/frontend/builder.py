@@ -87,6 +87,10 @@ class Builder:
         """The value of each variable that `copy` has made."""
         self.sources: dict[ir.Variable, list[ir.Expression]] = {}
         """All that has been assigned to each variable."""
+        self.serials: dict[ir.Array, ir.Variable] = {}
+        """For the state of each random generator: the serial number of the latest to use it."""
+        self.sampled: dict[ir.Array, ir.Line] = {}
+        """The arrays of images, each with the first line that samples it."""
         self._lengths = lengths
         self._scratch = scratch
         self._names = 0

@@ -61,4 +61,6 @@ class Context:
             case "array":
                 found = self._outside[content]
                 return replace(found, outside=True) if isinstance(found, View) else found
+        if {"random", "rng"} & set(name.split(".")[:-1]):
+            content += " For random numbers, make `rng = hm.rng(seed, i)` inside the kernel."
         raise builder.error(f"`{name}` {content}")

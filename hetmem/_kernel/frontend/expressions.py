@@ -22,7 +22,17 @@ from hetmem._kernel.frontend.context import Context
 from hetmem._kernel.frontend.iteration import Items, Range
 from hetmem._kernel.frontend.scope import Meeting, Scope
 from hetmem._kernel.frontend.syntax import Parsed
-from hetmem._kernel.frontend.values import NONE, Either, Group, Key, Number, Static, Value, Vector
+from hetmem._kernel.frontend.values import (
+    NONE,
+    Either,
+    Group,
+    Key,
+    Number,
+    Static,
+    Value,
+    Vector,
+    kind_of,
+)
 
 OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "add",
@@ -379,7 +389,10 @@ class Expressions:
         args, rest = given[:count], given[count:]
         named = {str(k.arg): value for k, value in zip(node.keywords, rest, strict=True)}
         if method is not None:
-            return library.call_method(builder, method, [function, *args], named)
+            owners = (each for each in choices.alternatives(function) if isinstance(each, tuple))
+            if not any(method in kind_of(owner)[1] for owner in owners):
+                return library.call_method(builder, method, [function, *args], named)
+            function = subscripts.attribute(builder, function, method)  # a field holds a helper
 
         def call(function: Value) -> Value:
             if isinstance(function, Static) and function.kind == "helper":

@@ -119,7 +119,7 @@ def _record(builder: Builder, value: Value, words: list[ir.Expression]) -> Reade
         fields = tuple(views.field(builder, value, name) for name in record.names or ())
         read_fields = _record(builder, fields, words)
         return lambda source: np.array(read_fields(source), record)[()]
-    if isinstance(value, tuple):
+    if isinstance(value, tuple) and kind_of(value)[0] not in ("image", "random generator"):
         parts, kind = [_record(builder, item, words) for item in value], kind_of(value)[0]
         join = {"string": "".join, "format": _formatted}.get(kind, tuple)
         return lambda source: join([read(source) for read in parts])

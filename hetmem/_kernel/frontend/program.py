@@ -8,7 +8,7 @@ from functools import partial
 from hetmem._errors import KernelError
 from hetmem._kernel import ir
 from hetmem._kernel.contract import Alias, ArgumentType, ScalarType
-from hetmem._kernel.frontend import flow, limits, printing, syntax, views
+from hetmem._kernel.frontend import flow, images, limits, printing, syntax, views
 from hetmem._kernel.frontend.builder import Builder, Lengths, declared_bytes, identifier
 from hetmem._kernel.frontend.context import Context
 from hetmem._kernel.frontend.definitions import Template
@@ -55,6 +55,7 @@ def build(
             f"kernel `{own.name}` nests too deeply for what is left of Python's stack. "
             f"Assign inner parts to variables.\n  {line}"
         ) from None
+    images.refuse_writes(builder)
     for array in arrays:
         builder.require(array.dtype.newbyteorder("="), f"`{array.label}`")
 

@@ -25,6 +25,11 @@ from hetmem._kernel.frontend.values import (
 
 _ALL: views.Bounds = (None, None, None)
 
+_ONLY_CALLS = {
+    "image": ".sample(row, column), and pass its shape as another argument",
+    "random generator": ".random(), .standard_normal() or .integers(low, high)",
+}
+
 
 def _is_slice(value: Value) -> bool:
     return isinstance(value, tuple) and kind_of(value)[0] == "slice"
@@ -148,6 +153,8 @@ def attribute(builder: Builder, base: Value, name: str) -> Value:
     if isinstance(base, Either):
         use = choices.spread if name in ("T", "real", "imag") else choices.each
         return use(builder, base, lambda option: attribute(builder, option, name))
+    if isinstance(base, tuple) and (uses := _ONLY_CALLS.get(kind_of(base)[0])):
+        raise builder.error(f"{describe(base)} has no `.{name}` in a kernel. Call {uses}.")
     if isinstance(base, tuple) and name in (names := kind_of(base)[1]):
         return base[names.index(name)]
     if isinstance(base, View | Vector):

@@ -127,9 +127,11 @@ class Static:
 
 
 class Group(tuple["Value", ...]):
-    """A tuple with more to it: a named tuple, a dataclass, a slice, or the parts of an f-string."""
+    """A tuple with more to it, such as a dataclass, an image, or the parts of an f-string."""
 
-    kind: Literal["named tuple", "dataclass", "slice", "string", "format"]
+    kind: Literal[
+        "named tuple", "dataclass", "slice", "string", "format", "image", "random generator"
+    ]
     names: tuple[str, ...]
 
     @classmethod
@@ -204,6 +206,9 @@ def describe(value: Value) -> str:
     """A value in words, for messages."""
     if isinstance(value, tuple):
         kind = kind_of(value)[0]
+        if kind == "image":
+            settings = ", ".join(str(item.value) for item in value if isinstance(item, Static))
+            return f"an image ({settings}; sampled in software)"
         return f"a {kind} of {len(value)}" if is_sequence(value) else f"a {kind}"
     if isinstance(value, Number):
         python = {"b": "bool", "i": "int", "f": "float", "c": "complex"}
