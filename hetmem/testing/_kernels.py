@@ -14,6 +14,8 @@ GROUP = 64
 TILE = 8
 CELL_STRIDE = 16
 """Between elements that are updated atomically, so that each has a cache line of its own."""
+CELLS = 6
+"""One each for add, min, max, exchange and xor, and one that or and and share."""
 _PRIVATE_WORDS = PRIVATE_BYTES // 4
 
 
@@ -151,6 +153,11 @@ def histogram(i: Any, x: Any, counts: Any) -> None:
 
 
 @hm.kernel
+def over_group(i: Any, wide: Any, real: Any) -> None:
+    wide[i], real[i] = hm.group_cumsum(wide[i]), hm.group_sum(real[i])
+
+
+@hm.kernel
 def convert(i: Any, halves: Any, singles: Any, widened: Any, rounded: Any) -> None:
     widened[i], rounded[i] = halves[i], singles[i]
 
@@ -195,6 +202,16 @@ def _update(i: Any, ticket: Any, cells: Any, scale: Any, sums: Any) -> None:
     sums[1, i] += old - min(old, high - steps)
     old = hm.atomic_max(cells, 2 * CELL_STRIDE, low + steps)
     sums[2, i] += max(old, low + steps) - old
+    sums[3, i] += low + steps - hm.atomic_exchange(cells, 3 * CELL_STRIDE, low + steps)
+    if scale.dtype != np.float32 and scale.dtype != np.float64:
+        mask = steps * 0x3779B97F
+        old = hm.atomic_xor(cells, 4 * CELL_STRIDE, mask)
+        sums[4, i] += (old ^ mask) - old
+        # Either alone would soon leave no bit to change.
+        old = hm.atomic_or(cells, 5 * CELL_STRIDE, mask)
+        sums[5, i] += (old | mask) - old
+        old = hm.atomic_and(cells, 5 * CELL_STRIDE, mask * 3)
+        sums[5, i] += (old & mask * 3) - old
 
 
 @hm.function
@@ -204,13 +221,13 @@ def _contend_in(space: Any, i: Any, ticket: Any, arrays: Any) -> None:
         if space == "global":
             _update(i, ticket, cells[0], scale, sums)
         else:
-            own, mine = hm.local(3 * CELL_STRIDE, cells.dtype), hm.local_id() * CELL_STRIDE
-            if hm.local_id() < 3:
+            own, mine = hm.local(CELLS * CELL_STRIDE, cells.dtype), hm.local_id() * CELL_STRIDE
+            if hm.local_id() < CELLS:
                 own[mine] = cells[hm.group_id(), mine]
             hm.barrier()
             _update(i, ticket, own, scale, sums)
             hm.barrier()
-            if hm.local_id() < 3:
+            if hm.local_id() < CELLS:
                 cells[hm.group_id(), mine] = own[mine]
 
 

@@ -59,4 +59,5 @@ def test_any_one_function_atomic_or_limit_is_caught_and_named(run, name):
 @pytest.mark.long
 def test_the_backend_conforms_without_a_fault(run):
     outcomes = [run("sound", rule) for rule in RULES]
+    outcomes.append(run("sub-groups", "kernel.group-functions"))
     assert [str(outcome) for outcome in outcomes if outcome.status == "failed"] == []

@@ -94,11 +94,29 @@ def wrong(function, suffix, where):
 
 def racy(operation, space, dtype):
     new = {"add": "old + (v)", "min": "(v) < old ? (v) : old", "max": "(v) > old ? (v) : old"}
+    new |= {"exchange": "(v)", "and": "old & (v)", "or": "old | (v)", "xor": "old ^ (v)"}
     return (
         f"#define hm_atomic_{operation}_{space}_{dtype}(p, v) ({{ "
         "volatile __typeof__(+*(p)) *at = (p); __typeof__(+*(p)) old = *at; "
         f"*at = {new[operation]}; old; }})\n"
     )
+
+
+def sub_groups(item="c.item[0] + c.size[0] * c.item[1]", bits="bits", source="lane"):
+    """Sub-groups of 8, whose shuffles go through a table. With the defaults, they are sound."""
+    return f"""
+        #define hm_sub_group_size 8u
+        #define hm_sub_group_shuffle shuffle
+        static unsigned shuffle(unsigned bits, unsigned lane, unsigned lanes) {{
+            static _Thread_local unsigned table[1024];
+            const unsigned item = {item};
+            table[item] = {bits};
+            c_barrier();
+            bits = table[item / 8 * 8 + ({source})];
+            c_barrier();
+            return bits;
+        }}
+    """
 
 
 BINARY = ["pow", "atan2", "hypot", "fmod", "copysign", "nextafter"]
@@ -141,6 +159,11 @@ FAULTS = {
     "local-memory-of-a-launch": Fault(
         "contention.local-memory", ("local memory", "wrote to its word"), local="launch"
     ),
+    "sub-groups-by-rows": Fault(
+        "kernel.group-functions",
+        ("in groups of (3, 5)", "`hm_sub_group_shuffle`"),
+        sub_groups(item="c.item[0] + (c.size[0] + 7) / 8 * 8 * c.item[1]"),
+    ),
     "little-private-memory": Fault(
         "limit.private-memory", ("private memory",), launcher=("256 << 10", "12 << 10")
     ),
@@ -164,6 +187,24 @@ SWEEP = {
         ("hm_atomic_min_local_uint32",),
         "#define hm_atomic_min_local_uint32(p, v) "
         "({ int old = *(p); if ((int)(v) < old) *(p) = (v); (unsigned)old; })\n",
+    ),
+    "shuffle-of-floats": Fault(
+        "kernel.group-functions", ("`hm_sub_group_shuffle`",), sub_groups(bits="(float)bits")
+    ),
+    "shuffle-of-whole-sub-groups": Fault(
+        "kernel.group-functions",
+        ("in groups of (43,)",),
+        sub_groups(source="lanes < 8 ? item % 8 : lane"),
+    ),
+    "local-or-that-gives-the-new-value": Fault(
+        "contention.local-atomics",
+        ("hm_atomic_or_local_int64",),
+        "#define hm_atomic_or_local_int64 __sync_or_and_fetch\n",
+    ),
+    "exchange-that-converts": Fault(
+        "contention.local-atomics",
+        ("hm_atomic_exchange_local_float32",),
+        "#define hm_atomic_exchange_local_float32(p, v) __sync_lock_test_and_set((int *)(p), v)\n",
     ),
     "fast-logarithm-of-another-base": Fault(
         "math.fast", ("fast log2",), spellings=(("fast_functions", (("log2", "logf"),)),)
@@ -198,15 +239,18 @@ for function, suffix in itertools.product(UNARY + BINARY, ("f", "")):
         wrong(function, suffix, where),
     )
 for operation, dtype in itertools.product(
-    ("add", "min", "max"), ("int32", "uint32", "float32", "int64", "uint64", "float64")
+    ("add", "min", "max", "exchange", "and", "or", "xor"),
+    ("int32", "uint32", "float32", "int64", "uint64", "float64"),
 ):
+    if "float" in dtype and operation in ("and", "or", "xor"):
+        continue
     SWEEP[f"{operation}-{dtype}"] = Fault(
         "contention.atomics",
         (f"`hm_atomic_{operation}_global_{dtype}`",),
         racy(operation, "global", dtype),
     )
 
-DEVICES = {"sound": Fault("", ()), **FAULTS, **SWEEP}
+DEVICES = {"sound": Fault("", ()), "sub-groups": Fault("", (), sub_groups()), **FAULTS, **SWEEP}
 
 
 def discover():

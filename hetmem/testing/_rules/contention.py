@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hetmem.testing import _kernels
-from hetmem.testing._kernels import CELL_STRIDE
+from hetmem.testing._kernels import CELL_STRIDE, CELLS
 from hetmem.testing._local_memory import LocalWatch
 from hetmem.testing._rule import Violation, expect_none, rule
 from hetmem.testing._subject import Subject, rounds_to_be_slow
@@ -28,10 +28,11 @@ class _Cells(NamedTuple):
     scale: Any
     """The first values of the sum, the minimum and the maximum; and the step of each update."""
     cells: Any
-    """Those three elements, CELL_STRIDE apart. In local memory, each group has a row."""
+    """Those three elements, and three more that start as the sum does, CELL_STRIDE apart. In local
+    memory, each group has a row."""
     sums: Any
     """For each item: how far its old values of the sum were from the first, and how far it moved
-    the minimum and the maximum."""
+    each of the other elements."""
 
 
 def _cells(s: Subject, items: int, rows: int, updates: int) -> tuple[_Cells | None, ...]:
@@ -46,9 +47,9 @@ def _cells(s: Subject, items: int, rows: int, updates: int) -> tuple[_Cells | No
         middle = 1 << 8 * dtype.itemsize - 1 if dtype.kind == "u" else 0
         low, high = middle - updates // 2 * step, middle + updates // 2 * step
         scale = np.array([low, high, low, step], dtype)
-        cells = np.zeros((rows, 3 * CELL_STRIDE), dtype)
-        cells[:, ::CELL_STRIDE] = scale[:3]
-        found.append(_Cells(scale, cells, np.zeros((3, items), dtype)))
+        cells = np.zeros((rows, CELLS * CELL_STRIDE), dtype)
+        cells[:, ::CELL_STRIDE] = scale[[0, 1, 2, 0, 0, 0]]
+        found.append(_Cells(scale, cells, np.zeros((CELLS, items), dtype)))
     return tuple(found)
 
 
@@ -66,7 +67,7 @@ def _lost_updates(s: Subject, space: str, updates: int, each: _Cells) -> Iterato
     dtype, (low, high, _, step) = each.scale.dtype, each.scale
     # Sums of integers wrap. In steps, those of floats are exact.
     unit, held = (step, np.int64) if dtype.kind == "f" else (dtype.type(1), dtype)
-    sums = (each.sums // unit).astype(held).reshape(3, len(each.cells), -1).sum(2, held)
+    sums = (each.sums // unit).astype(held).reshape(CELLS, len(each.cells), -1).sum(2, held)
     moved = np.full(1, updates, held) * (step // unit).astype(held)
     olds = np.arange(updates).astype(held).sum(keepdims=True, dtype=held) * (moved // updates)
     ends = {"add": (high, olds[0]), "min": (low, moved[0]), "max": (high, moved[0])}
@@ -80,6 +81,18 @@ def _lost_updates(s: Subject, space: str, updates: int, each: _Cells) -> Iterato
                 f"After {updates} updates of one element",
                 f"{last}, and {total} as the sum of their {summed}",
                 f"{lasts[row]}, and {sums[k, row]}",
+            )
+    # Where these end depends on the order of the updates, but their changes must add up to it.
+    for k, operations in enumerate((["exchange"], ["xor"], ["or", "and"]), len(ends)):
+        net = ((each.cells[:, k * CELL_STRIDE] - low) // unit).astype(held)
+        for row in np.flatnonzero(sums[k] != net)[:1]:
+            names = " or ".join(f"hm.atomic_{name}" for name in operations)
+            ways = " or ".join(dict.fromkeys(_spelling(s, n, space, dtype) for n in operations))
+            yield Violation(
+                f"{names} on {dtype} in {space} memory, through {ways}, is wrong or not atomic. "
+                f"After {updates} updates of one element",
+                f"{net[row]}, its whole change, as the sum of their changes",
+                sums[k, row],
             )
 
 

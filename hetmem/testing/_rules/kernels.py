@@ -123,6 +123,29 @@ def barriers(s: Subject) -> None:
     _group_sums(s, GROUP)
 
 
+def _check_group_functions(s: Subject, group: tuple[int, ...]) -> None:
+    extent, size = (3 * group[0], *group[1:]), int(np.prod(group))
+    random = np.random.default_rng(0)
+    wide, real = random.integers(-(2**62), 2**62, extent), random.random(extent, np.float32)
+    running, level = wide.reshape(3, size).cumsum(1), real.reshape(3, size).copy()
+    while level.shape[1] > 1:
+        level = np.add.reduceat(level, range(0, level.shape[1], 2), axis=1)
+    s.run(extent, _kernels.over_group, wide, real, group=group)
+    where = f"in groups of {group}"
+    if s.info.dialect and "hm_sub_group_shuffle" in s.info.dialect.prelude:
+        where += ", through `hm_sub_group_size` and `hm_sub_group_shuffle` if they are defined"
+    equal(f"hm.group_cumsum of int64 {where}", wide.reshape(3, size), running)
+    equal(f"hm.group_sum of float32 {where}", real.reshape(3, size), level.repeat(size, 1))
+
+
+@rule("kernel.group-functions")
+def group_functions(s: Subject) -> None:
+    """Group functions take the items in C order, and add floats in pairs. That holds through any
+    sub-groups too: where the last is short, and where a group's rows are shorter than one."""
+    s.in_groups(lambda size: _check_group_functions(s, (size,)), 43)
+    _check_group_functions(s, (3, 5))
+
+
 @rule("kernel.local-limit")
 def local_limit(s: Subject) -> None:
     """Local memory can be used up to `limits.local_memory`, above 48 KiB too. More raises
