@@ -91,8 +91,9 @@ def _block(key: Term, number: Term, stream: Term) -> tuple[Term, Term]:
         return [ir.Cast(part, _UINT32) for part in (node, apply("right_shift", node, 32))]
 
     def product(word: ir.Expression, side: int) -> list[ir.Expression]:
-        wide = apply("multiply", ir.Cast(word, ir.UINT64), philox.MULTIPLIERS[side])
-        return halves(builder.share(Number(wide)).node)
+        word, factor = builder.share(Number(word)).node, philox.MULTIPLIERS[side]
+        wide = apply("multiply", ir.Cast(word, ir.UINT64), factor)
+        return [apply("multiply", word, factor), halves(wide)[1]]
 
     def mixed(high: ir.Expression, word: ir.Expression, side: int, turn: int) -> ir.Expression:
         own = apply("add", keys[side], philox.KEY_STEPS[side] * turn & _WORD)
