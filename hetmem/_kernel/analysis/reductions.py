@@ -1,0 +1,306 @@
+"""Sorts the updates that a launch's work-items share: reductions, and races to warn of."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+from hetmem._kernel import ir
+from hetmem._kernel.analysis.affine import Facts, Form, Interval, hull, meet
+from hetmem._kernel.analysis.bounds import lengths_of
+from hetmem._kernel.analysis.dependence import dependence
+from hetmem._kernel.analysis.survey import Access, Given, Survey
+from hetmem._kernel.analysis.updates import Update, updates_of, widest
+from hetmem._kernel.contract import Call, Shape
+from hetmem._kernel.symbolic import value_of
+
+_MOST_FOR_ATOMICS = 64
+"""Atomics that move about among more elements seldom collide, so copies would only cost."""
+_MEMORY = "memory"
+_OWN = ("local", "private")
+"""The spaces in which one subscript can name different elements for different work-items."""
+
+_FROM_DATA = (
+    "the data chooses which element of `{0}` is updated, so two work-items may choose the same "
+    "one and lose an update. Use an atomic, such as hm.atomic_add({0}, index, value)."
+)
+_SHARED = (
+    "several work-items update one element of `{0}`, so some updates are lost. Use an atomic, such "
+    "as hm.atomic_add({0}, index, value). Or make it a reduction: one of +=, *=, &=, |=, ^=, min "
+    "and max, with a subscript that leaves out a part of the index, a value of the element's "
+    "kind, and no other use of the element."
+)
+
+
+class Reduction(NamedTuple):
+    """Updates that combine values in one way, into elements that nothing else touches."""
+
+    updates: tuple[Update, ...]
+    operation: str
+    dtype: ir.DType
+    """In which values are combined."""
+    kept: frozenset[ir.Coordinate]
+    """Work-items that differ in one of these never update the same element."""
+    fixed: bool
+    """Whether the `kept` coordinates alone say which element a work-item updates."""
+
+    @property
+    def element(self) -> ir.Element:
+        """But for its subscripts, that of each update."""
+        return self.updates[0].statement.element
+
+
+class Window(NamedTuple):
+    """The box of a reduction's array that some rows of a launch may update."""
+
+    corner: Shape
+    shape: Shape
+    origin: Shape
+    steps: tuple[dict[ir.Coordinate, int], ...]
+    """If the reduction is fixed, a subscript is its `origin` plus each coordinate times its step."""
+
+
+class Sharing:
+    """How the work-items of one launch share the elements that they update."""
+
+    def __init__(self, program: ir.Program, survey: Survey, call: Call) -> None:
+        self._program, self._survey, self._call = program, survey, call
+        writes = {id(a.element): a for a in survey.accesses if a.use != "load"}
+        self._accesses = {
+            update: writes[id(update.statement.element)]
+            for update in updates_of(program)
+            if id(update.statement.element) in writes
+        }
+        self._symbols = {form.terms[0][0]: name for name, form in survey.coordinates.items()}
+
+    @cached_property
+    def reductions(self) -> tuple[Reduction, ...]:
+        found: list[Reduction] = []
+        seen: set[Update] = set()
+        for update, access in self._accesses.items():
+            if update.operation is not None and update not in seen and self._omitted(access):
+                updates, alone = self._gather(update)
+                seen.update(updates)
+                if alone and self._is_shared(updates):
+                    found += self._reduction(updates)
+        return tuple(found)
+
+    def warnings(self) -> tuple[tuple[str, ir.Line], ...]:
+        """These hold for the very launch, and add no guard to its trace."""
+        reduced = {update for reduction in self.reductions for update in reduction.updates}
+        found = []
+        for update, access in self._accesses.items():
+            if access.use == "atomic" or update in reduced:
+                continue
+            element = access.element
+            if self._follows_data(access):
+                found.append((_FROM_DATA.format(element.array.label), element.line))
+            elif self._crowds(access):
+                found.append((_SHARED.format(element.array.label), element.line))
+        return tuple(found)
+
+    def window(self, reduction: Reduction, first: int, rows: int) -> Window:
+        accesses = [self._accesses[update] for update in reduction.updates]
+        lengths = lengths_of(reduction.element, self._call.shapes)
+        boxes = []
+        for access in accesses:
+            facts: Facts | None = access.path.facts
+            if facts is not None and rows < self._call.extent[0]:
+                facts = facts.given(self._survey.index[0], first, first + rows - 1)
+            boxes += [] if facts is None else [self._box(access, facts)]
+        box = [_hull(each) for each in zip(*boxes, strict=True)] or [(0, 0)] * len(lengths)
+        origin, steps = [], []
+        for form, length in zip(accesses[0].subscripts, lengths, strict=True):
+            if reduction.fixed:
+                origin.append(form.constant + length * (accesses[0].path.facts.bounds(form)[1] < 0))
+                steps.append({self._symbols[symbol]: step for symbol, step in form.terms})
+        shape = tuple(max(high - low + 1, 1) for low, high in box)
+        return Window(tuple(low for low, _ in box), shape, tuple(origin), tuple(steps))
+
+    # Reductions.
+
+    def _gather(self, update: Update) -> tuple[list[Update], bool]:
+        """The like updates that may meet this one, and whether no other access may meet them."""
+        element, updates, alone = update.statement.element, [update], True
+        like = {
+            id(part): other
+            for other in self._accesses
+            if other.operation == update.operation
+            and _field(other.statement.element) == _field(element)
+            for part in (other.statement.element, *other.loads)
+        }
+        accesses = [a for a in self._survey.accesses if a.element.array is element.array]
+        for each in updates:  # which grows
+            for access in accesses:
+                other = like.get(id(access.element))
+                if other not in updates and self._may_meet(self._accesses[each], access):
+                    alone &= other is not None
+                    updates += [] if other is None else [other]
+        return updates, alone
+
+    def _may_meet(self, a: Access, b: Access) -> bool:
+        x, y = a.element, b.element
+        if not (x.inner or y.inner) and (
+            x.offset + x.stored.itemsize <= y.offset or y.offset + y.stored.itemsize <= x.offset
+        ):
+            return False
+        axes = len(a.subscripts) if _field(x) == _field(y) else x.array.ndim
+        boxes = zip(self._box(a, a.path.facts)[:axes], self._box(b, b.path.facts), strict=False)
+        return all(low <= high for low, high in (meet(*pair) for pair in boxes))
+
+    def _box(self, access: Access, facts: Facts) -> list[Interval]:
+        """The subscripts' bounds, counted from the start, and within the array."""
+        box = []
+        lengths = lengths_of(access.element, self._call.shapes)
+        for form, length in zip(access.subscripts, lengths, strict=True):
+            low, high = facts.bounds(form)
+            if low < 0:
+                low, high = (low + length, high + length) if high < 0 else (0, length - 1)
+            box.append(meet((low, high), (0, length - 1)))
+        return box
+
+    def _is_shared(self, updates: Sequence[Update]) -> bool:
+        """Whether a coordinate that a subscript leaves out is not pinned by guards either."""
+        accesses, forms = [self._accesses[u] for u in updates], self._survey.coordinates
+
+        def varies(form: Form) -> bool:
+            low, high = _hull(access.path.facts.bounds(form) for access in accesses)
+            return low < high
+
+        for access in accesses:
+            omitted = self._omitted(access)
+            used = [form for name, form in forms.items() if name not in omitted]
+            for name in omitted:
+                ties = (forms[name].plus(other, sign) for other in used for sign in (1, -1))
+                if varies(forms[name]) and all(map(varies, ties)):
+                    return True
+        return False
+
+    def _reduction(self, updates: Sequence[Update]) -> list[Reduction]:
+        accesses = [self._accesses[update] for update in updates]
+        kept: set[ir.Coordinate] = set()
+        fixed = True
+        for axis, form in enumerate(accesses[0].subscripts):
+            common = all(access.subscripts[axis] == form for access in accesses)
+            tells = common and _tells_apart(form, [access.path.facts for access in accesses])
+            names = [self._symbols[symbol] for symbol, _ in form.terms if symbol in self._symbols]
+            kept.update(names if tells else ())
+            fixed &= tells and len(names) == len(form.terms)
+        if not fixed and all(access.use == "atomic" for access in accesses):
+            boxes = zip(*(self._box(a, a.path.facts) for a in accesses), strict=True)
+            if prod(high - low + 1 for low, high in map(_hull, boxes)) > _MOST_FOR_ATOMICS:
+                return []
+        dtype = widest(*(update.value.dtype for update in updates if update.value is not None))
+        assert updates[0].operation is not None
+        return [Reduction(tuple(updates), updates[0].operation, dtype, frozenset(kept), fixed)]
+
+    # What subscripts are made from.
+
+    def _omitted(self, access: Access) -> list[ir.Coordinate]:
+        """The coordinates that go into none of its subscripts."""
+        used: set[object] = set()
+        for form, node in zip(access.subscripts, ir.children(access.element), strict=True):
+            used.update(self._symbols.get(symbol) for symbol, _ in form.terms)
+            if not all(self._survey.integers.symbols[symbol].free for symbol, _ in form.terms):
+                used |= self._made_from(node)
+        return [name for name in self._survey.coordinates if name not in used]
+
+    def _made_from(self, value: ir.Node, counters: bool = True) -> set[object]:
+        """Coordinates, and `_MEMORY` if it loads. With `counters`, it looks into loops' bounds."""
+        sources, names = dependence(self._program).sources, self._survey.coordinates
+        found: set[object] = set()
+        pending = [value]
+        while pending:
+            for node in ir.walk(pending.pop()):
+                if isinstance(node, ir.Coordinate):
+                    kinds = ("group_id", "local_id") if node.kind == "index" else ()
+                    found.update([node], (n for n in names if n.axis == node.axis and n.kind in kinds))
+                elif isinstance(node, ir.Element):
+                    found.update([_MEMORY], names if node.array.space in _OWN else ())
+                elif isinstance(node, ir.Variable) and node not in found:
+                    found.update([node], names if node in self._results else ())
+                    if counters or node not in self._counters:
+                        pending += sources.get(node, ())
+        return found
+
+    @cached_property
+    def _counters(self) -> set[ir.Variable]:
+        return {node.counter for node in ir.walk(*self._program.body) if isinstance(node, ir.For)}
+
+    @cached_property
+    def _results(self) -> set[ir.Variable | None]:
+        nodes = ir.walk(*self._program.body)
+        return {node.result for node in nodes if isinstance(node, ir.Atomic | ir.Collective)}
+
+    # Races.
+
+    def _follows_data(self, access: Access) -> bool:
+        """Whether data picks the element, and the other subscripts do not keep items apart."""
+        used: set[int] = set()
+        data = False
+        for form, node in zip(access.subscripts, ir.children(access.element), strict=True):
+            free = all(self._survey.integers.symbols[symbol].free for symbol, _ in form.terms)
+            data |= not free and _MEMORY in self._made_from(node, counters=False)
+            used.update(symbol for symbol, _ in form.terms)
+        others = Form(tuple((symbol, 1) for symbol in self._symbols if symbol not in used))
+        return data and _span(access.path.facts, others) > 1
+
+    def _crowds(self, access: Access) -> bool:
+        """Whether more work-items surely get here than there are elements that they can name."""
+        facts = access.path.facts
+        elements = prod(_span(facts, form) for form in access.subscripts)
+        for region in access.path.regions:
+            if all(len(terms) == 1 and facts.symbols[terms[0][0]].free for terms in region):
+                limits = {terms[0][0]: _numbers(bounds) for terms, bounds in region.items()}
+                spans = {s: _numbers(facts.symbols[s].bounds) for s in (*limits, *self._symbols)}
+                spans = {s: meet(span, limits.get(s, span)) for s, span in spans.items()}
+                items = prod(spans[s][1] - spans[s][0] + 1 for s in self._symbols)
+                if all(low <= high for low, high in spans.values()) and items > elements:
+                    return True
+        return False
+
+
+def windows(
+    program: ir.Program, call: Call, reductions: Sequence[Reduction], first: int, rows: int
+) -> tuple[Window, ...]:
+    """For the items of a launch whose index starts in `range(first, first + rows)`."""
+    sharing = Sharing(program, Survey(program, Given.exactly(program, call)), call)
+    return tuple(sharing.window(reduction, first, rows) for reduction in reductions)
+
+
+def _tells_apart(form: Form, paths: Sequence[Facts]) -> bool:
+    """Whether the element gives away each symbol, as a number does its digits."""
+    low, high = _hull(facts.bounds(form) for facts in paths)
+    span = 0
+    for symbol, step in sorted(form.terms, key=lambda term: abs(term[1])):
+        if abs(step) <= span:
+            return False
+        least, most = _hull(facts.bounds(Form(((symbol, 1),))) for facts in paths)
+        span += abs(step) * (most - least)
+    return low >= 0 or high < 0
+
+
+def _hull(intervals: Iterable[Interval]) -> Interval:
+    found, *rest = intervals
+    for interval in rest:
+        found = hull(found, interval)
+    return found
+
+
+def _field(element: ir.Element) -> object:
+    return element.array, element.offset, element.stored, [inner[1:] for inner in element.inner]
+
+
+def _numbers(bounds: Interval) -> Interval:
+    return value_of(bounds[0]), value_of(bounds[1])
+
+
+def _span(facts: Facts, form: Form) -> int:
+    """At most how many values a sum takes. It works on plain numbers, and so adds no guard."""
+    span = 1
+    for symbol, step in form.terms:
+        low, high = _numbers(facts.known.get(((symbol, 1),)) or facts.symbols[symbol].bounds)
+        span += abs(value_of(step)) * (high - low)
+    return span
