@@ -16,6 +16,9 @@ from hetmem._kernel.frontend import (
     bits,
     calls,
     choices,
+    cooperation,
+    generators,
+    images,
     operators,
     promotion,
     reductions,
@@ -288,6 +291,8 @@ FUNCTIONS: dict[str, Handler] = {
         for name, handler in _NUMBERS.items()
     },
     **{f"numpy.{name}": handler for name, handler in _REDUCTIONS.items()},
+    **cooperation.FUNCTIONS,
+    "hetmem.rng": generators.make,
     "numpy.amin": _REDUCTIONS["min"],
     "numpy.amax": _REDUCTIONS["max"],
     "numpy.matmul": reductions.dot,
@@ -315,5 +320,7 @@ METHODS: dict[str, Handler] = {
     "copy": lambda builder, value, /: _array(builder, value),
     "astype": _astype,
     "view": _view,
+    **generators.METHODS,
+    "sample": images.sample,
     **dict.fromkeys(("conj", "conjugate"), FUNCTIONS["numpy.conjugate"]),
 }
