@@ -104,11 +104,15 @@ def _read_only(value: Any) -> Any:
 
 def current_accelerator() -> Accelerator:
     """In a task, the accelerator that `AcceleratorPlugin` gave its worker; else the default."""
+    return discovery.accelerator(_assigned())
+
+
+def _assigned() -> str | None:
     try:
         plugin = get_worker().plugins.get(_NAME)
     except ValueError:
         plugin = None
-    return discovery.accelerator(None if plugin is None else plugin._chosen)  # noqa: SLF001
+    return None if plugin is None else plugin._chosen  # noqa: SLF001
 
 
 class AcceleratorPlugin(WorkerPlugin):  # type: ignore[misc]

@@ -16,7 +16,7 @@ from hetmem._execute import lifetime, residency
 from hetmem._execute.engine import Engine
 from hetmem._execute.executor import alone
 from hetmem._locks import gate
-from hetmem._memory import process
+from hetmem._memory import pages, process
 from hetmem._memory.process import LOCK
 from hetmem._memory.stats import MemoryStats
 from hetmem._options import CpuAccess, Kind, ShapeLike, as_dtype, as_shape, check_option
@@ -122,13 +122,24 @@ class Accelerator(Handle):
 
     @memory_limit.setter
     def memory_limit(self, nbytes: int | None) -> None:
-        if nbytes is not None and not hasattr(nbytes, "__index__"):
-            raise TypeError(f"memory_limit is a whole number of bytes, or None, not {nbytes!r}")
-        limit = self.limits.memory if nbytes is None else operator.index(nbytes)
-        if limit < 0:
-            raise ValueError(f"memory_limit is a number of bytes, and cannot be {limit}")
+        limit = _as_limit("memory_limit", nbytes, self.limits.memory)
         with gate():
             alone(lambda: self._engine.pool.set_limit(min(limit, self.limits.memory)))
+
+    @property
+    def pinned_limit(self) -> int:
+        """The cap on pinned host bytes for functions' results and `hm.pinned_arrays`.
+
+        Past it they are ordinary arrays. Set None for the default: a quarter of the memory that
+        the process may use.
+        """
+        return self._engine.pool.pinned_limit
+
+    @pinned_limit.setter
+    def pinned_limit(self, nbytes: int | None) -> None:
+        limit = _as_limit("pinned_limit", nbytes, pages.default_pinned_limit())
+        with gate():
+            self._engine.pool.set_pinned_limit(limit)
 
     def memory_stats(self) -> MemoryStats:
         """Device bytes: `.in_use`, `.cached`, and the `.peak` since `memory_limit` was last set."""
@@ -147,3 +158,12 @@ class Accelerator(Handle):
 
     def __repr__(self) -> str:
         return f"<hetmem.Accelerator {self.id}: {self.name} ({self.type})>"
+
+
+def _as_limit(name: str, nbytes: int | None, default: int) -> int:
+    if nbytes is not None and not hasattr(nbytes, "__index__"):
+        raise TypeError(f"{name} is a whole number of bytes, or None, not {nbytes!r}")
+    limit = default if nbytes is None else operator.index(nbytes)
+    if limit < 0:
+        raise ValueError(f"{name} is a number of bytes, and cannot be {limit}")
+    return limit

@@ -97,6 +97,13 @@ class Buffer(View):
         return f"<hetmem.Buffer {self._describe()}{', closed' * self._storage.closed}>"
 
 
+def new_buffer(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
+    """`Buffer(shape=shape, dtype=dtype)`, for arguments that have been checked."""
+    buffer = object.__new__(Buffer)
+    buffer.__hetmem__ = lifetime.open_storage(lifetime.new_storage(shape, dtype, "follows"), buffer)
+    return buffer
+
+
 def _restore(version: int, array: np.ndarray[Any, Any]) -> Buffer:
     """Pickles name this function."""
     if version > PICKLE_VERSION:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -14,11 +17,24 @@ from hetmem._api.handle import engine_of
 from hetmem._errors import OutOfMemoryError
 from hetmem._execute.engine import Engine
 from hetmem._execute.lifetime import reserve
-from hetmem._locks import gate
+from hetmem._locks import gate, is_held
 from hetmem._memory import process
 from hetmem._memory.layout import Layout, as_ndarray, dense_strides
+from hetmem._memory.pool import LEAST_FOUND
+from hetmem._memory.process import LOCK, STATE
 from hetmem._options import ShapeLike, as_dtype, as_shape
 
+try:
+    from hetmem._memory import _allocator
+
+    HOOKED = True
+except ImportError:  # no C compiler built it, so NumPy's arrays stay ordinary
+    HOOKED = False
+
+_LEAST_RESULT = 1 << 20
+"""A smaller result is staged in about the time that the pool takes."""
+_LEAST_RESULT_ON_A_CPU = 32 << 20
+"""There the pool only spares page faults, and `malloc` reuses smaller blocks itself."""
 _LEAST_UNSTATED_CAP = 2 << 30
 """A driver that allows larger blocks on the device may still cap a host block at 2 or 4 GiB."""
 
@@ -58,3 +74,61 @@ def empty_like(a: Any, on: Accelerator | None = None) -> np.ndarray[Any, Any]:
     """`empty` with the shape and dtype of `a`."""
     a = a if hasattr(a, "shape") and hasattr(a, "dtype") else np.asarray(a)
     return empty(a.shape, a.dtype, on)
+
+
+def _take(engine: Engine, from_driver: bool, nbytes: int) -> tuple[object, int] | None:
+    """What NumPy's allocator calls: an owner and an address, or None for ordinary memory.
+
+    `from_driver` allows the driver's own memory, where it cannot pin the process's.
+    """
+    # hetmem's own arrays, and those of a finaliser in the midst of its work, are ordinary.
+    if STATE.forked or STATE.exiting or is_held(gate()) or is_held(LOCK):
+        return None
+    if not engine.shares and not (from_driver and engine.staging):
+        return None
+    with gate():
+        site = engine.pool.allocate_for_array(nbytes, None if engine.shares else engine.staging)
+    return None if site is None else (site, site.origin)
+
+
+def result(
+    engine: Engine,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    strides: tuple[int, ...] | None,
+    in_place: bool,
+) -> np.ndarray[Any, Any]:
+    """A dense array that owns its data, which is pooled where that is faster.
+
+    `in_place` says that kernels must be able to use it with no copy.
+    """
+    least = _LEAST_RESULT_ON_A_CPU if engine.info.type == "cpu" else _LEAST_RESULT
+    forced = in_place and not engine.shares
+    if not HOOKED or not (forced or (engine.shares and prod(shape) * dtype.itemsize >= least)):
+        return np.ndarray(shape, dtype, strides=strides)
+    handler = _allocator.handler(partial(_take, engine, forced), 1)
+    array: np.ndarray[Any, Any] = _allocator.call_with(
+        handler, np.ndarray, (shape, dtype, None, 0, strides)
+    )
+    return array
+
+
+@contextmanager
+def _allocating(engine: Engine) -> Iterator[None]:
+    if not HOOKED:
+        yield
+        return
+    before = _allocator.swap(_allocator.handler(partial(_take, engine, True), LEAST_FOUND))
+    try:
+        yield
+    finally:
+        _allocator.swap(before)
+
+
+def pinned_arrays(on: Accelerator | None = None) -> AbstractContextManager[None]:
+    """In this block, the large arrays that NumPy makes are pinned for an accelerator.
+
+    That holds for this thread, and within `pinned_limit`. They stay valid after the block.
+    """
+    process.check()
+    return _allocating(engine_of(accelerator() if on is None else on))

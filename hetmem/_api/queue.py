@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import os
 from collections.abc import Iterable
 from typing import Any, NoReturn, Self
 
@@ -9,6 +11,7 @@ from hetmem._api.event import Event
 from hetmem._api.handle import Handle, engine_of
 from hetmem._errors import HetmemError
 from hetmem._execute import copying
+from hetmem._execute.engine import Engine
 from hetmem._execute.submit import launch
 from hetmem._kernel.language import Kernel
 from hetmem._kernel.native import NativeKernel
@@ -81,6 +84,25 @@ class Queue:
 
     def __repr__(self) -> str:
         return f"<hetmem.Queue on {self._engine.id}{', in order' * self._backlog.in_order}>"
+
+
+_defaults: dict[str | None, Queue] = {}
+"""By the value of HETMEM_ACCELERATOR."""
+
+
+def default_queue() -> Queue:
+    """The queue that functions of whole arrays use, unless they are given another."""
+    selector = os.environ.get("HETMEM_ACCELERATOR")
+    if selector not in _defaults:
+        # Accelerators have queues, so this cannot be imported above.
+        best = importlib.import_module("hetmem._api.discovery").accelerator()
+        _defaults[selector] = best.queue
+    return _defaults[selector]
+
+
+def engines_of(queue: Queue) -> tuple[Engine, ...]:
+    """Where its work may run, best first."""
+    return (queue._engine,)  # noqa: SLF001
 
 
 def _tasks_of(after: After) -> list[Task] | None:

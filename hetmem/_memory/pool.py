@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import mmap
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any, Final
 
 from hetmem._errors import HetmemError, OutOfMemoryError, is_interrupt
+from hetmem._memory import pages
 from hetmem._memory.process import LOCK, STATE, call_driver
 from hetmem._memory.stats import MemoryStats
 from hetmem._memory.tasks import Task
@@ -47,8 +49,11 @@ class Site:
 class Shelf:
     """The free blocks of one kind and size."""
 
-    def __init__(self, kind: MemoryKind, write_combined: bool, nbytes: int) -> None:
+    def __init__(self, kind: MemoryKind | None, write_combined: bool, nbytes: int) -> None:
         self.kind = kind
+        """None for the process's own pages, which the driver is only lent."""
+        self.capped = False
+        """Whether they are for NumPy's arrays, and count towards `pinned_limit`."""
         self.write_combined = write_combined
         self.nbytes = nbytes
         self.counted = kind in ("device", "shared")
@@ -86,6 +91,10 @@ class Pool:
         self.cached = 0
         self.grown = 0
         self._cached_on_host = 0
+        self.pinned_limit: int = pages.default_pinned_limit()
+        self._capped = 0
+        """The bytes on capped shelves, free or on loan."""
+        self._array_shelves: dict[object, Shelf] = {}
         self._shelves: dict[object, Shelf] = {}
         self._loans: dict[object, Block] = {}
         """By the `id` of the weak reference that watches each."""
@@ -110,6 +119,34 @@ class Pool:
             self.collect()
             site = self._reuse(shelf)
         return site or self._grow(nbytes, shelf, evicts)
+
+    def allocate_for_array(self, nbytes: int, kind: MemoryKind | None) -> Site | None:
+        """Page-aligned host memory within `pinned_limit`, or None. It waits for no work.
+
+        With no `kind` it is ordinary memory that the driver has pinned, so it outlasts the driver.
+        """
+        step = max(mmap.PAGESIZE, 1 << max(0, nbytes.bit_length() - 4))
+        nbytes = -(-nbytes // step) * step
+        if nbytes > min(self.pinned_limit, self._limits.max_allocation):
+            return None
+        shelf = self._array_shelves.get((kind, nbytes))
+        if shelf is None:
+            shelf = Shelf(kind, False, nbytes)
+            shelf.capped = True
+            shelf = self._array_shelves.setdefault((kind, nbytes), shelf)
+        self.collect()
+        site = self._reuse(shelf)
+        if site is None:
+            self._release_capped(self.pinned_limit - nbytes)
+            try:
+                site = self._fresh(shelf)
+            except HetmemError:
+                return None
+        return None if site.origin % 4096 else site
+
+    def set_pinned_limit(self, limit: int) -> None:
+        self.pinned_limit = limit
+        self.collect()
 
     def pinned(self, start: int, stop: int, borrowed: bool = True) -> Site | None:
         """The pool's block that holds a range. With `borrowed`, another library's will do."""
@@ -163,6 +200,8 @@ class Pool:
             self._release(True, self._most_cached)
         if self._cached_on_host > _MOST_CACHED_ON_HOST:
             self._release(False, _MOST_CACHED_ON_HOST)
+        if self._capped > self.pinned_limit:
+            self._release_capped(self.pinned_limit)
 
     def _unshare(self) -> None:
         with LOCK:
@@ -230,6 +269,7 @@ class Pool:
             return self._lend(shelf.free[-1], shelf) if shelf.free else None
 
     def _grow(self, nbytes: int, shelf: Shelf, evicts: bool) -> Site:
+        assert shelf.kind is not None
         counted, cap = shelf.counted, self._limits.max_allocation
         if counted and nbytes > cap:
             raise OutOfMemoryError(
@@ -265,7 +305,7 @@ class Pool:
         )
 
     def _fresh(self, shelf: Shelf) -> Site:
-        charge = 0
+        charge = pinning = 0
         block: Block | None = None
         try:
             with LOCK:
@@ -274,11 +314,19 @@ class Pool:
                         raise OutOfMemoryError
                     charge = shelf.nbytes
                     self.held += charge
+                elif shelf.capped:
+                    if self._capped + shelf.nbytes > self.pinned_limit:
+                        raise OutOfMemoryError
+                    pinning = shelf.nbytes
+                    self._capped += pinning
             kind, nbytes = shelf.kind, shelf.nbytes
-            memory = call_driver(self._device.allocate, nbytes, kind, shelf.write_combined)
-            block = Block(self, memory, shelf, None)
+            if kind is None:
+                block = self._pin(shelf)
+            else:
+                memory = call_driver(self._device.allocate, nbytes, kind, shelf.write_combined)
+                block = Block(self, memory, shelf, None)
             if kind == "device" and self._device.info.type.endswith("gpu"):
-                self._prove(memory)
+                self._prove(block.site.span.memory)
             self.peak = max(self.peak, self.held)
             self.grown += 1
             self._list(block.site, True)
@@ -287,9 +335,22 @@ class Pool:
             if block is None or block.watcher is None:
                 with LOCK:
                     self.held -= charge
+                    self._capped -= pinning
                 if block is not None and not is_interrupt(error):  # or it may still be in use
                     self._free(block)
             raise
+
+    def _pin(self, shelf: Shelf) -> Block:
+        """The pages stay in `_owners` for as long as the driver may have them."""
+        owner, address = pages.map_pages(shelf.nbytes)
+        self._owners[owner] = None
+        try:
+            memory = call_driver(self._device.share, address, shelf.nbytes, True)
+        except HetmemError:
+            del self._owners[owner]
+            raise
+        pages.keep_across_forks(owner)
+        return Block(self, memory, shelf, owner)
 
     def _prove(self, memory: Memory) -> None:
         """Use a new block once. Some drivers find only then that they have no room for it."""
@@ -308,8 +369,13 @@ class Pool:
 
     def _release(self, counted: bool, keep: int) -> None:
         """Free cached blocks, those of the oldest sizes first, until `keep` bytes are left."""
-        for shelf in list(self._shelves.values()):
+        for shelf in [*self._shelves.values(), *self._array_shelves.values()]:
             while shelf.counted == counted and (block := self._retire(shelf, keep)) is not None:
+                self._free(block)
+
+    def _release_capped(self, keep: int) -> None:
+        for shelf in list(self._array_shelves.values()):
+            while self._capped > keep and (block := self._retire(shelf, 0)) is not None:
                 self._free(block)
 
     def _retire(self, shelf: Shelf, keep: int) -> Block | None:
@@ -319,6 +385,7 @@ class Pool:
             block = shelf.free[-1]
             self._take(shelf)
             self.held -= shelf.nbytes if shelf.counted else 0
+            self._capped -= shelf.nbytes if shelf.capped else 0
         return block
 
     def _list(self, site: Site, present: bool) -> None:
@@ -341,3 +408,5 @@ class Pool:
             call_driver(self._device.free, memory)
         except HetmemError:  # a lost device has nothing left to free
             pass
+        if block.shelf is not None and block.owner is not None:
+            del self._owners[block.owner]

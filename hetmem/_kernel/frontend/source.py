@@ -12,10 +12,12 @@ import stat
 import sys
 import textwrap
 import tokenize
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType
+from typing import Any
 
 from hetmem._errors import KernelError
+from hetmem._kernel.frontend.definitions import Definition
 from hetmem._kernel.interrupts import raise_if_interrupt
 
 NO_METHODS = (
@@ -23,6 +25,23 @@ NO_METHODS = (
     "self.rate, or make it a plain function and pass what it needs as arguments."
 )
 _MARK = "_hetmem_source"
+
+
+class Stored:
+    """A helper from a pickle. Its definition's positions refer to `siblings` and `arrays`."""
+
+    def __init__(self, definition: Definition, siblings: Sequence[Stored], arrays: Any) -> None:
+        self.definition, self.siblings, self.arrays = definition, siblings, arrays
+
+
+class Wrapper:
+    """An object that is a helper in a kernel, and something more outside one."""
+
+    _helper: FunctionType | Stored
+
+
+def unwrapped(value: object) -> object:
+    return value._helper if isinstance(value, Wrapper) else value  # noqa: SLF001
 
 
 def find(function: FunctionType) -> str:
@@ -57,6 +76,9 @@ def mark(function: FunctionType) -> None:
 
 def marked(function: object) -> str | None:
     """A helper's text. None for anything else, such as a wrapper that copied the mark."""
+    function = unwrapped(function)
+    if isinstance(function, Stored):
+        return function.definition.text
     if not isinstance(function, FunctionType):
         return None
     name, text = getattr(function, _MARK, (None, None))

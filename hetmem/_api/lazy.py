@@ -1,0 +1,108 @@
+"""A vectorized function of Dask arrays, as a Dask array."""
+
+from __future__ import annotations
+
+import importlib
+import operator
+import pickle
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hetmem._api import whole
+from hetmem._api.broadcasting import broadcast
+from hetmem._api.discovery import accelerator
+from hetmem._api.queue import Queue, default_queue
+from hetmem._api.views import View
+from hetmem._api.whole import Array, Home
+from hetmem._kernel.frontend.results import Results
+
+
+class _Task:
+    """What runs on each block. `given` has the arguments, with `...` for each array."""
+
+    def __init__(
+        self,
+        function: Any,
+        given: list[Any],
+        keywords: tuple[str, ...],
+        results: Results,
+        queue: Queue | None,
+        placement: str,
+    ) -> None:
+        self.function, self.given, self.keywords = function, given, keywords
+        self.results, self.placement, self.queue = results, placement, queue
+        self.ids = [] if queue is None else [engine.id for engine in whole.engines(queue)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "queue": None}  # another process finds the accelerator by its id
+
+    def __dask_tokenize__(self) -> object:
+        tokenize = importlib.import_module("dask.base").tokenize
+        return tokenize(self.function, self.given, self.keywords, self.placement, self.ids)
+
+    def __call__(self, *blocks: Any) -> Any:
+        rest, count = iter(blocks), len(self.given) - len(self.keywords)
+        args = [next(rest) if value is ... else value for value in self.given]
+        named = dict(zip(self.keywords, args[count:], strict=True))
+        made = self.function(*args[:count], queue=self._queue(), placement=self.placement, **named)
+        # An accelerator without doubles gives float32 where Dask was promised float64.
+        parts = tuple(
+            map(np.asarray, made if self.results.is_tuple else [made], self.results.dtypes)
+        )
+        return parts if self.results.is_tuple else parts[0]
+
+    def _queue(self) -> Queue:
+        if self.ids:
+            return self.queue or accelerator(self.ids[0]).queue
+        if "distributed" not in sys.modules:
+            return default_queue()
+        # It is a layer above this one, and needs `distributed`.
+        chosen = importlib.import_module("hetmem.dask")._assigned()  # noqa: SLF001
+        return default_queue() if chosen is None else accelerator(chosen).queue
+
+
+def apply(
+    function: Any,
+    args: Sequence[Any],
+    keywords: tuple[str, ...],
+    results: Results,
+    queue: Queue | None,
+    placement: str,
+) -> list[Any]:
+    """One lazy array for each result. The arrays among `args` are `Array`s."""
+    da = importlib.import_module("dask.array")
+    arrays = [_as_dask(da, each) for each in args if isinstance(each, Array)]
+    known = [tuple(1 if n != n else n for n in array.shape) for array in arrays]  # NaN is unknown
+    axes = tuple(range(len(broadcast(known, ()))))
+    given = [... if isinstance(each, Array) else each for each in args]
+    # Dask names the result after the function now, so its globals must not change before it runs.
+    fixed = pickle.loads(pickle.dumps(function))
+    metas = [np.empty((0,) * len(axes), dtype) for dtype in results.dtypes]
+    blocks = da.blockwise(
+        _Task(fixed, given, keywords, results, queue, placement),
+        axes,
+        *(part for array in arrays for part in (array, axes[len(axes) - array.ndim :])),
+        token=function.__name__,
+        dtype=metas[0].dtype,
+        meta=metas[0],
+    )
+    if not results.is_tuple:
+        return [blocks]
+    return [
+        da.blockwise(operator.getitem, axes, blocks, axes, k, None, dtype=meta.dtype, meta=meta)
+        for k, meta in enumerate(metas)
+    ]
+
+
+def _as_dask(da: Any, array: Array) -> Any:
+    if array.home is Home.DASK:
+        return array.value
+    if not array.has_views:
+        raise TypeError(
+            f"a {type(array.value).__name__} cannot go to Dask's workers. Pass an ndarray."
+        )
+    value = np.array(array.value) if isinstance(array.value, View) else array.value
+    return da.from_array(value, chunks=-1)

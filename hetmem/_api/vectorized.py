@@ -1,0 +1,294 @@
+"""`hm.vectorize`: a function of scalars as a function of arrays."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from hetmem._api import broadcasting, labels, lazy, pinned, whole
+from hetmem._api.allocation import Allocation
+from hetmem._api.buffer import Buffer, new_buffer
+from hetmem._api.queue import Queue, default_queue, engines_of
+from hetmem._api.views import View
+from hetmem._api.whole import Array, Home
+from hetmem._execute.arrays import unowned
+from hetmem._execute.engine import Engine
+from hetmem._kernel.binding import PythonForm, is_compound
+from hetmem._kernel.contract import ArgumentType, ArrayType
+from hetmem._kernel.elementwise import Elementwise, Loops
+from hetmem._kernel.frontend import source
+from hetmem._kernel.frontend.results import Results
+from hetmem._kernel.language import Kernel, _plain_function
+from hetmem._options import AUTO, Placement, check_option
+from hetmem._plan.frame import WEAK, type_of
+
+_SCALARS = {*WEAK, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")}
+_MOST_CALLS = 256
+_VIEWS = {Buffer, Allocation}
+_NDARRAY = np.ndarray
+_SMALL = 1 << 18
+"""For a buffer of fewer bytes, making a 1-D view would cost more than a 1-D launch saves."""
+_restored: WeakKeyDictionary[Kernel, Vectorized] = WeakKeyDictionary()
+
+
+class _Call(NamedTuple):
+    """What is left to do for arguments of known types, whose arrays need no views."""
+
+    form: PythonForm
+    kernel: Kernel
+    dtype: np.dtype[Any]
+    engine: Engine | None
+    """Whose pool a new result comes from, or None if that is a buffer."""
+
+
+class Vectorized(source.Wrapper):
+    """A function of arrays. `@hm.vectorize` makes one."""
+
+    def __init__(self, helper: FunctionType | source.Stored) -> None:
+        self._helper = helper
+        self._elementwise = Elementwise(helper)
+        self._calls: dict[object, _Call] = {}
+        self.__name__ = self._elementwise.name
+
+    def __call__(
+        self,
+        /,
+        *args: Any,
+        out: Any = None,
+        queue: Any = None,
+        placement: Placement = AUTO,
+        **named: Any,
+    ) -> Any:
+        """Apply the function to each element of the arguments, broadcast together."""
+        call = None
+        if not named and (found := _signature(args if out is None else (*args, out))) is not None:
+            queue = default_queue() if queue is None else queue
+            if isinstance(queue, Queue):
+                shape, key = found[0], (engines_of(queue), out is None, *found[1])
+                call = self._calls.get(key)
+                if call is None or not call.form.is_current():
+                    call = self._learn(key, args, out, queue)
+        if call is None:
+            return self._apply([*args, *named.values()], tuple(named), out, queue, placement)
+        if out is None and call.engine is None:
+            out = new_buffer(shape, call.dtype)
+        elif out is None and call.engine is not None:
+            out = pinned.result(call.engine, shape, call.dtype, None, placement == "zero_copy")
+        queue.parallel_for(shape, call.kernel, *args, out, placement=placement)
+        return out
+
+    def _learn(self, key: object, args: Sequence[Any], out: Any, queue: Queue) -> _Call | None:
+        """Check and remember a call on arrays of one shape, if they can be launched as they are."""
+        given = self._arguments(args, self._labels(len(args), ()), queue)
+        arrays = [each for each in given if isinstance(each, Array)]
+        if not arrays or type(out) in _SCALARS:
+            return None
+        rank = len(arrays[0].shape)
+        if rank != 1 and not (rank in (2, 3) and all(map(_is_small_view, (*args, out)))):
+            return None
+        form, results = self._results(given, (), queue)
+        if results.is_tuple or form.hidden:  # an outside array can be given another dtype
+            return None
+        if out is not None:
+            whole.output_of(out, results.dtypes[0], self.__name__, queue)
+        every = tuple(range(rank))
+        inputs = tuple(every if isinstance(each, Array) else None for each in given)
+        kernel = self._elementwise.kernel(Loops(rank, inputs, (every,), False, ()))
+        on_host = all(array.home is Home.HOST for array in arrays)
+        call = _Call(form, kernel, results.dtypes[0], engines_of(queue)[0] if on_host else None)
+        if len(self._calls) >= _MOST_CALLS:
+            self._calls = {}
+        self._calls[key] = call
+        return call
+
+    def _apply(
+        self, values: list[Any], keywords: tuple[str, ...], out: Any, queue: Any, placement: Any
+    ) -> Any:
+        """Any call."""
+        names = self._labels(len(values) - len(keywords), keywords)
+        check_option("placement", placement, Placement)
+        queue = None if queue is None else whole.resolve(queue)
+        outs = [] if out is None else list(out) if isinstance(out, tuple) else [out]
+        labelled = labels.align([*values, *outs], [*names, *["out"] * len(outs)], len(values))
+        given = values if labelled is None else labelled.values[: len(values)]
+        args = self._arguments(given, names, queue)
+        arrays = [each for each in args if isinstance(each, Array)]
+        home = max((array.home for array in arrays), default=Home.HOST)
+        if labelled is not None and not outs:
+            labels.check_shape(labelled.shape, [array.shape for array in arrays])
+
+        if home is Home.DASK and not (outs or whole.is_graph(queue)):
+            _, results = self._results(args, keywords, queue)
+            made = lazy.apply(self, args, keywords, results, queue, placement)
+            if labelled is not None and not any(map(whole.is_dask, values)):
+                made = list(map(labelled.relabel, made))  # DataArrays held them
+            return tuple(made) if results.is_tuple else made[0]
+
+        queue = whole.resolve(queue)
+        _, results = self._results(args, keywords, queue)
+        if outs and (len(outs) != len(results.dtypes)):
+            kind = ValueError if isinstance(out, tuple) else TypeError
+            raise kind(
+                f"`{self.__name__}` has {len(results.dtypes)} result(s), so out must be a tuple "
+                "with one entry for each."
+            )
+        outs = outs or [None] * len(results.dtypes)
+        targets = outs if labelled is None or out is None else labelled.values[len(values) :]
+        args = [
+            whole.computed(each, name) if isinstance(each, Array) else each
+            for each, name in zip(args, names, strict=True)
+        ]
+        made = []
+        for own, result in zip(
+            outs, self._launch(args, keywords, targets, results, queue, placement), strict=True
+        ):
+            if own is None and labelled is not None and result.home is Home.HOST:
+                made.append(labelled.relabel(result.value))
+            else:
+                made.append(whole.returned(result) if own is None else own)
+        return tuple(made) if results.is_tuple else made[0]
+
+    def _launch(
+        self,
+        args: list[Any],
+        keywords: tuple[str, ...],
+        outs: Sequence[Any],
+        results: Results,
+        queue: Any,
+        placement: Placement,
+    ) -> list[Array]:
+        """Gives the arrays that take the results. Where `outs` has None, a new one does."""
+        inputs = [each for each in args if isinstance(each, Array)]
+        given = {
+            k: whole.output_of(out, dtype, self.__name__, queue)
+            for k, (out, dtype) in enumerate(zip(outs, results.dtypes, strict=True))
+            if out is not None
+        }
+        arrays = [*inputs, *given.values()]
+        shape = broadcasting.broadcast([a.shape for a in inputs], [a.shape for a in given.values()])
+        merges = all(array.has_views for array in arrays)
+        nest = broadcasting.nest(shape, tuple(array.geometry for array in arrays), merges)
+        home, in_place = max((a.home for a in arrays), default=Home.HOST), placement == "zero_copy"
+        outputs = [
+            given.get(k) or whole.new_array(shape, dtype, home, queue, nest.order, in_place)
+            for k, dtype in enumerate(results.dtypes)
+        ]
+        if 0 not in shape:
+            read = [whole.along(a, nest) if isinstance(a, Array) else (a, None) for a in args]
+            written = [whole.along(output, nest) for output in outputs]
+            subscripts = tuple(s for _, s in read), tuple(s for _, s in written)
+            loops = Loops(len(nest.loops), *subscripts, results.is_tuple, keywords)
+            kernel, views = self._elementwise.kernel(loops), [v for v, _ in (*read, *written)]
+            queue.parallel_for(nest.extent, kernel, *views, placement=placement)
+        return outputs
+
+    def _labels(self, count: int, keywords: tuple[str, ...]) -> list[str]:
+        return [f"`{name}`" for name in self._elementwise.names(count, keywords)]
+
+    @staticmethod
+    def _arguments(values: Sequence[Any], names: Sequence[str], queue: Any) -> list[Any]:
+        """An `Array` for each argument that is broadcast. The others go whole to each call."""
+        return [
+            value if _goes_whole(value) else whole.array_of(value, name, queue)
+            for value, name in zip(values, names, strict=True)
+        ]
+
+    def _results(
+        self, args: Sequence[Any], keywords: tuple[str, ...], queue: Any
+    ) -> tuple[PythonForm, Results]:
+        """With no `queue`, the dtypes are those of an accelerator with doubles."""
+        arrays = [isinstance(each, Array) for each in args]
+        given = [_Elements(each.dtype) if isinstance(each, Array) else each for each in args]
+        form, leaves = self._elementwise.probe(given, arrays, keywords)
+        types: list[ArgumentType] = []
+        shapes = {}
+        for k, (leaf, label) in enumerate(zip(leaves, form.labels, strict=True)):
+            if isinstance(leaf, _Elements):
+                types.append(ArrayType(leaf.dtype, 1))
+            elif isinstance(leaf, np.number | np.bool_) or type(leaf) in WEAK:
+                types.append(type_of(leaf))
+            elif isinstance(leaf, int | float | complex):
+                types.append(type_of(next(kind(leaf) for kind in WEAK if isinstance(leaf, kind))))
+            else:
+                array = whole.array_of(leaf, label, queue)
+                types.append(ArrayType(array.dtype, len(array.shape)))
+                shapes[k] = array.shape
+        doubles = queue is None or whole.has_doubles(queue)
+        arguments = form, tuple(types), doubles, lambda position, axis: shapes[position][axis]
+        return form, self._elementwise.results(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._elementwise.carrier,)
+
+    def __dask_tokenize__(self) -> tuple[str, ...]:
+        return "hetmem.vectorize", *self._elementwise.carrier.__dask_tokenize__()
+
+    def __repr__(self) -> str:
+        return f"<hetmem vectorized function {self.__name__}>"
+
+
+class _Elements:
+    """Stands for an array while the function is typed."""
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.dtype = dtype
+
+
+def _goes_whole(value: Any) -> bool:
+    """As for a ufunc, a plain tuple is an array."""
+    if isinstance(value, np.number | np.bool_ | int | float | complex):
+        return True
+    return type(value) not in (np.ndarray, Buffer, tuple) and is_compound(value)
+
+
+def _signature(values: Sequence[Any]) -> tuple[Any, list[object]] | None:
+    """The shape and the types of numbers and simple arrays, if all the arrays have one shape."""
+    shape, types = None, list[object]()
+    for value in values:
+        kind = type(value)
+        if kind in _SCALARS:
+            types.append(kind)
+            continue
+        operand = (
+            value.__hetmem__ if kind in _VIEWS else unowned(value) if kind is _NDARRAY else None
+        )
+        if operand is None or (shape is not None and operand.shape != shape):
+            return None
+        shape = operand.shape
+        types.append(operand.kind)
+    return shape, types
+
+
+def _is_small_view(value: Any) -> bool:
+    """Or no array at all. The answer is the same for all arrays of one `Operand.kind`."""
+    if not isinstance(value, View):
+        return not isinstance(value, np.ndarray)
+    return value.nbytes < _SMALL and value.__hetmem__.order == "C"
+
+
+def _restore(carrier: Kernel) -> Vectorized:
+    """What stored pickles call. All the tasks that carry one kernel get one function."""
+    if carrier not in _restored:
+        start = carrier.__hetmem__.origin.start
+        assert isinstance(start, tuple)
+        helpers: list[source.Stored] = []
+        helpers += [source.Stored(definition, helpers, start[1]) for definition in start[0]]
+        _restored[carrier] = Vectorized(helpers[1])
+    return _restored[carrier]
+
+
+def vectorize(function: Callable[..., object]) -> Vectorized:
+    """Make a function of arrays of a function of scalars, as `f(*args, out=None, queue=None)`.
+
+    It broadcasts and promotes as a ufunc does. Kernels can call it as a helper.
+    """
+    plain = _plain_function(function, "vectorize")
+    source.mark(plain)
+    vectorized = Vectorized(plain)
+    functools.update_wrapper(vectorized, plain, updated=())
+    return vectorized
