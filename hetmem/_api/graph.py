@@ -1,0 +1,103 @@
+"""Work that is recorded first, and then planned and run as a whole."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn, Self
+
+from numpy.typing import DTypeLike
+
+from hetmem._api.buffer import Buffer
+from hetmem._api.event import Event
+from hetmem._api.queue import After, Queue, _tasks_of
+from hetmem._errors import AccessError
+from hetmem._execute.graphs import Recording
+from hetmem._kernel.language import Kernel
+from hetmem._kernel.native import NativeKernel
+from hetmem._options import AUTO, Mode, Placement, ShapeLike, as_dtype, as_shape
+
+_NO_EVENTS = ()
+_new = object.__new__
+
+
+class _Temporary(Buffer):
+    """A buffer that exists only while its graph runs."""
+
+    def _check_cpu_access(self, mode: Mode) -> None:
+        raise AccessError("this is a graph's temporary, which exists only while the graph runs.")
+
+    def _as_array(self) -> Any:
+        self._check_cpu_access("read")
+
+    def __repr__(self) -> str:
+        return f"<hetmem.Buffer {self._describe()}, a graph's temporary>"
+
+
+def _recording_for(queue: Queue) -> Recording:
+    """All that a graph asks of its queue."""
+    if not isinstance(queue, Queue):
+        raise TypeError(
+            f"Graph takes a Queue, not {type(queue).__name__}. For an accelerator, pass acc.queue."
+        )
+    return Recording(queue._engine, queue._backlog)  # noqa: SLF001
+
+
+class Graph:
+    """A queue's calls, recorded so that they can be fused and streamed together.
+
+    The result of `run` is that of the same calls on the queue, in order.
+    """
+
+    def __init__(self, queue: Queue) -> None:
+        self.__hetmem__ = _recording_for(queue)
+
+    def parallel_for(
+        self,
+        extent: ShapeLike,
+        kernel: Kernel | NativeKernel,
+        *args: Any,
+        group: ShapeLike | None = None,
+        placement: Placement = AUTO,
+        **named: Any,
+    ) -> None:
+        """Record a launch. Its arguments are checked now, and its scalars are fixed."""
+        self.__hetmem__.launch(extent, kernel, args, named, group, placement)
+
+    def copy(self, src: Any, dst: Any) -> None:
+        """Record a copy between arrays of equal shape and dtype."""
+        self.__hetmem__.copy(src, dst)
+
+    def fill(self, dst: Any, value: Any) -> None:
+        """Record the setting of every element of `dst` to one value."""
+        self.__hetmem__.fill(dst, value)
+
+    def temporary(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
+        """A buffer for this graph's calls alone. It starts each run with no contents."""
+        made = _new(_Temporary)
+        made.__hetmem__ = self.__hetmem__.temporary(as_shape(shape), as_dtype(dtype))
+        return made
+
+    def run(self, after: After = (), progress: bool = False) -> Event:
+        """Run the calls on the present contents of their arrays.
+
+        Plain arrays hold their results on return. With `progress`, it shows a bar and waits.
+        """
+        tasks = None if after is _NO_EVENTS else _tasks_of(after)
+        return Event(self.__hetmem__.run(tasks, bool(progress)))
+
+    def explain(self) -> str:
+        """What is fused, what streams together, and what forces each break. Nothing runs."""
+        return self.__hetmem__.explain()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.run()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Graph cannot be pickled. Pass the function that records it.")
+
+    def __repr__(self) -> str:
+        recording = self.__hetmem__
+        return f"<hetmem.Graph of {len(recording.calls)} calls on {recording.engine.id}>"
