@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMPILED := $(abspath $(VENV))/compiled
 PIP := $(BIN)/python -m pip install -qq --no-compile
-SETUP := pyproject.toml setup.py $(wildcard hetmem/_execute/*.[ch] plugins/*/*.c) $(VENV)/has-pip
+SETUP := pyproject.toml setup.py $(wildcard hetmem/_cores/*.[ch] plugins/*/*.c) $(VENV)/has-pip
 
 # Installing compiles no bytecode, since most is never used. The rest must be kept when it is made.
 unexport PYTHONDONTWRITEBYTECODE

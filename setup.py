@@ -65,9 +65,9 @@ class Build(build_ext):
 setup(
     ext_modules=[
         Extension(
-            "hetmem._execute._hostcopy",
-            ["hetmem/_execute/_hostcopy.c"],
-            depends=["hetmem/_execute/_hostcopy_system.h"],
+            "hetmem._cores._native",
+            ["hetmem/_cores/_native.c"],
+            depends=[f"hetmem/_cores/{name}.h" for name in ("system", "team", "copy", "stream")],
             optional=True,
         ),
         Extension("hetmem_cuda._calls", ["plugins/hetmem_cuda/_calls.c"], optional=True),

@@ -81,7 +81,7 @@ def install_hetmem(site: Path, compiler: str, *options: object) -> None:
             (site / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(str(file.locate()), site / file)
     suffix = ask("sysconfig.get_config_var('EXT_SUFFIX')")
-    for name in ("hetmem/_execute/_hostcopy", "plugins/hetmem_cuda/_calls"):
+    for name in ("hetmem/_cores/_native", "plugins/hetmem_cuda/_calls"):
         source, module = ROOT / f"{name}.c", site / (name.removeprefix("plugins/") + suffix)
         run(compiler, "-O3", "-Wall", "-Werror", "-shared", "-fPIC", source, *options, "-o", module)
 

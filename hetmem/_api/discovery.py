@@ -134,7 +134,7 @@ def survey() -> list[Finding]:
 
 def _ranked(findings: Iterable[Finding]) -> list[Accelerator]:
     ranked = [
-        ((finding.priority < 0, _TYPES.index(found.type), -finding.priority), found)
+        ((max(-finding.priority, 0), _TYPES.index(found.type), -finding.priority), found)
         for finding in findings
         for found in finding.accelerators
     ]
@@ -142,7 +142,7 @@ def _ranked(findings: Iterable[Finding]) -> list[Accelerator]:
 
 
 def accelerators() -> list[Accelerator]:
-    """All that work, best first: discrete GPUs, integrated GPUs, CPU runtimes, the reference."""
+    """All that work, best first: discrete GPUs, integrated GPUs, CPUs, the reference."""
     return _ranked(survey())
 
 

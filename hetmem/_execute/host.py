@@ -2,56 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import threading
-from functools import cache, partial
-from pathlib import Path, PurePosixPath
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hetmem._errors import is_interrupt
+from hetmem._cores import usable_cpus as usable_cpus
 from hetmem._memory.layout import Layout, as_ndarray
 from hetmem._plan.patterns import Pattern, Steps
 from hetmem._threads import Helpers
 
 _LEAST_PART = 1 << 20
 _helpers = Helpers(15)
-
-
-def _quota(root: Path, membership: Path) -> float:
-    """The tightest CPU quota of this process's control group and its parents, in CPUs."""
-    quotas = [float("inf")]
-    try:
-        groups = [line.split(":", 2)[-1] for line in membership.read_text().splitlines()]
-    except OSError as error:
-        if is_interrupt(error):
-            raise
-        groups = []
-    for group in {"/", *groups}:
-        for folder in (PurePosixPath(group), *PurePosixPath(group).parents):
-            inside = str(folder).lstrip("/")
-            first = root / "cpu" / inside
-            for files in (
-                [root / inside / "cpu.max"],
-                [first / "cpu.cfs_quota_us", first / "cpu.cfs_period_us"],
-            ):
-                try:
-                    quota, period = map(int, " ".join(f.read_text() for f in files).split())
-                except (OSError, ValueError) as error:  # absent, or "max"
-                    if is_interrupt(error):
-                        raise
-                    continue
-                if quota > 0 and period > 0:
-                    quotas.append(quota / period)
-    return min(quotas)
-
-
-@cache
-def usable_cpus() -> int:
-    """How many threads can really run: the affinity mask, within the container's quota."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, int(min(allowed or 1, _quota(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")))))
 
 
 def most_threads() -> int:
@@ -98,9 +61,9 @@ def _address_with_numpy(array: Any, /) -> int:
 
 
 try:
-    from hetmem._execute import _hostcopy
+    from hetmem._cores import _native
 
-    address, copy, COMPILED = _hostcopy.address, _hostcopy.copy, True
+    address, copy, COMPILED = _native.address, _native.copy, True
 except ImportError:
     address, copy, COMPILED = _address_with_numpy, _copy_with_numpy, False
 

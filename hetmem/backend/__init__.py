@@ -14,6 +14,7 @@ from hetmem.backend._dlpack import array_at, from_dlpack, to_dlpack
 from hetmem.backend._fork import abandon_after_fork
 from hetmem.backend._hook import INTERFACE_VERSION, Backend, hookimpl
 from hetmem.backend._host import host_bytes
+from hetmem.backend._host_stream import HostStream
 from hetmem.backend._icd import expose_intel_runtime, opencl_loader_faults
 from hetmem.backend._pages import SharedPages
 from hetmem.backend._records import (
@@ -47,6 +48,7 @@ __all__ = [
     "DeviceType",
     "Dialect",
     "Fence",
+    "HostStream",
     "KernelError",
     "Limits",
     "LocalBytes",

@@ -26,7 +26,7 @@ class Backend:
             fix.
         notes: Advice for `hetmem doctor`, asked for after `discover`.
         priority: Among devices of one type, higher is listed first. Below zero is listed after all
-            others.
+            others, and there priority counts before type.
     """
 
     interface: int

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hetmem import _cores
 from hetmem._execute import host
 from hetmem._kernel.programs import read_binary, wrap_binary
 from hetmem._plan.patterns import simplify
@@ -91,7 +92,7 @@ def test_the_tightest_cpu_quota_counts(tmp_path, files, expected):
     for name, text in (files | {"membership": "0::/jobs/mine"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert host._quota(tmp_path, tmp_path / "membership") == expected
+    assert _cores._quota(tmp_path, tmp_path / "membership") == expected
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

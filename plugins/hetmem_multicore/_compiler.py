@@ -1,0 +1,175 @@
+"""Finding a C compiler that works, and building and loading libraries with it."""
+
+from __future__ import annotations
+
+import _ctypes
+import ctypes
+import hashlib
+import importlib.util
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from hetmem.backend import AcceleratorNotFoundError, KernelError, is_interrupt
+
+_MACHINES = {"x86_64": "-march=native", "amd64": "-march=native"}
+_MACHINES |= {"aarch64": "-mcpu=native", "arm64": "-mcpu=native"}
+_FIX = "Get one with: pip install ziglang"
+
+# Arithmetic must be exact. That nothing reads errno or traps lets branches and `sqrt` vectorise.
+_EXACT = ["-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"]
+_PLAIN = ["-fPIC", "-fvisibility=hidden", "-fno-stack-protector", "-g0", "-w", "-pipe"]
+_FAST = ["-O3", "-fopenmp-simd"]
+_GCC_X86 = ["-mprefer-vector-width=512"]
+_LINUX = sys.platform == "linux"
+# Linking the C library would double a build's time, and the process has loaded it already.
+_LINK = ["-shared", "-s", "-nostdlib"] if _LINUX else ["-shared"]
+_SUFFIX = ".dll" if sys.platform == "win32" else ".so"
+_VECTOR_MATH = "libmvec.so.1"
+
+_PROBE = "#ifdef _WIN32\n__declspec(dllexport)\n#endif\n"
+_PROBE += '__attribute__((visibility("default"))) int hm_probe;\n'
+
+
+class Library:
+    """A loaded binary. Once it has been collected, the next one that is loaded unloads it."""
+
+    def __init__(self, binary: bytes) -> None:
+        # The loader knows libraries by their paths, so each has a new one.
+        with tempfile.TemporaryDirectory(prefix="hetmem-", ignore_cleanup_errors=True) as folder:
+            (path := Path(folder, "kernel" + _SUFFIX)).write_bytes(binary)
+            self._library = ctypes.CDLL(str(path))
+        _loaded[weakref.ref(self)] = self._library._handle  # noqa: SLF001 - ctypes documents it
+        _unload_unused()
+
+    def address(self, name: str) -> int:
+        return ctypes.addressof(ctypes.c_char.in_dll(self._library, name))
+
+
+_loaded: dict[weakref.ref[Library], int] = {}
+
+
+def _unload_unused() -> None:
+    """A finaliser will not do: it would swallow an interrupt that lands in it."""
+    for library in list(_loaded):
+        if library() is None and (handle := _loaded.pop(library, None)) is not None:
+            if sys.platform == "win32":
+                _ctypes.FreeLibrary(handle)
+            else:
+                _ctypes.dlclose(handle)
+
+
+class Compiler:
+    """Attributes:
+
+    identity: Its name and version, and a hash of the CPU features and the C library that it
+        builds for.
+    macros: The names that it defines.
+    vector_math: glibc's library of vector math functions, if it can call that.
+    """
+
+    def __init__(self, command: Sequence[str], target: str) -> None:
+        self._command = [*command, target, *_EXACT, *_PLAIN]
+        self._libraries: list[str] = []
+        with ExitStack() as stack:
+            listing = stack.enter_context(self._start(["-dM", "-E", "-x", "c", os.devnull]))
+            Library(self._build(_PROBE, [])).address("hm_probe")
+            printed = listing.communicate()[0]
+        defined = dict(re.findall(r"^#define (\w+) (.*)", printed, re.MULTILINE))
+        self.macros = frozenset(defined)
+        if "__GNUC__" not in defined:
+            raise KernelError("it is neither GCC nor Clang")
+        self.is_gcc = "__clang__" not in defined
+        name = "GCC" if self.is_gcc else "Clang"
+        version = defined.get("__clang_version__", defined["__VERSION__"]).strip('"').split()[0]
+        facts = repr((sorted(defined.items()), command[1:], platform.libc_ver()))
+        self.identity = (
+            f"{name} {version}, target {hashlib.sha256(facts.encode()).hexdigest()[:12]}"
+        )
+        self._options = _FAST + _GCC_X86 * ("__AVX512F__" in defined)
+        self.vector_math = _load(_VECTOR_MATH) if _LINUX and "__x86_64__" in defined else None
+        if _LINUX:
+            _load("libm.so.6")
+        if self.is_gcc:
+            self._libraries.append("-lgcc")
+
+    def _start(self, arguments: Sequence[str]) -> subprocess.Popen[str]:
+        return subprocess.Popen(
+            [*self._command, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+
+    def build(self, text: str) -> bytes:
+        return self._build(text, self._options)
+
+    def _build(self, text: str, options: Sequence[str]) -> bytes:
+        with tempfile.TemporaryDirectory(prefix="hetmem-", ignore_cleanup_errors=True) as folder:
+            source, binary = Path(folder, "kernel.c"), Path(folder, "kernel" + _SUFFIX)
+            source.write_text(text, encoding="utf-8")
+            files = [str(source), "-o", str(binary), *self._libraries]
+            with self._start([*options, *_LINK, *files]) as process:
+                try:
+                    log = process.communicate()[0]
+                finally:
+                    process.kill()
+            if process.returncode:
+                raise KernelError(log.strip() or f"it ended with status {process.returncode}")
+            return binary.read_bytes()
+
+
+def _load(name: str) -> ctypes.CDLL | None:
+    """Load a library, where kernels will find its functions."""
+    try:
+        return ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        if is_interrupt(error):
+            raise
+        return None
+
+
+def _commands() -> Iterator[list[str]]:
+    """The compilers that are installed, best first. `CC` stands in for the system's."""
+    chosen = shlex.split(os.environ.get("CC", ""), posix=sys.platform != "win32")
+    for name, *options in [chosen] if chosen else [["gcc"], ["cc"], ["clang"]]:
+        if path := shutil.which(name):
+            yield [path, *options]
+    spec = importlib.util.find_spec("ziglang")
+    if spec and spec.origin and (zig := shutil.which("zig", path=os.path.dirname(spec.origin))):
+        yield [zig, "cc", "-fno-sanitize=undefined"]
+
+
+def find_compiler() -> Compiler:
+    if (target := _MACHINES.get(platform.machine().lower())) is None:
+        raise AcceleratorNotFoundError(
+            f"it runs on x86-64 and 64-bit Arm, and this machine is {platform.machine()}."
+        )
+    problem = ""
+    for command in _commands():
+        try:
+            return Compiler(command, target)
+        except KernelError as error:
+            cause = str(error).splitlines()[0]
+            problem = problem or f"the C compiler {command[0]} does not work ({cause}). {_FIX}"
+        except (OSError, ValueError) as error:
+            if is_interrupt(error):
+                raise
+            problem = problem or (
+                f"what {command[0]} builds cannot be run ({error}). Set TMPDIR to a folder that "
+                "allows programs to be written and run."
+            )
+    named = os.environ.get("CC", "").strip()
+    absent = f"CC names `{named}`, which is not there" if named else "there is no C compiler"
+    raise AcceleratorNotFoundError(problem or f"{absent}. {_FIX}")
