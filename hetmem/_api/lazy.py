@@ -49,10 +49,8 @@ class _Task:
         named = dict(zip(self.keywords, args[count:], strict=True))
         made = self.function(*args[:count], queue=self._queue(), placement=self.placement, **named)
         # An accelerator without doubles gives float32 where Dask was promised float64.
-        parts = tuple(
-            map(np.asarray, made if self.results.is_tuple else [made], self.results.dtypes)
-        )
-        return parts if self.results.is_tuple else parts[0]
+        dtypes, is_tuple = self.results
+        return tuple(map(np.asarray, made, dtypes)) if is_tuple else np.asarray(made, dtypes[0])
 
     def _queue(self) -> Queue:
         if self.ids:

@@ -122,7 +122,7 @@ class Vectorized(source.Wrapper):
         if labelled is not None and not outs:
             labels.check_shape(labelled.shape, [array.shape for array in arrays])
 
-        if home is Home.DASK and not (outs or whole.is_graph(queue)):
+        if home is Home.DASK and out is None and not whole.is_graph(queue):
             _, results = self._results(args, keywords, queue)
             made = lazy.apply(self, args, keywords, results, queue, placement)
             if labelled is not None and not any(map(whole.is_dask, values)):
@@ -131,7 +131,7 @@ class Vectorized(source.Wrapper):
 
         queue = whole.resolve(queue)
         _, results = self._results(args, keywords, queue)
-        if outs and (len(outs) != len(results.dtypes)):
+        if out is not None and len(outs) != len(results.dtypes):
             kind = ValueError if isinstance(out, tuple) else TypeError
             raise kind(
                 f"`{self.__name__}` has {len(results.dtypes)} result(s), so out must be a tuple "
@@ -254,9 +254,10 @@ def _signature(values: Sequence[Any]) -> tuple[Any, list[object]] | None:
         if kind in _SCALARS:
             types.append(kind)
             continue
-        operand = (
-            value.__hetmem__ if kind in _VIEWS else unowned(value) if kind is _NDARRAY else None
-        )
+        if kind in _VIEWS:
+            operand = value.__hetmem__
+        else:
+            operand = unowned(value) if kind is _NDARRAY else None
         if operand is None or (shape is not None and operand.shape != shape):
             return None
         shape = operand.shape

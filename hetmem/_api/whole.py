@@ -12,6 +12,7 @@ import numpy as np
 from hetmem._api import pinned
 from hetmem._api.broadcasting import Geometry, Nest, Shape, steps
 from hetmem._api.buffer import new_buffer
+from hetmem._api.graph import Graph
 from hetmem._api.queue import Queue, default_queue, engines_of
 from hetmem._api.views import View
 from hetmem._errors import UnsupportedError
@@ -22,6 +23,8 @@ from hetmem._execute.host_arrays import host_array, is_on_a_device
 from hetmem._kernel.elementwise import Subscript
 from hetmem._memory.layout import dense_strides
 from hetmem._memory.operand import Operand
+
+_CONVERTED = list | tuple | range | int | float | complex
 
 
 class Home(IntEnum):
@@ -59,19 +62,19 @@ def resolve(queue: Any) -> Any:
     """The queue or graph that a `queue=` argument stands for."""
     if queue is None:
         return default_queue()
-    if not (isinstance(queue, Queue) or is_graph(queue)):
+    if not isinstance(queue, Queue | Graph):
         advice = " Pass its .queue." if hasattr(queue, "queue") else ""
         raise TypeError(f"queue is a Queue or a Graph, not {type(queue).__name__}.{advice}")
     return queue
 
 
 def is_graph(queue: Any) -> bool:
-    return hasattr(queue, "temporary")
+    return isinstance(queue, Graph)
 
 
 def engines(queue: Any) -> tuple[Engine, ...]:
     """Where the work may run, best first. This is all that is asked of a queue's private side."""
-    return engines_of(queue._queue if is_graph(queue) else queue)  # noqa: SLF001
+    return (queue.__hetmem__.engine,) if is_graph(queue) else engines_of(queue)
 
 
 def has_doubles(queue: Any) -> bool:
@@ -88,7 +91,7 @@ def array_of(value: Any, name: str, queue: Any) -> Array:
         if is_dask(value):
             refusals.check_nothing_is_lost(value, name)
             return Array(value, value.shape, (), value.dtype, False, Home.DASK)
-        if isinstance(value, list | tuple | range | int | float | complex):
+        if isinstance(value, _CONVERTED):
             _check_items([value], name)
             value = np.asarray(value)
         elif not isinstance(value, np.ndarray) and is_on_a_device(value):
@@ -129,9 +132,7 @@ def _imported(value: Any, name: str, queue: Any) -> Operand:
 
 def output_of(value: Any, dtype: np.dtype[Any], function: str, queue: Any) -> Array:
     """An `out` that is to take results of this dtype, or the error that NumPy raises."""
-    if is_dask(value) or isinstance(
-        value, list | tuple | range | np.generic | float | complex | int
-    ):
+    if is_dask(value) or isinstance(value, _CONVERTED | np.generic):
         raise TypeError(f"out must be an array that can be written, not {type(value).__name__}")
     out = array_of(value, "out", queue)
     if not out.writable:

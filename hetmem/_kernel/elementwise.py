@@ -75,9 +75,8 @@ class Elementwise:
         if missing := [name for name in rest if name not in {*keywords, *self._defaults}]:
             problem = f"`{missing[0]}` is missing"
         if wrong := [name for name in keywords if name not in rest]:
-            problem = (
-                f"`{wrong[0]}` is {'repeated' if wrong[0] in own.parameters else 'unexpected'}"
-            )
+            fault = "given twice" if wrong[0] in own.parameters else "unexpected"
+            problem = f"`{wrong[0]}` is {fault}"
         if count > parsed.positional:
             problem = f"{count} were given by position. Give an output as out="
         if problem:

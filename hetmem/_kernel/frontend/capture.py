@@ -177,7 +177,8 @@ class Capture:
         if not isinstance(start, Function):
             self._definitions, self.arrays = list(start[0]), list(start[1])
         self._skipped = len(self._definitions)
-        self._functions = [start] if isinstance(start, Function) else []
+        self._functions: list[Function | source.Stored] = []
+        self._functions += [start] if isinstance(start, Function) else []
         self.constants: list[tuple[Name, Captured]] = []
         """What a successful compilation is to fix."""
         self.followed: list[tuple[Name, object]] = []
@@ -190,7 +191,12 @@ class Capture:
             self._define(self._functions[done])  # which may find more helpers
         return tuple(self._definitions)
 
-    def _define(self, function: Function) -> None:
+    def _define(self, function: Function | source.Stored) -> None:
+        if isinstance(function, source.Stored):
+            stored = function.definition
+            moved = tuple((key, self._moved(function, value)) for key, value in stored.names)
+            self._definitions.append(stored._replace(names=moved))
+            return
         code, changed = function.code, []
         names = {key: self.freeze(value, key) for key, value in function.defaults.items()}
         written = function.outside_names()
@@ -203,6 +209,23 @@ class Capture:
         own = Definition(code.co_name, function.parameters, *place, function.text, frozen)
         self._definitions.append(own)
         self.changed += [(name, own) for name in changed]
+
+    def _moved(self, helper: source.Stored, captured: Captured) -> Captured:
+        """A value that was pickled with a helper, with this capture's positions in it."""
+        tag, content = captured
+        if tag == "tuple":
+            return tag, tuple(self._moved(helper, item) for item in content)
+        if tag == "group":
+            return tag, (*content[:2], tuple(self._moved(helper, item) for item in content[2]))
+        if tag == "array":
+            return self._array(helper.arrays[content])
+        return self._helper(helper.siblings[content]) if tag == "helper" else captured
+
+    def _helper(self, function: Function | source.Stored) -> Captured:
+        if not any(function is known for known in self._functions):
+            self._functions.append(function)
+        position = next(k for k, known in enumerate(self._functions) if known is function)
+        return "helper", self._skipped + position
 
     def _value_of(self, name: Name) -> tuple[Captured, bool]:
         """The value to compile, and whether the name has since been given another."""
@@ -238,14 +261,14 @@ class Capture:
         return "array", len(self.arrays) - 1
 
     def freeze(self, value: object, label: str, depth: int = 0) -> Captured:
+        value = source.unwrapped(value)
+        if isinstance(value, source.Stored):
+            return self._helper(value)
         if isinstance(value, FunctionType) and (text := source.marked(value)) is not None:
             function = self._helpers.get(value)
             if function is None or function.code is not value.__code__:
                 function = self._helpers[value] = Function.of(value, text)
-            if not any(function is known for known in self._functions):
-                self._functions.append(function)
-            position = next(k for k, known in enumerate(self._functions) if known is function)
-            return "helper", self._skipped + position
+            return self._helper(function)
         if is_array(value):
             return self._array(Held(label, value))
         return _freeze(value, label, depth, self.freeze)
