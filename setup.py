@@ -16,7 +16,8 @@ from setuptools.errors import CCompilerError
 LAUNCH_PATH = {
     "": "_locks",
     "_placement": "history tuner",
-    "_memory": "process regions validity ordering timeline tasks pool storage operand tracker",
+    "_memory": "process regions validity ordering timeline series tasks pool storage operand "
+    "tracker",
     "_plan": "records",
     "_execute": "engine executor submit launch placing pipeline copying residency mover arrays "
     "views lifetime access reports",

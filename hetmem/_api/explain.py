@@ -9,8 +9,8 @@ from hetmem._api.discovery import accelerator
 from hetmem._api.handle import engine_of
 from hetmem._execute.submit import describe, lengths_of
 from hetmem._kernel import ir
+from hetmem._kernel.analysis.reductions import Reduction
 from hetmem._kernel.contract import ArrayLayout, ArrayType, Call, Options, ScalarType, Usage
-from hetmem._kernel.emit import generate
 from hetmem._kernel.emit.c_checks import checks_of
 from hetmem._kernel.language import Kernel
 from hetmem._memory.layout import dense_strides
@@ -34,15 +34,17 @@ def explain(
     placement = own.get("placement", AUTO)
     recipe = make_recipe(engine.target, engine.profile, form, lengths, group, placement, values)
     program, call = recipe.kernel.spec, _call_of(recipe, lengths, values)
-    obstacles = recipe.kernel.analyse(call).obstacles
+    analysis = recipe.kernel.analyse(call)
+    obstacles, warnings = analysis.obstacles, (*program.warnings, *analysis.warnings)
     sections = {
         "Variables": [f"{name}: {kinds}" for name, kinds in program.names],
         "Arrays": [
             _array(slot, values[slot.position], obstacles.get(slot.first)) for slot in recipe.slots
         ],
+        "Reductions": [_reduction(each) for each in analysis.reductions],
         "Checks in the kernel": list(dict.fromkeys(_checks(recipe))) or ["none"],
         "Certain fault": [recipe.fault] if recipe.fault else [],
-        "Warnings": [f"line {line.number}: {words}" for words, line in program.warnings],
+        "Warnings": [f"line {line.number}: {words}" for words, line in warnings],
     }
     lines = [f"kernel `{program.name}` over {lengths} on {engine.id}"]
     for title, entries in sections.items():
@@ -53,6 +55,14 @@ def explain(
 def _array(slot: Slot, operand: Operand, obstacle: ir.Line | None) -> str:
     what = f"{operand.dtype}{list(operand.shape)}"
     return f"{slot.name}: {what}, {_mode(slot.usage)}; {_streaming(slot, obstacle)}"
+
+
+def _reduction(reduction: Reduction) -> str:
+    lines = sorted({update.statement.element.line.number for update in reduction.updates})
+    where = f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}"
+    return (
+        f"{reduction.element.array.label}: {reduction.operation} in {reduction.dtype}, at {where}"
+    )
 
 
 def _mode(usage: Usage) -> str:
@@ -103,5 +113,5 @@ def _source(recipe: Recipe, call: Call, values: Sequence[Any]) -> str:
         for slot in recipe.slots
         for array in [values[slot.position]]
     }
-    options = Options(layouts=layouts, spilled=frozenset(typed.spilled), checks=typed.checks)
-    return str(generate(typed.spec, typed.target.info, call, options).source.text)
+    options = Options(layouts=layouts, spilled=frozenset(typed.spilled))
+    return str(typed.code_for(call, 0, call.extent[0], options)[1].source.text)

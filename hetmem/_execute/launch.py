@@ -15,6 +15,7 @@ from hetmem._memory import tracker, validity
 from hetmem._memory.operand import Operand
 from hetmem._memory.pool import Site
 from hetmem._memory.process import LOCK
+from hetmem._memory.series import Series
 from hetmem._memory.storage import CURRENT, EXCLUSIVE, Replica
 from hetmem._memory.timeline import Failure
 from hetmem._memory.tracker import READS
@@ -263,13 +264,13 @@ class Launch(Operation):
         if report is not None:
             report.prepare(self, steps.code)
         # Without the copy that follows it, a launch's fault would go unseen.
-        alone = report is None or not report.on_device
+        alone = (report is None or not report.on_device) and not isinstance(bound, Series)
         self.atomic = alone and (not self.changes or self._is_current())
-        self.brief, self.wrote = recipe.brief, True
+        self.brief, self.wrote, before = recipe.brief, True, self.commands
         try:
             self.launch(bound)
         except HetmemError:
-            self.atomic = self.wrote = False
+            self.atomic, self.wrote = False, self.commands > before
             raise
         if report is not None:
             report.follow(self)

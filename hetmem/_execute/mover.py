@@ -17,6 +17,7 @@ from hetmem._memory import process
 from hetmem._memory.layout import Shape
 from hetmem._memory.operand import Operand
 from hetmem._memory.pool import Pool, Site
+from hetmem._memory.series import Series
 from hetmem._memory.tasks import Task
 from hetmem._placement.tuning import DEPTH, LARGEST_SLOT
 from hetmem._plan import builtin
@@ -29,6 +30,8 @@ _FEW_RECTANGLES: Final = 64
 
 def bind(launch: Any) -> Any:
     """The driver's launch for what a formula gave."""
+    if len(launch) > 4:
+        return Series([*launch[5], launch[:4], *launch[6]], launch[4])
     try:
         return launch[0][0].bind(launch[1], launch[2], launch[3])
     except Exception as error:

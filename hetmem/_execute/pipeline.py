@@ -152,12 +152,12 @@ def carry(
             task.call(stream.wait_for, launched[-1])
         if task.report is not None:
             task.report.prepare(task, launch[0][1])
-        wrote = job.wrote
+        wrote, before = job.wrote, task.commands
         try:
             job.wrote = True
             task.launch(bound)
         except HetmemError:
-            job.wrote = wrote
+            job.wrote = wrote or task.commands > before
             raise
         if task.report is not None:
             task.report.follow(task)

@@ -124,9 +124,13 @@ class PythonForm(Form):
             self._origin.fix(self._constants)
             self.compiled = True
             self._programs[key] = [(lengths, made), *self._programs.get(key, ())][:_MOST_SHAPES]
-        for words, line in made.warnings:
-            self._origin.warn(line, made.name, words, line)
+        self.warn(made.name, made.warnings)
         return made
+
+    def warn(self, kernel: str, found: Sequence[tuple[str, ir.Line]]) -> None:
+        """Once for each line of the kernel."""
+        for words, line in found:
+            self._origin.warn(line, kernel, words, line)
 
 
 class PythonBinder(Binder):

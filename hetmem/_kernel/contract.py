@@ -25,6 +25,8 @@ Check = tuple[int, int]
 """The `id` of an `ir.Element` and one of its axes; or that of an `ir.Fail`, and 0."""
 
 REPORT_BYTES = 64
+SCRATCH_BYTES = 4 << 20
+"""The most device memory that one launch takes for its reductions' partial results."""
 
 
 class ArrayType(NamedTuple):
@@ -99,6 +101,10 @@ class Analysis:
     """The message of a fault that the launch is sure to meet."""
     obstacles: Mapping[int, Any] = field(default_factory=dict, compare=False)
     """For an array with no halo: the `ir.Line` of a first subscript that prevents one."""
+    reductions: tuple[Any, ...] = field(default=(), compare=False)
+    """Each is an `analysis.reductions.Reduction`."""
+    warnings: tuple[tuple[str, Any], ...] = field(default=(), compare=False)
+    """The words and the `ir.Line` of each update that work-items probably race for."""
 
 
 class ArrayLayout(NamedTuple):
@@ -128,6 +134,8 @@ class Call:
     scalars: Mapping[int, Scalar]
     report: Any = 0
     """Where its report lies in the block of reports, and its lock in the block of locks."""
+    tiling: Any = None
+    """An `emit.tiling.Tiling`, if it has reductions and is compiled."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,6 +148,7 @@ class Options:
     spilled: frozenset[int] = frozenset()
     """Constant arrays that lie in global memory after all."""
     checks: frozenset[Check] = frozenset()
+    reductions: tuple[Any, ...] = ()
     checked: bool = False
     """Whether to make every check, and in the interpreter, to look for races too."""
     written: Mapping[int, np.ndarray[Any, Any]] = field(default_factory=dict)
@@ -154,11 +163,19 @@ class Code(Protocol):
 
     Its arguments are: a `Span` at offset 0 for each position in `Options.layouts`, ascending;
     `LocalBytes` if `local_bytes` is not 0; if `reports_faults`, the block of reports and that of
-    locks, each with REPORT_BYTES zeros at `Call.report`; and last the `bytes` from `encode`.
+    locks, each with REPORT_BYTES zeros at `Call.report`; the scratch memory if it has a `combiner`;
+    and last the `bytes` from `encode`.
     """
 
     source: Source
     reports_faults: bool
+
+    @property
+    def combiner(self) -> Code | None:
+        """What takes its partial results from the scratch memory to their arrays, if it has any.
+
+        Of the arrays, the combiner is given only those that `Scheme.targets` lists.
+        """
 
     @property
     def encode(self) -> Callable[..., bytes]:

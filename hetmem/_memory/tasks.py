@@ -17,6 +17,7 @@ from hetmem._errors import AccessError, is_interrupt
 from hetmem._locks import gate
 from hetmem._memory import process
 from hetmem._memory.process import LOCK, STATE
+from hetmem._memory.series import Series
 from hetmem._memory.timeline import Failure, Timeline, Work
 from hetmem._threads import Helpers
 
@@ -86,13 +87,23 @@ class Task(Work):
         self.timeline = timeline
 
     def launch(self, bound: object) -> None:
-        assert self.timeline is not None
-        with self.timeline.lock:
-            self.commands += 1
-            try:
-                self.timeline.launch(bound)
-            except Exception as error:
-                self._refused(error)
+        """Queue what a driver has bound, or a `Series`."""
+        timeline = self.timeline
+        assert timeline is not None
+        series = bound.bound_on(timeline) if isinstance(bound, Series) else None
+        with timeline.lock:
+            if series is None:
+                self._launch(timeline, bound)
+            else:
+                for each in series:
+                    self._launch(timeline, each)
+
+    def _launch(self, timeline: Timeline, bound: object) -> None:
+        self.commands += 1
+        try:
+            timeline.launch(bound)
+        except Exception as error:
+            self._refused(error)
 
     def _refused(self, error: Exception) -> NoReturn:
         self.commands -= not is_interrupt(error)

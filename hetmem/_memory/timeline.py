@@ -14,7 +14,7 @@ from hetmem._locks import new_lock
 from hetmem._memory import process
 from hetmem._memory.process import LOCK, call_driver
 from hetmem._threads import Helpers
-from hetmem.backend import Device, WorkerStream
+from hetmem.backend import Device, Span, WorkerStream
 
 LONG: Final = 5e-4
 """Work of this many seconds gets a fence of its own, and is worth overlapping with other work."""
@@ -23,6 +23,7 @@ MOST_SECONDS: Final = 0.2
 """How much work may be queued, apart from what is running and what came last."""
 _MOST_WORKS: Final = 512
 _SHARED: Final = 4
+_LEAST_SCRATCH: Final = 64 << 10
 _MAIN_THREAD: Final = threading.main_thread().ident
 
 _waiters: Final = Helpers(64)
@@ -103,6 +104,17 @@ class Timeline:
         self._retired = 0.0
         self._began = 0.0
         self._retired_at = 0.0
+        self._scratch: dict[int, Any] = {}
+
+    def scratch(self, nbytes: int) -> Any:
+        """A span of device memory for its commands. It is not the pool's, and is never freed."""
+        size = _LEAST_SCRATCH
+        while size < nbytes:
+            size *= 8
+        if size not in self._scratch:
+            block = call_driver(self.device.allocate, size, "device", False)
+            self._scratch.setdefault(size, Span(block))
+        return self._scratch[size]
 
     @property
     def idle(self) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 from hetmem._errors import UnsupportedError
 from hetmem._kernel import ir
 from hetmem._kernel.analysis import analyse
+from hetmem._kernel.analysis.reductions import Reduction
 from hetmem._kernel.binding import PythonForm
 from hetmem._kernel.contract import (
     Alias,
@@ -29,6 +30,7 @@ from hetmem._kernel.contract import (
     Usage,
 )
 from hetmem._kernel.emit import generate
+from hetmem._kernel.emit.tiling import tile
 from hetmem._kernel.frontend.calls import ONLY_IN_A_GROUP
 from hetmem._kernel.native import NativeCode
 from hetmem._kernel.symbolic import Applied, Int, Opaque, estimate
@@ -63,6 +65,7 @@ class Typed:
     is_native = False
     checks: frozenset[Check] = frozenset()
     """Those that its analysis has left to the kernel."""
+    reductions: tuple[Reduction, ...] = ()
 
     def __init__(self, target: Target, types: tuple[ArgumentType, ...], call: Call) -> None:
         self.target, self.types, self.group = target, types, call.group
@@ -94,6 +97,8 @@ class Typed:
         """The `Compiled` program, and the arguments of its `bind`.
 
         `spans` are in order of position, followed by the blocks of reports and of locks.
+        If it needs scratch memory, there follow the size of that, and the launches that go before
+        it and after it. None stands for the scratch memory among their arguments.
         """
         raise NotImplementedError
 
@@ -120,11 +125,10 @@ class Typed:
                 f"on {self.target.id}, which allows {most}. Use a smaller group."
             )
 
-    def _compile(self, source: Source, code: Code | None) -> Compiled:
+    def _program(self, source: Source) -> Program:
         program = self.target.compile(source)
         self._programs[id(program)] = program
-        self._check_group(program.max_group_size)
-        return Compiled(program, code)
+        return program
 
 
 class Generated(Typed):
@@ -143,12 +147,12 @@ class Generated(Typed):
                 f"barriers outside the guard. {ONLY_IN_A_GROUP}"
             )
         self._check_limits(spec.static_local_bytes)
-        if not target.info.wide_atomics:
-            self._refuse_wide_atomics()
 
     def _refuse_wide_atomics(self) -> None:
+        reduced = {id(update.statement) for each in self.reductions for update in each.updates}
         for node in ir.walk(*self.spec.body):
-            if isinstance(node, ir.Atomic) and node.element.stored.itemsize == 8:
+            wide = isinstance(node, ir.Atomic) and node.element.stored.itemsize == 8
+            if isinstance(node, ir.Atomic) and wide and id(node) not in reduced:
                 raise UnsupportedError(
                     f"kernel `{self.name}` updates `{node.element.array.label}` atomically, and "
                     f"{self.target.id} has no 64-bit atomics. Use an array of int32, uint32 or "
@@ -158,23 +162,56 @@ class Generated(Typed):
     def analyse(self, call: Call) -> Analysis:
         ir.check_scalars(self.spec, call.scalars)
         analysis = analyse(self.spec, call)
-        self.checks = analysis.checks
+        self.checks, self.reductions = analysis.checks, analysis.reductions
+        if not self.target.info.wide_atomics:
+            self._refuse_wide_atomics()
         return analysis
 
     def launch(
         self, call: Call, first: int, rows: int, options: Options, spans: Sequence[Any]
     ) -> Any:
-        code = generate(self.spec, self.target.info, call, replace(options, checks=self.checks))
-        compiled, count = self._compile(code.source, code), len(options.layouts)
-        local = [LocalBytes(nbytes)] if (nbytes := code.local_bytes(call)) else []
-        values = Applied(code.encode, *code.fields(call, first, rows, options.layouts))
-        arguments = (
-            *spans[:count],
-            *local,
-            *spans[count : count + 2 * code.reports_faults],
-            values,
+        call, code = self.code_for(call, first, rows, options)
+        self._check_group(self._program(code.source).max_group_size)
+        layouts, combiner = options.layouts, code.combiner
+
+        def command(code: Code, call: Call, arrays: Sequence[Any], blocks: Sequence[Any]) -> Any:
+            program = self._program(code.source)
+            local = [LocalBytes(nbytes)] if (nbytes := code.local_bytes(call)) else []
+            values = Applied(code.encode, *code.fields(call, first, rows, layouts))
+            grid = code.grid(call, rows, program.max_group_size)
+            return Compiled(program, code), *grid, (*arrays, *local, *blocks, values)
+
+        arrays, reports = spans[: len(layouts)], spans[len(layouts) :][: 2 * code.reports_faults]
+        if combiner is None:
+            return command(code, call, arrays, reports)
+        tiling, by_position = call.tiling, dict(zip(layouts, arrays, strict=True))
+        targets = [by_position[array.position] for array in tiling.scheme.targets]
+        clearing = [replace(call, tiling=tiling._replace(clears=True))]
+        return (
+            *command(code, call, arrays, [*reports, None]),
+            tiling.scratch_bytes,
+            [
+                command(combiner, c, targets, [None])
+                for c in clearing * tiling.scheme.needs_clearing
+            ],
+            [command(combiner, call, targets, [None])],
         )
-        return (compiled, *code.grid(call, rows, compiled.program.max_group_size), arguments)
+
+    def code_for(self, call: Call, first: int, rows: int, options: Options) -> tuple[Call, Code]:
+        """The call with any tiling that it needs, and its code."""
+        info, lanes = self.target.info, self.target.info.limits.group_size
+        options = replace(options, checks=self.checks, reductions=self.reductions)
+        if not self.reductions or info.dialect is None:
+            return call, generate(self.spec, info, call, options)
+        while True:  # a driver says how large a kernel's groups may be only once it is compiled
+            tiling = tile(self.spec, info, call, self.reductions, first, rows, lanes)
+            code = generate(self.spec, info, call := replace(call, tiling=tiling), options)
+            sizes = [] if self.spec.uses_groups else [(code, tiling.scheme.group_size)]
+            sizes += [(code.combiner, tiling.scheme.combiners)] if code.combiner else []
+            limits = [(self._program(each.source).max_group_size, size) for each, size in sizes]
+            if all(most >= size for most, size in limits):
+                return call, code
+            lanes = min(most for most, _ in limits)
 
 
 class Native(Typed):
@@ -242,7 +279,8 @@ class Native(Typed):
     def launch(
         self, call: Call, first: int, rows: int, options: Options, spans: Sequence[Any]
     ) -> Any:
-        compiled = self._compile(self._source, None)
+        compiled = Compiled(self._program(self._source), None)
+        self._check_group(compiled.program.max_group_size)
         pointers = _pointers(options.layouts, spans)
         arguments: list[object] = []
         for position, kind in enumerate(self.types):

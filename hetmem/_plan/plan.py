@@ -101,6 +101,9 @@ def problem_of(recipe: Recipe, frame: Frame, situations: Situations, room: int) 
 def make_plan(recipe: Recipe, problem: Problem, situations: Situations, profile: Profile) -> Plan:
     """All the plans of a recipe that have the same rivals share what their trials show."""
     choices = model.choose(problem, profile)
+    if any(each.rounds for each in recipe.kernel.reductions):
+        # Other chunks would add in another order, and a trial must not change the result.
+        choices = [choice for choice in choices if choice.chunk_rows == choices[0].chunk_rows]
     plan = Plan(problem, choices, situations, None)
     if len(choices) > 1:
         known = all(array.touches is not None for array in problem.arrays)

@@ -58,6 +58,8 @@ def make_recipe(
         types = tuple(aliases.get(position, kind) for position, kind in enumerate(types))
         code = typed(types, call := read_call(trace, extent, group, types, values))
         analysis = code.analyse(call)
+    if isinstance(form, PythonForm):
+        form.warn(code.name, analysis.warnings)
     # The user's choice of placement is for the arrays that the user passed.
     placements = [placement] * (len(values) - form.hidden) + [AUTO] * form.hidden
     slots = [

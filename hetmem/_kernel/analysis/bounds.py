@@ -12,7 +12,7 @@ from hetmem._kernel.analysis.survey import Access, Survey
 from hetmem._kernel.contract import Call, Check, Shape
 
 
-def _lengths(element: ir.Element, shapes: Mapping[int, Shape]) -> Shape:
+def lengths_of(element: ir.Element, shapes: Mapping[int, Shape]) -> Shape:
     array = element.array
     own = (array.shape or ()) if array.position is None else shapes[array.position]
     return (*own, *(inner.length for inner in element.inner))
@@ -26,7 +26,7 @@ def examine(program: ir.Program, survey: Survey, call: Call) -> tuple[frozenset[
     # Past an assertion that may fail, it is no longer certain which fault comes first.
     clear = min((reached for _, reached in survey.failures), default=len(survey.accesses))
     for number, access in enumerate(survey.accesses):
-        lengths = _lengths(access.element, call.shapes)
+        lengths = lengths_of(access.element, call.shapes)
         for axis, (form, length) in enumerate(zip(access.subscripts, lengths, strict=True)):
             low, high = access.path.facts.bounds(form)
             if -length <= low and high < length:

@@ -51,6 +51,16 @@ class Reduction(NamedTuple):
         """But for its subscripts, that of each update."""
         return self.updates[0].statement.element
 
+    @property
+    def elements(self) -> list[ir.Element]:
+        """All its loads and stores."""
+        return [each for u in self.updates for each in (u.statement.element, *u.loads)]
+
+    @property
+    def rounds(self) -> bool:
+        """Whether its result depends on the order of the values."""
+        return self.dtype.kind in "fc" and self.operation in ("add", "multiply")
+
 
 class Window(NamedTuple):
     """The box of a reduction's array that some rows of a launch may update."""
@@ -59,7 +69,7 @@ class Window(NamedTuple):
     shape: Shape
     origin: Shape
     steps: tuple[dict[ir.Coordinate, int], ...]
-    """If the reduction is fixed, a subscript is its `origin` plus each coordinate times its step."""
+    """In a fixed reduction, a subscript is its `origin` plus each coordinate times its step."""
 
 
 class Sharing:
@@ -216,7 +226,9 @@ class Sharing:
             for node in ir.walk(pending.pop()):
                 if isinstance(node, ir.Coordinate):
                     kinds = ("group_id", "local_id") if node.kind == "index" else ()
-                    found.update([node], (n for n in names if n.axis == node.axis and n.kind in kinds))
+                    found.update(
+                        [node], (n for n in names if n.axis == node.axis and n.kind in kinds)
+                    )
                 elif isinstance(node, ir.Element):
                     found.update([_MEMORY], names if node.array.space in _OWN else ())
                 elif isinstance(node, ir.Variable) and node not in found:

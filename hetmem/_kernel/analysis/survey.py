@@ -13,7 +13,7 @@ from hetmem._kernel.analysis.affine import Facts, Form, Interval, Symbol, hull
 from hetmem._kernel.analysis.dependence import COMPARISONS, dependence
 from hetmem._kernel.analysis.integers import SCATTERED, Integers, within
 from hetmem._kernel.analysis.paths import Choice, Condition, Path, Test, choice, join, split
-from hetmem._kernel.contract import Shape
+from hetmem._kernel.contract import Call, Shape
 from hetmem._kernel.ir import LIMITS
 
 Use = Literal["load", "store", "atomic"]
@@ -38,6 +38,17 @@ class Given:
     shapes: Mapping[int, tuple[Interval, ...]]
     scalars: Mapping[ir.Argument, Interval]
 
+    @classmethod
+    def exactly(cls, program: ir.Program, call: Call) -> Given:
+        steering = dependence(program).steering
+        values = {a: ir.integer(program, a, call.scalars[a.position]) for a in steering}
+        return cls(
+            extent=tuple((n, n) for n in call.extent),
+            group=call.group if program.uses_groups else None,
+            shapes={k: tuple((n, n) for n in shape) for k, shape in call.shapes.items()},
+            scalars={argument: (value, value) for argument, value in values.items()},
+        )
+
 
 class Access(NamedTuple):
     use: Use
@@ -57,6 +68,8 @@ class Survey:
         self.failures: list[tuple[ir.Fail, int]] = []
         """The faults that may happen, each with the number of accesses before it."""
         self.operations = 0.0
+        self.coordinates: dict[ir.Coordinate, Form] = {}
+        """Those that together name a work-item. Each is one free symbol."""
         self._seen: list[Note] = []
         self._given = given
         self._loops = dependence(program).loops
@@ -95,20 +108,23 @@ class Survey:
         for axis, (least, most) in enumerate(extent):
             pace = float(axis == fastest)
             if group is None:
-                index = free(most, pace)
+                index = self.coordinates[ir.Coordinate("index", axis)] = free(most, pace)
             else:
                 size = group[axis]
                 outer, inner = free(most // size, pace * (size == 1)), free(size, pace * (size > 1))
                 index = inner.plus(outer, size)
-                self._inputs |= {
+                self.coordinates |= {
                     ir.Coordinate("group_id", axis): outer,
                     ir.Coordinate("local_id", axis): inner,
+                }
+                self._inputs |= {
                     ir.Coordinate("group_size", axis): Form((), size),
                     ir.Coordinate("num_groups", axis): integers.between(
                         (max(least // size, 1), max(most // size, 1))
                     ),
                 }
             self._inputs[ir.Coordinate("index", axis)] = index
+        self._inputs.update(self.coordinates.items())
         self.index = [self._inputs[ir.Coordinate("index", axis)] for axis in range(len(extent))]
         integers.index = self.index[0]
 

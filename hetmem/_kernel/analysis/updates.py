@@ -213,7 +213,9 @@ class _Matcher:
             ):
                 value = converted(value, dtype := widest(value.dtype, ir.FLOAT32))
                 nothing = ir.Constant(identity(name, dtype), dtype)
-                return name, ir.Select(ir.Operation("isnan", (value,), ir.BOOL), nothing, value, dtype)
+                return name, ir.Select(
+                    ir.Operation("isnan", (value,), ir.BOOL), nothing, value, dtype
+                )
         return None
 
     def _beside_part(self, node: ir.Node, name: str, part: str) -> ir.Expression | None:

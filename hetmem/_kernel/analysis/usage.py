@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import isfinite
+from math import isfinite, prod
 
 from hetmem._kernel import ir
 from hetmem._kernel.analysis.affine import Form, Interval, Reach
 from hetmem._kernel.analysis.bounds import examine
 from hetmem._kernel.analysis.coverage import Region, covers
 from hetmem._kernel.analysis.dependence import dependence
+from hetmem._kernel.analysis.reductions import Reduction, Sharing
 from hetmem._kernel.analysis.survey import Access, Given, Survey
 from hetmem._kernel.contract import Analysis, Call, Shape, Specialisation, Usage
 
@@ -19,24 +20,25 @@ _WIDEST_STENCIL = 64
 
 def analyse(spec: Specialisation, call: Call) -> Analysis:
     assert isinstance(spec, ir.Program)
-    steering = dependence(spec).steering
-    values = {a: ir.integer(spec, a, call.scalars[a.position]) for a in steering}
-    given = Given(
-        extent=tuple((n, n) for n in call.extent),
-        group=call.group,
-        shapes={position: tuple((n, n) for n in shape) for position, shape in call.shapes.items()},
-        scalars={argument: (value, value) for argument, value in values.items()},
-    )
-    survey = Survey(spec, given)
+    survey = Survey(spec, Given.exactly(spec, call))
+    sharing = Sharing(spec, survey, call)
     usages = {
-        array.position: _usage(survey, array, call.shapes[array.position], call.extent)
+        array.position: _usage(
+            survey, array, call.shapes[array.position], call.extent, sharing.reductions
+        )
         for array in spec.arrays
         if array.position is not None and array.space != "local"
     }
-    depends_on = frozenset(argument.position for argument in steering)
     checks, fault = examine(spec, survey, call)
     return Analysis(
-        usages, _estimate(survey.operations), depends_on, checks, fault, _obstacles(survey, usages)
+        usages,
+        _estimate(survey.operations),
+        depends_on=frozenset(argument.position for argument in dependence(spec).steering),
+        checks=checks,
+        fault=fault,
+        obstacles=_obstacles(survey, usages),
+        reductions=sharing.reductions,
+        warnings=sharing.warnings(),
     )
 
 
@@ -44,23 +46,30 @@ def _estimate(count: float) -> float | None:
     return count if isfinite(count) else None
 
 
-def _usage(survey: Survey, array: ir.Array, shape: Shape, extent: Shape) -> Usage:
+def _usage(
+    survey: Survey, array: ir.Array, shape: Shape, extent: Shape, reductions: Sequence[Reduction]
+) -> Usage:
     accesses = [access for access in survey.accesses if access.element.array is array]
     stores = [access for access in accesses if access.use == "store"]
     atomic = any(access.use == "atomic" for access in accesses)
     reads = atomic or any(access.use == "load" and not access.own for access in accesses)
     halo, wraps = _halo(survey, accesses, shape, extent) if shape else (None, True)
+    reduced = {id(element) for reduction in reductions for element in reduction.elements}
+    others = [access for access in accesses if id(access.element) not in reduced]
+    touches = sum(access.path.weight * (1 + (access.use == "atomic")) for access in others)
+    if len(others) < len(accesses):  # only the totals reach it
+        touches += 2 * min(float(prod(shape)), float(prod(extent)))
     return Usage(
         reads=reads,
         writes=atomic or bool(stores),
-        atomic=atomic,
+        atomic=any(access.use == "atomic" for access in others),
         overwrites=not reads
         and bool(stores)
         and all(extent + shape)
         and _overwritten(survey, stores, array, shape),
         halo=halo,
-        touches=_estimate(sum(a.path.weight * (1 + (a.use == "atomic")) for a in accesses)),
-        sequential=all(map(_sequential, accesses)),
+        touches=_estimate(touches),
+        sequential=all(map(_sequential, others)),
         wraps=wraps,
     )
 

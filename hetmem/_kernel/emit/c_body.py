@@ -53,6 +53,8 @@ class BodyWriter:
         self._values = Values(self._numbers)
         self._checks = Checks(self._numbers, self._values, checks)
         self._lanes = Lanes(program, self._numbers, self._values, grid.cpu)
+        self._goes_on = bool(grid.pace or checks)
+        """Whether there is more to do after a `return`, from the label `hm_done`."""
         self._hoisted: set[Check] = set()
         self._has_vote = any(map(self._votes, ir.walk(*program.body)))
         self._memory = Memory(
@@ -251,7 +253,7 @@ class BodyWriter:
                 self._say(f"{node.name}:;")
             case ir.Leave():
                 self._say(f"goto {node.name};")
-            case ir.Return() if self._grid.pace or self._checks.wanted:
+            case ir.Return() if self._goes_on:
                 self._say("goto hm_done;")
             case ir.Break() | ir.Continue() | ir.Return():
                 self._say(f"{type(node).__name__.lower()};")
@@ -266,7 +268,7 @@ class BodyWriter:
 
     def _write(self, node: ir.Store | ir.Atomic) -> None:
         dtype = node.value.dtype
-        computed = {"hm_value": self._lanes.stored(node, self._as(node.value, dtype))}
+        computed = {"hm_value": self._lanes.stored(node, self._as(node.value, dtype), node.value)}
         if isinstance(node, ir.Atomic) and node.expected is not None:
             computed["hm_expected"] = self._as(node.expected, dtype)
         test, positions = self._positions(node.element)

@@ -81,12 +81,6 @@ def combining_groups(call: Call, cpu: bool) -> int:
     return max(counts)
 
 
-def targets(scheme: Scheme) -> list[ir.Array]:
-    """The arrays that it is given, before the scratch memory."""
-    arrays = {part.reduction.element.array for part in scheme.parts if not part.direct}
-    return sorted(arrays, key=lambda array: array.position or 0)
-
-
 def write_combiner(
     program: ir.Program,
     dialect: Dialect,
@@ -100,7 +94,7 @@ def write_combiner(
         ir.Store(part.reduction.element, ir.Constant(0, part.reduction.dtype))
         for part in parts.values()
     )
-    program = replace(program, arrays=tuple(targets(scheme)), body=tuple(stores))
+    program = replace(program, arrays=scheme.targets, body=tuple(stores))
     numbers, items, cpu = Numbers(dialect), scheme.combiners, grid.cpu
     values = Values(numbers)
     memory = Memory(program, numbers, values, storage, given.shapes, False, False)
@@ -147,4 +141,4 @@ def write_combiner(
         )
     further = [scratch_parameter(numbers)]
     symbol, group = f"{program.symbol}_combine", (items, 1, 1)
-    return assembled(symbol, group, numbers, values, memory, further, text.splitlines(), ())
+    return assembled(symbol, group, values, memory, further, text.splitlines())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from math import prod
@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 from hetmem._kernel import ir
 from hetmem._kernel.emit.c_body import BodyWriter
+from hetmem._kernel.emit.c_memory import Memory
 from hetmem._kernel.emit.c_numbers import UINT32, Text
-from hetmem._kernel.emit.c_values import Packer
-from hetmem.backend import Source
+from hetmem._kernel.emit.c_values import Packer, Values
+from hetmem.backend import Source, Triple
+from hetmem.backend._records import Parameter
 
 _LARGEST_COPIED = 200
 """In nodes. A larger kernel spends its time on arithmetic, and a second copy slows its build."""
@@ -22,7 +24,33 @@ class Emitted(NamedTuple):
     source: Source
     packer: Packer
     local_bytes: int
-    faults: tuple[ir.Fail, ...]
+    faults: tuple[ir.Fail, ...] = ()
+
+
+def assembled(
+    symbol: str,
+    group: Triple | None,
+    values: Values,
+    memory: Memory,
+    further: Sequence[str],
+    lines: Sequence[str],
+) -> Emitted:
+    """A kernel's whole source. `further` declares the global pointers that follow its arrays."""
+    numbers = values.numbers
+    dialect, header = numbers.dialect, numbers.dialect.kernel
+    if group is not None:
+        x, y, z = group
+        header += " " + dialect.fixed_group.format(x=x, y=y, z=z, size=x * y * z)
+    declaration, packer = values.finish()
+    signature = ",\n    ".join((*memory.parameters, *further, "const hm_values hm_v"))
+    parts = [dialect.prelude, *numbers.definitions.values(), declaration]
+    parts += [f"{header} {symbol}(\n    {signature}\n) {{", *lines, "}\n"]
+    pointers: list[Parameter] = ["global"] * len(further)
+    kinds: list[Parameter] = [*memory.kinds, *pointers, "value"]
+    source = Source(
+        name=symbol, language=dialect.language, parameters=tuple(kinds), text="\n".join(parts)
+    )
+    return Emitted(source, packer, memory.local_bytes)
 
 
 class Writer(BodyWriter):
@@ -41,9 +69,9 @@ class Writer(BodyWriter):
     def finish(self) -> Emitted:
         dialect, memory, numbers = self._dialect, self._memory, self._numbers
         with ExitStack() as loops:
-            self._locate_item(loops)
             for line in memory.declarations:
                 self._say(line)
+            self._locate_item(loops)
             for variable, dtype in self._variables.items():
                 zero = self._lanes.initial(variable, numbers.constant(0, dtype)).code
                 self._say(f"{numbers.type(dtype)} {variable.name} = {zero};")
@@ -55,7 +83,7 @@ class Writer(BodyWriter):
                 self._spare_full_groups()
             else:
                 self._body(self._program.body)
-            if self._checks.wanted or self._grid.pace:
+            if self._goes_on:
                 self._say("hm_done:;")
             if self._checks.wanted:
                 indent = "    " * self._depth
@@ -66,25 +94,21 @@ class Writer(BodyWriter):
                     self._say(line)
 
         self._lines[:0] = [f"    {line}" for line in self._lanes.declarations()]
-        kinds, parameters = list(memory.kinds), list(memory.parameters)
-        if self._checks.wanted:
-            kinds += ["global", "global"]
-            parameters += self._checks.parameters()
-        header = dialect.kernel
-        if (group := self._grid.fixed_group) is not None:
-            x, y, z = group
-            header += " " + dialect.fixed_group.format(x=x, y=y, z=z, size=x * y * z)
-        declaration, packer = self._values.finish()
-        signature = ",\n    ".join((*parameters, "const hm_values hm_v"))
-        parts = [dialect.prelude, *numbers.definitions.values(), declaration]
-        parts += [f"{header} {self._program.symbol}(\n    {signature}\n) {{", *self._lines, "}\n"]
-        source = Source(
-            name=self._program.symbol,
-            language=dialect.language,
-            parameters=(*kinds, "value"),
-            text="\n".join(parts),
-        )
-        return Emitted(source, packer, memory.local_bytes, tuple(self._checks.faults))
+        return assembled(
+            self._program.symbol,
+            self._fixed_group,
+            self._values,
+            memory,
+            self._further_parameters(),
+            self._lines,
+        )._replace(faults=tuple(self._checks.faults))
+
+    @property
+    def _fixed_group(self) -> Triple | None:
+        return self._grid.fixed_group
+
+    def _further_parameters(self) -> list[str]:
+        return self._checks.parameters() if self._checks.wanted else []
 
     def _locate_item(self, loops: ExitStack) -> None:
         """End the work-items that only pad the grid, and name the coordinates of the others."""

@@ -47,10 +47,10 @@ class Lanes:
             self._irregular.add(node.target)
         return value
 
-    def stored(self, node: ir.Store | ir.Atomic, value: Text) -> Text:
+    def stored(self, node: ir.Store | ir.Atomic, value: Text, source: ir.Expression) -> Text:
         """A compiler may move the stores of several paths to where they meet."""
         partial = self._paths and self._paths.is_partial(node)
-        return self.disguised(value) if partial and not self._is_irregular(node.value) else value
+        return self.disguised(value) if partial and not self._is_irregular(source) else value
 
     def selected(self, node: ir.Select, value: Text) -> Text:
         """For one side. A compiler may turn a select in a loop into a branch round two loops."""

@@ -53,16 +53,14 @@ class TiledWriter(Writer):
         pairs = [(each, update) for each in self._totals for update in each.part.reduction.updates]
         self._updates = {id(update.statement): (each, update) for each, update in pairs}
         self._skipped = {id(step) for _, update in pairs for step in update.steps}
-        if not all(part.direct for part in scheme.parts):
-            self._further_parameters.append(scratch_parameter(self._numbers))
         joined = [each.dtype for each in self._totals if each.part.joined and not scheme.serial]
-        if joined and self._groups is not None:  # the user's group functions have ended by then
-            self._joiner = Groups(self._numbers, [str(scheme.lanes)], self._room(joined), grid.cpu)
-        elif joined:
-            self._joiner = Groups(self._numbers, [str(scheme.lanes)], self._room(joined), grid.cpu)
+        if joined:
+            room = self._memory.reserve_local(Groups.scratch_bytes(scheme.lanes, *joined))
+            self._joiner = Groups(self._numbers, [str(scheme.lanes)], room, grid.cpu)
 
-    def _room(self, dtypes: list[ir.DType]) -> str:
-        return self._memory.reserve_local(Groups.scratch_bytes(self._scheme.lanes, *dtypes))
+    def _further_parameters(self) -> list[str]:
+        scratch = [scratch_parameter(self._numbers)] if self._scheme.targets else []
+        return super()._further_parameters() + scratch
 
     @property
     def _fixed_group(self) -> Triple:
@@ -83,9 +81,11 @@ class TiledWriter(Writer):
             for axis in range(rank):
                 loops.enter_context(self._braces(self._steps(axis)))
             if scheme.serial:
-                left = f"hm_stop_{scheme.lane_axis} - hm_step_{scheme.lane_axis}"
-                self._say(f"const hm_int64 hm_left = {left};")
-                self._say(f"const hm_int64 hm_lanes = hm_left < {scheme.lanes} ? hm_left : {scheme.lanes};")
+                left, most = (
+                    f"hm_stop_{scheme.lane_axis} - hm_step_{scheme.lane_axis}",
+                    scheme.lanes,
+                )
+                self._say(f"const hm_int64 hm_lanes = {left} < {most} ? {left} : {most};")
                 loops.enter_context(self._each_lane("hm_lanes"))
             for axis in range(rank):
                 dtype, place = self._index_type(axis), f"hm_step_{axis}"
@@ -161,9 +161,9 @@ class TiledWriter(Writer):
         if axis not in scheme.looped:
             self._say(f"const {start};")
             return f"if ({step} < hm_stop_{axis})" if self._width(axis) > 1 else ""
-        if axis == max(scheme.looped) and not (self._grid.cpu or self._dependence.loops):
-            if self._grid.group is None:
-                self._say("#pragma unroll 8")  # a GPU needs several loads in flight for each lane
+        light = not (self._grid.cpu or self._grid.group or self._dependence.loops)
+        if light and axis == max(scheme.looped):
+            self._say("#pragma unroll 8")  # a GPU needs several loads in flight for each lane
         return f"for ({start}; {step} < hm_stop_{axis}; {step} += {self._width(axis)})"
 
     # Totals.
@@ -179,8 +179,12 @@ class TiledWriter(Writer):
                 copy = f"({copy}) * {self._tiles(axis)} + hm_tile_{axis}"
             if not (part.joined or scheme.serial):
                 for axis in shared_lanes(part.reduction, scheme, group):
-                    copy = f"({copy}) * {group[axis] if group else scheme.lanes} + {self._lane(axis)}"
-            self._say(f"const hm_int32 hm_copy_{totals.number} = (hm_int32)({copy}) * {totals.size()};")
+                    copy = (
+                        f"({copy}) * {group[axis] if group else scheme.lanes} + {self._lane(axis)}"
+                    )
+            self._say(
+                f"const hm_int32 hm_copy_{totals.number} = (hm_int32)({copy}) * {totals.size()};"
+            )
         if part.held and scheme.serial:
             self._say(f"{totals.type} {self._total(totals, str(scheme.lanes))};")
             with self._each_lane(scheme.lanes):

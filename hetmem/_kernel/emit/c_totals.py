@@ -72,7 +72,9 @@ class Totals:
     def copies(self) -> str:
         """A pointer to the first."""
         space = spaced(self._numbers.dialect.global_space)
-        return f"(({space}{self.type} *)(hm_scratch + {self.field('copies_at', lambda c: c.offset)}))"
+        return (
+            f"(({space}{self.type} *)(hm_scratch + {self.field('copies_at', lambda c: c.offset)}))"
+        )
 
     def size(self) -> str:
         return "1" if self.part.fills else self.field("size", lambda copies: copies.size)

@@ -48,7 +48,7 @@ class Values:
     """The struct `hm_values`. It holds only the fields that the source asks for."""
 
     def __init__(self, numbers: Numbers) -> None:
-        self._numbers = numbers
+        self.numbers = numbers
         self._fields: dict[str, tuple[ir.DType, Getter]] = {}
 
     def field(self, name: str, dtype: ir.DType, getter: Getter) -> Text:
@@ -63,7 +63,7 @@ class Values:
                 self.field(f"{name}_re", ir.part_of(dtype), lambda c, *_: c.scalars[position].real),
                 self.field(f"{name}_im", ir.part_of(dtype), lambda c, *_: c.scalars[position].imag),
             )
-            return self._numbers.operation("complex", parts, dtype)
+            return self.numbers.operation("complex", parts, dtype)
         value = self.field(name, dtype, lambda call, *_: call.scalars[position])
         return Text(f"((int){value.code})", dtype) if dtype.kind == "b" else value
 
@@ -73,7 +73,7 @@ class Values:
         lines, formats = [], "<"
         for name, (dtype, _) in fields:
             lines.append(
-                f"    {self._numbers.type(UINT8 if dtype.kind == 'b' else dtype)} {name};\n"
+                f"    {self.numbers.type(UINT8 if dtype.kind == 'b' else dtype)} {name};\n"
             )
             formats += _FORMATS[dtype.kind][dtype.itemsize.bit_length() - 1]
         # Drivers disagree on whether padding at the end counts, so it is spelt out.

@@ -53,6 +53,12 @@ class Grid(NamedTuple):
         pace = 0 if call.group or folded or cpu else index(pace)
         return cls(call.group, folded, cpu, info.max_groups, widest, pace)
 
+    @classmethod
+    def of_tiles(cls, info: DeviceInfo, group: Shape | None) -> Grid:
+        """For a launch with reductions, whose `Tiling` lays out the groups. They have one axis."""
+        widest = info.max_group or (info.limits.group_size,) * 3
+        return cls(group, True, info.type == "cpu", info.max_groups, widest)
+
     @property
     def fixed_group(self) -> Triple | None:
         """The group that the device is given, if the user chose it."""
@@ -67,7 +73,7 @@ class Grid(NamedTuple):
     def counts(self, call: Call, rows: int) -> Shape:
         """The work-items, or with a `group` the groups, on each axis of the extent."""
         if self.pace:
-            rows = min(rows, _ceil(self.pace, prod(call.extent[1:])))
+            rows = min(rows, ceil_quotient(self.pace, prod(call.extent[1:])))
         extent = (rows, *call.extent[1:])
         if self.group is None:
             return extent
@@ -76,11 +82,11 @@ class Grid(NamedTuple):
     def line(self, count: int) -> int:
         """The length of the lines of a folded grid with `count` places."""
         if self.group is None:
-            longest = _floor_power(min(self.max_groups[0], LONGEST_AXIS))
+            longest = floor_power(min(self.max_groups[0], LONGEST_AXIS))
             unit = min(longest, _CPU_GROUP)
         else:
             longest, unit = min(self.max_groups[0], LONGEST_AXIS // prod(self.group)), 1
-        return _ceil(count, max(_ceil(count, longest), 1) * unit) * unit
+        return ceil_quotient(count, max(ceil_quotient(count, longest), 1) * unit) * unit
 
     def full_groups(self, call: Call, rows: int) -> int:
         """How many groups on the fastest axis surely hold no padding, if there is no `group`."""
@@ -96,16 +102,20 @@ class Grid(NamedTuple):
                 return _triple(counts[::-1]), group
             x, y, z = lengths = _triple(counts[::-1])
             group = self._default_group(lengths, max_group_size)
-            return (_ceil(x, group[0]), _ceil(y, group[1]), _ceil(z, group[2])), group
+            return (
+                ceil_quotient(x, group[0]),
+                ceil_quotient(y, group[1]),
+                ceil_quotient(z, group[2]),
+            ), group
 
         count = prod(counts)
         across = line = self.line(count)
         if group is None:
             most = min(_CPU_GROUP if self.cpu else _GPU_GROUP, max_group_size, self.max_group[0])
-            group = min(_floor_power(most), line & -line), 1, 1
+            group = min(floor_power(most), line & -line), 1, 1
             across //= group[0]
-        lines = _ceil(count, line)
-        layers = _ceil(lines, self.lines_per_layer)
+        lines = ceil_quotient(count, line)
+        layers = ceil_quotient(lines, self.lines_per_layer)
         if layers > self.max_groups[2]:
             raise UnsupportedError(
                 f"an extent of {call.extent} needs more work-groups than the device allows in one "
@@ -119,8 +129,8 @@ class Grid(NamedTuple):
         size = _GPU_GROUP
         if self.cpu:
             size = _CPU_GROUP if x * y * z >= _SMALL_CPU_LAUNCH else _SMALL_CPU_GROUP
-        size = _floor_power(min(size, max_group_size))
-        width = _floor_power(min(size, self.max_group[0]))
+        size = floor_power(min(size, max_group_size))
+        width = floor_power(min(size, self.max_group[0]))
         if self.square and min(x, y) >= _TILE and min(size, *self.max_group[:2]) >= _TILE**2:
             return _TILE, _TILE, 1
         if y * z > 1:
@@ -136,8 +146,8 @@ class Grid(NamedTuple):
         if self.cpu and x > width:
             # Pieces of several rows would break the run of addresses that a CPU prefetches.
             return width, 1, 1
-        height = _ceil_power(min(_floor_power(min(size // width, self.max_group[1])), y))
-        depth = _ceil_power(min(_floor_power(min(size // (width * height), self.max_group[2])), z))
+        height = _ceil_power(min(floor_power(min(size // width, self.max_group[1])), y))
+        depth = _ceil_power(min(floor_power(min(size // (width * height), self.max_group[2])), z))
         return width, height, depth
 
 
@@ -146,11 +156,11 @@ def _triple(numbers: Shape) -> Triple:
     return x, y, z
 
 
-def _ceil(a: int, b: int) -> int:
+def ceil_quotient(a: int, b: int) -> int:
     return (a + b - 1) // b
 
 
-def _floor_power(n: int) -> int:
+def floor_power(n: int) -> int:
     return 1 << n.bit_length() - 1
 
 

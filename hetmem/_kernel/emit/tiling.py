@@ -65,6 +65,16 @@ class Scheme(NamedTuple):
     def group_size(self) -> int:
         return 1 if self.serial else self.lanes
 
+    @property
+    def targets(self) -> tuple[ir.Array, ...]:
+        """The arrays that the second launch updates, in order of position."""
+        arrays = {part.reduction.element.array for part in self.parts if not part.direct}
+        return tuple(sorted(arrays, key=lambda array: array.position or 0))
+
+    @property
+    def needs_clearing(self) -> bool:
+        return not all(part.direct or part.fills for part in self.parts)
+
 
 class Copies(NamedTuple):
     """One reduction's, which lie end to end from `offset` in the scratch memory."""
@@ -85,6 +95,7 @@ class Tiling(NamedTuple):
     """How many there are, on each axis."""
     depths: Shape
     copies: tuple[Copies, ...]
+    scratch_bytes: int
     clears: bool = False
     """Whether the launch is the one that readies the copies, and not the one that combines them."""
 
@@ -130,19 +141,20 @@ def tile(
     scheme = Scheme((), frozenset(), lane_axis, lanes, serial, min(64 if cpu else 256, widest))
     found = windows(program, call, reductions, first, rows)
     while True:
-        tiling, nbytes = _tiling(scheme, extent, group, cpu, depth, reductions, found)
-        if nbytes <= SCRATCH_BYTES:
+        tiling = _tiling(scheme, extent, group, cpu, depth, reductions, found)
+        if (nbytes := tiling.scratch_bytes) <= SCRATCH_BYTES:
             return tiling
         if any(tiling.tiles[axis] > 1 for axis in _left_out(reductions, len(extent), group)):
             depth *= 2
         elif group is None:
             scheme = scheme._replace(lanes=scheme.lanes // 2)
         else:
-            element = next(part for part in tiling.scheme.parts if not part.direct).reduction.element
+            part = next(part for part in tiling.scheme.parts if not part.direct)
+            element, most = part.reduction.element, size_text(SCRATCH_BYTES)
             raise UnsupportedError(
-                f"kernel `{program.name}` needs {size_text(value_of(nbytes))} for each work-item's "
-                f"share of `{element.array.label}`, and reductions have {size_text(SCRATCH_BYTES)}. "
-                f"Add up within the group first, with hm.group_sum.\n  {element.line}"
+                f"kernel `{program.name}` needs {size_text(value_of(nbytes))} for its work-items' "
+                f"shares of `{element.array.label}`, and reductions have {most}. Add up within the "
+                f"group first, with hm.group_sum.\n  {element.line}"
             )
 
 
@@ -188,8 +200,8 @@ def _tiling(
     depth: int,
     reductions: Sequence[Reduction],
     found: Sequence[Window],
-) -> tuple[Tiling, int]:
-    """With tiles of at most `depth` steps in all; and the scratch memory that it needs."""
+) -> Tiling:
+    """With tiles of at most `depth` steps in all."""
     rank = len(extent)
     widths = group or [scheme.lanes if axis == scheme.lane_axis else 1 for axis in range(rank)]
     steps = [ceil_quotient(length, width) for length, width in zip(extent, widths, strict=True)]
@@ -215,4 +227,4 @@ def _tiling(
         if not parts[-1].direct:
             nbytes += ceil_quotient(number * copies[-1].size * slot_bytes(reduction.dtype), 64) * 64
     scheme = scheme._replace(parts=tuple(parts), looped=frozenset(looped))
-    return Tiling(scheme, tuple(tiles), tuple(depths), tuple(copies)), nbytes
+    return Tiling(scheme, tuple(tiles), tuple(depths), tuple(copies), nbytes)

@@ -19,10 +19,13 @@ from hetmem._kernel.analysis.dependence import dependence
 from hetmem._kernel.analysis.survey import Given
 from hetmem._kernel.contract import ArrayLayout, Call, Check, Code, Options, Shape, Specialisation
 from hetmem._kernel.emit.c_checks import REPORT_FORMAT, checks_of
+from hetmem._kernel.emit.c_combine import combining_groups, write_combiner
 from hetmem._kernel.emit.c_kernel import Emitted, Writer
 from hetmem._kernel.emit.c_memory import Storage
+from hetmem._kernel.emit.c_tiles import TiledWriter
 from hetmem._kernel.emit.grid import Grid
 from hetmem._kernel.emit.shapes import LARGE, MOST_SPECIALISED, SHORT, Uses, is_transposed, uses_of
+from hetmem._kernel.emit.tiling import Scheme, spread
 from hetmem._kernel.ir import LIMITS
 from hetmem.backend import DeviceInfo, Dialect, Source, Triple
 
@@ -43,21 +46,24 @@ class _Class(NamedTuple):
     shapes: tuple[tuple[int, tuple[Interval, ...]], ...]
     scalars: tuple[Interval, ...]
     storage: tuple[tuple[int, Storage], ...]
+    scheme: Scheme | None
 
 
 class _Variant:
     """A `contract.Code` in a C-family language."""
 
+    combiner: Code | None = None
+
     def __init__(self, program: ir.Program, emitted: Emitted, grid: Grid) -> None:
         self.source = emitted.source
         self.reports_faults = bool(emitted.faults)
         self.encode = emitted.packer.encode
-        self._program, self._emitted, self._grid = program, emitted, grid
+        self._program, self.emitted, self._grid = program, emitted, grid
         private = (a for a in program.arrays if a.space == "private")
         self._private_bytes = sum(prod(a.shape or ()) * a.dtype.itemsize for a in private)
 
     def local_bytes(self, call: Call) -> int:
-        return self._emitted.local_bytes
+        return self.emitted.local_bytes
 
     def grid(self, call: Call, rows: int, max_group_size: int) -> tuple[Triple, Triple]:
         _check_group(self._program, call, max_group_size)
@@ -68,14 +74,26 @@ class _Variant:
     def fields(
         self, call: Call, first: int, rows: int, layouts: Mapping[int, ArrayLayout]
     ) -> tuple[Any, ...]:
-        return tuple([get(call, first, rows, layouts) for get in self._emitted.packer.getters])
+        return tuple([get(call, first, rows, layouts) for get in self.emitted.packer.getters])
 
     def fault(self, report: bytes) -> KernelError | None:
         number, a, b, *item = struct.unpack_from(REPORT_FORMAT, report)
         if not number:
             return None
-        program, fault = self._program, self._emitted.faults[number - 1]
+        program, fault = self._program, self.emitted.faults[number - 1]
         return KernelError(fault.message(program.name, item[: program.rank], (a, b)))
+
+
+class _Tiled(_Variant):
+    def grid(self, call: Call, rows: int, max_group_size: int) -> tuple[Triple, Triple]:
+        groups = spread(prod(call.tiling.tiles), self._grid.max_groups)
+        return groups, (call.tiling.scheme.group_size, 1, 1)
+
+
+class _Combiner(_Variant):
+    def grid(self, call: Call, rows: int, max_group_size: int) -> tuple[Triple, Triple]:
+        groups = spread(combining_groups(call, self._grid.cpu), self._grid.max_groups)
+        return groups, (call.tiling.scheme.combiners, 1, 1)
 
 
 @dataclass
@@ -103,7 +121,10 @@ def generate(spec: Specialisation, info: DeviceInfo, call: Call, options: Option
         return interpreter.generate(spec, call, options)
     _check_group(spec, call, info.limits.group_size)
     variants = _cache.get(spec) or _cache.setdefault(spec, _Variants(copy(spec)))
-    grid = Grid.choose(info, call, options.pace)
+    if call.tiling is None:
+        grid = Grid.choose(info, call, options.pace)
+    else:
+        grid = Grid.of_tiles(info, call.group if spec.uses_groups else None)
     key = _classify(variants, info.dialect, grid, call, options)
     if (found := variants.by_class.get(key)) is None:
         found = _write(variants, key)
@@ -171,7 +192,8 @@ def _classify(
     checks = options.checks
     if options.checked:
         checks = frozenset(check for node in ir.walk(*program.body) for check in checks_of(node))
-    if grid.cpu:
+    scheme = call.tiling and call.tiling.scheme
+    if grid.cpu and scheme is None:
         units = {position: each.unit_axis for position, each in storage.items()}
         grid = grid._replace(square=is_transposed(variants.uses, program.rank, units))
     if grid.cpu and (short := _short_values(variants, call, options, values)):
@@ -187,7 +209,7 @@ def _classify(
                 storage[position] = storage[position]._replace(strides=_with(strides, axis, value))
     extent = _length_classes(call.extent)
     parts = (tuple(shapes.items()), tuple(scalars.values()), tuple(storage.items()))
-    return _Class(dialect, grid, checks, extent, *parts)
+    return _Class(dialect, grid, checks, extent, *parts, scheme)
 
 
 def _with(items: tuple[Any, ...], position: int, item: object) -> tuple[Any, ...]:
@@ -226,10 +248,20 @@ def _write(variants: _Variants, key: _Class) -> _Variant:
     program = variants.program
     scalars = dict(zip(dependence(program).steering, key.scalars, strict=True))
     given = Given(key.extent, key.grid.group, dict(key.shapes), scalars)
-    writer = Writer(program, key.dialect, key.grid, given, dict(key.storage), key.checks)
-    emitted = writer.finish()
-    source = variants.sources.setdefault(emitted.source, emitted.source)
-    variant = _Variant(program, emitted._replace(source=source), key.grid)
+    storage, scheme = dict(key.storage), key.scheme
+    common = program, key.dialect, key.grid, given, storage
+
+    def variant(kind: type[_Variant], emitted: Emitted) -> _Variant:
+        source = variants.sources.setdefault(emitted.source, emitted.source)
+        return kind(program, emitted._replace(source=source), key.grid)
+
+    if scheme is None:
+        made = variant(_Variant, Writer(*common, key.checks).finish())
+    else:
+        made = variant(_Tiled, TiledWriter(*common, key.checks, scheme).finish())
+        if scheme.targets:
+            made.combiner = variant(_Combiner, write_combiner(*common, scheme))
+    sources = made.source, made.combiner and made.combiner.source
     return variants.by_source.setdefault(
-        (source, key.grid, key.checks, emitted.local_bytes), variant
+        (sources, key.grid, key.checks, made.emitted.local_bytes, scheme), made
     )

@@ -5,16 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
 from hetmem._errors import KernelError
 from hetmem._kernel import ir
+from hetmem._kernel.analysis.reductions import Reduction
 from hetmem._kernel.interpreter.lanes import Box, Lanes, Slot, Value
 from hetmem._kernel.interpreter.memory import Field, Storage
 from hetmem._kernel.interpreter.races import Access
+from hetmem._kernel.interpreter.totals import Totals
 
 _MOST_LANES = 1 << 16
 """Enough to hide Python's cost for each operation, while temporaries still fit a cache."""
@@ -33,6 +35,7 @@ class Launch:
     storages: Mapping[ir.Array, Storage]
     """For the global and constant arrays."""
     scalars: Mapping[ir.Argument, np.generic]
+    totals: dict[Reduction, Totals] = field(default_factory=dict)
 
     @property
     def groups(self) -> tuple[int, ...]:

@@ -55,7 +55,7 @@ class Checker:
         where = [box.spread(index, lanes) for index in field.where(box, lanes, indices)]
         field.view[tuple(where)]
 
-        if array in self._changed and array.space != "private":
+        if array in self._changed and array.space != "private" and access != "reduces into":
             if key not in self._histories:
                 self._histories[key] = History(field.view.size, self._group_size)
             keys = np.ravel_multi_index(where, field.view.shape, mode="wrap") if where else 0

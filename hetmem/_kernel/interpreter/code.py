@@ -27,8 +27,9 @@ def generate(spec: Specialisation, call: Call, options: Options) -> Code:
     assert isinstance(spec, ir.Program)
     positions = tuple(sorted(options.layouts))
     # The cache holds a copy of the program, or it would keep its own key alive.
-    program, machine, codes = _cache.get(spec) or _cache.setdefault(
-        spec, (copy(spec), Machine(spec), {})
+    program, machines = _cache.get(spec) or _cache.setdefault(spec, (copy(spec), {}))
+    machine, codes = machines.get(options.reductions) or machines.setdefault(
+        options.reductions, (Machine(spec, options.reductions), {})
     )
     if options.checked and options.written:
         return _Interpreted(program, machine, positions, options.spilled, options.written)
@@ -38,13 +39,14 @@ def generate(spec: Specialisation, call: Call, options: Options) -> Code:
     )
 
 
-_cache: WeakKeyDictionary[ir.Program, tuple[ir.Program, Machine, dict[object, Code]]] = (
-    WeakKeyDictionary()
-)
+_Machines = dict[object, tuple[Machine, dict[object, Code]]]
+"""For each set of reductions that the program's launches have had."""
+_cache: WeakKeyDictionary[ir.Program, tuple[ir.Program, _Machines]] = WeakKeyDictionary()
 
 
 class _Interpreted:
     reports_faults = False  # the callable raises
+    combiner = None
 
     def __init__(
         self,

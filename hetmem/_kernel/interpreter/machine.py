@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, assert_never
 
 import numpy as np
 
 from hetmem._errors import KernelError
 from hetmem._kernel import arithmetic, ir
+from hetmem._kernel.analysis.reductions import Reduction
+from hetmem._kernel.analysis.updates import Update, converted
 from hetmem._kernel.interpreter.batch import Batch, Launch, batches
 from hetmem._kernel.interpreter.checks import Checker
 from hetmem._kernel.interpreter.groups import combine, require_whole_groups
-from hetmem._kernel.interpreter.lanes import NOBODY, Affine, Lanes, Slot, Value, as_affine
+from hetmem._kernel.interpreter.lanes import NOBODY, Affine, Box, Lanes, Slot, Value, as_affine
 from hetmem._kernel.interpreter.memory import Field
 from hetmem._kernel.interpreter.races import Access
 from hetmem._kernel.interpreter.shortcuts import SHORTCUTS
+from hetmem._kernel.interpreter.totals import Totals
 from hetmem._kernel.interrupts import raise_if_interrupt
 
 Evaluate = Callable[[Batch, Lanes], Value]
@@ -27,10 +30,13 @@ Execute = Callable[[Batch, Lanes], Lanes]
 class Machine:
     """One program, ready to run. It keeps nothing of a launch, so threads can share it."""
 
-    def __init__(self, program: ir.Program) -> None:
+    def __init__(self, program: ir.Program, reductions: Sequence[Reduction] = ()) -> None:
         stores = (n for n in ir.walk(*program.body) if isinstance(n, ir.Store | ir.Atomic))
         self._changed = frozenset(store.element.array for store in stores)
         self._sites: list[ir.Element] = []
+        pairs = [(each, update) for each in reductions for update in each.updates]
+        self._updates = {id(update.statement): (each, update) for each, update in pairs}
+        self._skipped = {id(step) for _, update in pairs for step in update.steps}
         self._body = self._block(program.body)
 
     def run(self, launch: Launch, written: Mapping[int, np.ndarray[Any, Any]] | None) -> None:
@@ -42,6 +48,8 @@ class Machine:
                     checker.start(batch)
                 batch.checker = checker
                 self._body(batch, None)
+            for totals in launch.totals.values():
+                totals.finish()
 
     def _dense(self, node: ir.Expression) -> Evaluate:
         evaluate = self._expression(node)
@@ -143,7 +151,7 @@ class Machine:
         return run
 
     def _block(self, body: ir.Body) -> Execute:
-        statements = [self._statement(node) for node in body]
+        statements = [self._statement(node) for node in body if id(node) not in self._skipped]
 
         def execute(batch: Batch, lanes: Lanes) -> Lanes:
             for statement in statements:
@@ -155,6 +163,8 @@ class Machine:
         return execute
 
     def _statement(self, node: ir.Statement) -> Execute:
+        if id(node) in self._updates:
+            return self._update(*self._updates[id(node)])
         match node:
             case ir.Assign():
                 return self._assign(node)
@@ -218,6 +228,24 @@ class Machine:
             old = update(batch, lanes, node, *(value(batch, lanes) for value in values))
             if node.result is not None:
                 batch.slots[node.result].set(lanes, old)
+            return lanes
+
+        return execute
+
+    def _update(self, reduction: Reduction, update: Update) -> Execute:
+        assert update.value is not None
+        value = self._dense(converted(update.value, reduction.dtype))
+
+        def add(field: Field, box: Box, lanes: Lanes, indices: Any, batch: Batch, new: Any) -> None:
+            totals = batch.launch.totals
+            if reduction not in totals:
+                totals[reduction] = Totals(reduction, field)
+            totals[reduction].update(box, lanes, indices, new)
+
+        access = self._access("reduces into", update.statement.element, add)
+
+        def execute(batch: Batch, lanes: Lanes) -> Lanes:
+            access(batch, lanes, batch, value(batch, lanes))
             return lanes
 
         return execute

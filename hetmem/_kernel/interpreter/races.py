@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 Array = np.ndarray[Any, Any]
-Access = Literal["reads", "writes", "atomically updates"]
+Access = Literal["reads", "writes", "atomically updates", "reduces into"]
 _CONFLICTS: dict[Access, tuple[Access, ...]] = {
     "reads": ("writes", "atomically updates"),
     "writes": ("writes", "atomically updates", "reads"),
