@@ -16,7 +16,8 @@ from setuptools.errors import CCompilerError
 LAUNCH_PATH = {
     "": "_locks",
     "_placement": "history tuner",
-    "_memory": "process regions validity ordering timeline tasks pool storage operand tracker",
+    "_memory": "process regions validity ordering timeline series tasks pool storage operand "
+    "tracker",
     "_plan": "records",
     "_execute": "engine executor submit launch placing pipeline copying residency mover arrays "
     "views lifetime access reports",
@@ -65,9 +66,9 @@ class Build(build_ext):
 setup(
     ext_modules=[
         Extension(
-            "hetmem._execute._hostcopy",
-            ["hetmem/_execute/_hostcopy.c"],
-            depends=["hetmem/_execute/_hostcopy_system.h"],
+            "hetmem._cores._native",
+            ["hetmem/_cores/_native.c"],
+            depends=[f"hetmem/_cores/{name}.h" for name in ("system", "team", "copy", "stream")],
             optional=True,
         ),
         Extension("hetmem_cuda._calls", ["plugins/hetmem_cuda/_calls.c"], optional=True),
