@@ -128,17 +128,19 @@ def look_up(i: Any, table: Any, y: Any) -> None:
 
 @hm.kernel
 def tally(i: Any, x: Any, counts: Any, tickets: Any, real: Any) -> None:
+    # With a fixed subscript and no use for the old value, an atomic would become a reduction.
     tickets[i] = hm.atomic_add(counts, x[i] % 4, 1)
-    hm.atomic_add(real, 0, np.float32(x[i]))
-    hm.atomic_min(real, 1, np.float32(-x[i]))
-    hm.atomic_max(real, 2, np.float32(math.nan) if i == 77 else np.float32(x[i]))
+    value = np.float32(x[i])
+    hm.atomic_add(real, (0, x[i] % 2), value)
+    hm.atomic_min(real, (1, x[i] % 2), -value)
+    hm.atomic_max(real, (2, x[i] % 2), np.float32(math.nan) if i == 77 else value)
 
 
 @hm.kernel
 def wide_tally(i: Any, x: Any, wide: Any) -> None:
-    hm.atomic_add(wide, 0, np.int64(x[i]) << 32)
-    hm.atomic_min(wide, 1, x[i])
-    hm.atomic_max(wide, 2, x[i])
+    hm.atomic_add(wide, (0, x[i] % 2), np.int64(x[i]) << 32)
+    hm.atomic_min(wide, (1, x[i] % 2), x[i])
+    hm.atomic_max(wide, (2, x[i] % 2), x[i])
 
 
 @hm.kernel
@@ -150,6 +152,27 @@ def histogram(i: Any, x: Any, counts: Any) -> None:
     hm.atomic_add(bins, x[i] % 8, 1)
     hm.barrier()
     hm.atomic_add(counts, me, bins[me])
+
+
+@hm.kernel
+def totals(i: Any, x: Any, whole: Any, real: Any) -> None:
+    whole[0] += np.int64(x[i]) << 32
+    whole[1] ^= i
+    real[0] += x[i] / 7
+    real[1] = max(real[1], x[i])
+
+
+@hm.kernel
+def margins(i: Any, m: Any, rows: Any, columns: Any) -> None:
+    r, c = i
+    rows[r] += m[r, c]
+    columns[c] = min(columns[c], m[r, c])
+
+
+@hm.kernel
+def draw(i: Any, seed: Any, uniform: Any, normal: Any) -> None:
+    rng = hm.rng(seed, i)
+    uniform[i], normal[i] = rng.random(), rng.standard_normal()
 
 
 @hm.kernel

@@ -550,6 +550,21 @@ class ExchangeThatIsNotOne(SoundC):
         self.respell(prelude=prelude, compare_exchange=("keep", "keep"))
 
 
+@caught_by("kernel.wide-atomics")
+class WideAdditionOfTheLowHalf(SoundC):
+    def __init__(self):
+        super().__init__()
+        macro = "#define hm_atomic_add_global_int64(p, v) __sync_fetch_and_add((int *)(p), v)\n"
+        self.respell(prelude=self.info.dialect.prelude + macro)
+
+
+@caught_by("reduction.totals")
+class EveryGroupIsTheFirst(SoundC):
+    def __init__(self):
+        super().__init__()
+        self.respell(group_id=("0", "0", "0"))
+
+
 class Hang(Sound):
     def wait(self, fence):
         time.sleep(1000)

@@ -24,7 +24,8 @@ from hetmem.testing._rules import RULES
 from hetmem.testing._subject import Subject
 subject = Subject(acc)
 for name, rule in RULES.items():
-    if name.startswith("kernel.") and name != "kernel.failure" or name == "placement.layouts":
+    chosen = name.startswith(("kernel.", "placement.layouts", "reduction.axes"))
+    if chosen and name != "kernel.failure":
         rule.check(subject)
 
 import numpy as np

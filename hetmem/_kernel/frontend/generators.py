@@ -200,7 +200,8 @@ def _on_circle(turn: Term, dtype: ir.DType) -> tuple[Term, Term]:
     square = angle * angle
 
     def series(first: int) -> Term:
-        factors = [(-1) ** k / math.factorial(2 * k + first) for k in range(_SERIES_TERMS[dtype])]
+        terms = range(_SERIES_TERMS[dtype])
+        factors: list[float] = [(-1) ** k / math.factorial(2 * k + first) for k in terms]
         total = square.like(factors.pop())
         for factor in reversed(factors):
             # As one expression, so that fast math can fuse it.

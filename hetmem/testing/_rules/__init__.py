@@ -14,13 +14,14 @@ from hetmem.testing._rules import (
     limits,
     placement,
     queues,
+    reductions,
     sharing,
     streams,
 )
 
 # In this order the first failure is the nearest to the cause.
 _INTERFACE = (blocks, launches, streams, sharing, exchange)
-_ON_TOP = (allocations, buffers, accessors, queues, placement, kernels)
+_ON_TOP = (allocations, buffers, accessors, queues, placement, kernels, reductions)
 _IN_FULL = (functions, limits, contention)
 
 RULES = {

@@ -188,18 +188,24 @@ def _atomic_placements(s: Subject) -> list[Any]:
     return [each for each in s.placements if s.info.host_atomics or each != "zero_copy"]
 
 
+def _by_parity(x: Any) -> list[Any]:
+    return [x[x % 2 == parity] for parity in (0, 1)]
+
+
 @rule("kernel.atomics")
 def atomics(s: Subject) -> None:
     """Atomics on int32 and float32 lose no update under any placement, and give the old value.
     Min and max keep NaN. Without `host_atomics`, `zero_copy` raises `UnsupportedError`."""
     x = noise(3000, "i4")
+    model = np.transpose([[half.sum(), -half.max(), half.max()] for half in _by_parity(x)]) * 1.0
+    model[2, x[77] % 2] = np.nan
     for placement in _atomic_placements(s):
-        counts, tickets, real = np.zeros(4, "i4"), np.zeros_like(x), np.zeros(3, "f4")
+        counts, tickets, real = np.zeros(4, "i4"), np.zeros_like(x), np.zeros((3, 2), "f4")
         s.run(x.size, _kernels.tally, x, counts, tickets, real, placement=placement)
         under = f"under placement={placement!r}"
         equal(f"int32 counts {under}", counts, np.bincount(x % 4))
         equal(f"old values {under}", np.sort(tickets[x % 4 == 1]), np.arange(counts[1]))
-        equal(f"float32 sum, min and max {under}", real, [x.sum(), -x.max(), np.nan])
+        equal(f"float32 sums, minima and maxima {under}", real, model)
     if not s.info.host_atomics:
         with raises("atomics in host memory", hm.UnsupportedError):
             s.run(x.size, _kernels.tally, x, counts, tickets, real, placement="zero_copy")
@@ -212,13 +218,13 @@ def wide_atomics(s: Subject) -> None:
     x = noise(3000, "i4")
     if not s.info.wide_atomics:
         with raises("a kernel with 64-bit atomics", hm.UnsupportedError, "int32"):
-            s.run(x.size, _kernels.wide_tally, x, np.zeros(3, "i8"))
+            s.run(x.size, _kernels.wide_tally, x, np.zeros((3, 2), "i8"))
         return
     for placement in _atomic_placements(s):
-        wide = np.array([0, 999, 0], "i8")
+        wide = np.array([[0, 0], [999, 999], [0, 0]], "i8")
         s.run(x.size, _kernels.wide_tally, x, wide, placement=placement)
-        model = [int(x.sum()) << 32, x.min(), x.max()]
-        equal(f"int64 sum, min and max under placement={placement!r}", wide, model)
+        model = [[int(half.sum()) << 32, half.min(), half.max()] for half in _by_parity(x)]
+        equal(f"int64 sums, minima and maxima under placement={placement!r}", wide.T, model)
 
 
 @rule("kernel.allocated-atomics")
@@ -226,7 +232,7 @@ def allocated_atomics(s: Subject) -> None:
     """Atomics lose no update in an allocation of any kind."""
     x = noise(3000, "i4")
     for kind in ("device", "host", "shared"):
-        counts, tickets, real = np.zeros(4, "i4"), np.zeros_like(x), np.zeros(3, "f4")
+        counts, tickets, real = np.zeros(4, "i4"), np.zeros_like(x), np.zeros((3, 2), "f4")
         with s.acc.allocate(4, "i4", kind) as bins:
             s.queue.copy(counts, bins)
             s.run(x.size, _kernels.tally, x, bins, tickets, real)
@@ -244,6 +250,17 @@ def local_atomics(s: Subject) -> None:
         equal("a histogram gathered by groups", counts, np.bincount(x % 8, minlength=size))
 
     s.in_groups(check)
+
+
+@rule("kernel.random")
+def random(s: Subject) -> None:
+    """`hm.rng` draws the uniforms that it draws in plain Python, and normals within 4e-6."""
+    seed, (uniform, normal) = 2**64 - 3, np.zeros((2, 200), "f4")
+    s.run(200, _kernels.draw, seed, uniform, normal)
+    generators = [hm.rng(seed, i) for i in range(200)]
+    equal("uniforms", uniform, [rng.random() for rng in generators])
+    error = abs(normal - [rng.standard_normal() for rng in generators]).max()
+    expect(error <= 4e-6, "the largest error of a normal", "at most 4e-6", error)
 
 
 @rule("kernel.native")
