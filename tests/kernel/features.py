@@ -75,6 +75,16 @@ def faults(i, starts, columns, x, p, z, t):
     p[i] = total
 
 
+def totals(i, m, s, columns, z, flags, bins):
+    r, c = i
+    s[0] += m[r, c]
+    s[1] = max(s[1], m[r, c])
+    columns[c] += m[r, c] > 0
+    z[0] *= m[r, c]
+    flags[0] |= m[r, c] < 0
+    bins[c % 3] += 1
+
+
 def launches(doubles):
     """By name, each with the options for its code."""
     arrays = [Shaped((64,), dtype) for dtype in ("f4", "u1", "f2", "c8", "i8", "?")]
@@ -94,6 +104,11 @@ def launches(doubles):
     arrays += [Shaped((64, 3)), Shaped((64,), "c8"), Shaped((64,), "M8[D]")]
     faulty = Launch(faults, (64,), *arrays, group=(8,), doubles=doubles)
     yield "faults", faulty, {"checks": faulty.analysis().checks}
+    arrays = [Shaped((40,), dtype) for dtype in ("f4", "i8", "c8", "?", "u1")]
+    reducing = Launch(totals, (9000, 40), Shaped((9000, 40)), *arrays, doubles=doubles)
+    for name in ("tiles", "combiner"):
+        options = {"reductions": reducing.analysis().reductions, "combiner": name == "combiner"}
+        yield name, reducing, options
     yield "paced checks", arithmetic, {"pace": 16, "checked": True}
     for dtype in ("i4", "u4", "f4", "i8", "u8", *["f8"] * doubles):
         arguments = Shaped((3,), dtype), Shaped((3,), dtype, "local")

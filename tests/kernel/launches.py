@@ -1,5 +1,6 @@
 """Describes launches to the kernel compiler directly, with no runtime."""
 
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from hetmem._kernel import ir
 from hetmem._kernel.analysis import analyse
 from hetmem._kernel.contract import ArrayLayout, ArrayType, Call, Options, ScalarType
 from hetmem._kernel.emit import generate
+from hetmem._kernel.emit.tiling import tile
 from hetmem.backend import DeviceInfo, Limits
 
 
@@ -63,5 +65,10 @@ class Launch:
         ir.check_scalars(self.spec, self.call.scalars)
         return code.encode(*code.fields(self.call, first, rows, self.layouts))
 
-    def code(self, info, **options):
-        return generate(self.spec, info, self.call, Options(layouts=self.layouts, **options))
+    def code(self, info, combiner=False, **options):
+        spec, call, options = self.spec, self.call, Options(layouts=self.layouts, **options)
+        if options.reductions:
+            tiling = tile(spec, info, call, options.reductions, 0, call.extent[0], 256)
+            call = replace(call, tiling=tiling)
+        code = generate(spec, info, call, options)
+        return code.combiner if combiner else code
