@@ -116,7 +116,7 @@ static inline float hm_nvidia_add(__global float *p, float v) {
 }
 #define hm_atomic_add_global_float32 hm_nvidia_add
 #endif
-#ifdef cl_intel_subgroups
+#if defined(hm_intel_sub_groups) && defined(cl_intel_subgroups)
 #define hm_sub_group_size (get_local_size(1) * get_local_size(2) == 1 \\
     && popcount(get_max_sub_group_size()) == 1 ? get_max_sub_group_size() : 1u)
 #define hm_sub_group_shuffle(bits, lane, lanes) intel_sub_group_shuffle(bits, lane)
@@ -146,13 +146,19 @@ def _float_add(bits: int, space: str) -> str:
 
 
 def opencl_options(
-    text: str, *, rounds: bool, float_atomics: tuple[int, int] = (0, 0), version: str = "2.0"
+    text: str,
+    *,
+    rounds: bool,
+    float_atomics: tuple[int, int] = (0, 0),
+    version: str = "2.0",
+    sub_groups: bool = False,
 ) -> str:
     """The build options for a source that hetmem wrote in `OPENCL_C`.
 
     `rounds` says that the device can round float32 division and square root correctly.
     `float_atomics` are its capabilities for float32 and float64, in the bits of
     `cl_ext_float_atomics`. A kernel that uses one is built as this `version` of OpenCL C.
+    `sub_groups` says that it has `cl_intel_subgroups`, whose macro some compilers define always.
     """
     body = text.rpartition(OPENCL_C.prelude)[2]
     options = [
@@ -163,6 +169,8 @@ def opencl_options(
     ]
     if options:
         options += [f"-cl-std=CL{version}", "-cl-uniform-work-group-size"]
+    if sub_groups and "hm_sub_group_shuffle(" in body:
+        options.append("-Dhm_intel_sub_groups")
     return " ".join(options + ["-cl-fp32-correctly-rounded-divide-sqrt"] * rounds)
 
 

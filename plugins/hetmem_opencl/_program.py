@@ -59,6 +59,7 @@ def _options(device: Any, source: Source) -> bytes:
         rounds=bool(rounds),
         float_atomics=_float_atomics(device),
         version="2.0" if device.version.startswith("OpenCL 2.") else "3.0",
+        sub_groups="cl_intel_subgroups" in device.extensions.split(),
     )
     return quiet + options.encode()
 

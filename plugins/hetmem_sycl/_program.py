@@ -55,7 +55,10 @@ def _build(
     if not source.native:
         options = opencl_options("", rounds=abilities.rounds)
         text_options += " " + opencl_options(
-            str(source.text), rounds=abilities.rounds, float_atomics=abilities.float_atomics
+            str(source.text),
+            rounds=abilities.rounds,
+            float_atomics=abilities.float_atomics,
+            sub_groups=device.vendor.startswith("Intel"),
         )
     # Relaxed limits raise the largest allocation, and leave kernels with 32-bit offsets.
     if device.backend.name == "level_zero" and device.max_mem_alloc_size > 1 << 32:

@@ -49,6 +49,6 @@ def test_ocloc_builds_every_feature_without_doubles(device, tmp_path):
     for name, launch, options in features.launches(doubles=False):
         (tmp_path / "kernel.cl").write_text(launch.code(gpu(OPENCL_C), **options).source.text)
         command = ["ocloc", "compile", "-file", "kernel.cl", "-device", device]
-        command += ["-options", "-cl-std=CL1.2 -Werror"]
+        command += ["-options", "-cl-std=CL1.2 -Werror -Dhm_intel_sub_groups"]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, f"{name}: {result.stdout}{result.stderr}"
