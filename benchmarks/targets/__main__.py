@@ -11,7 +11,7 @@ from hetmem._bench.case import DATA, Arena
 from hetmem._bench.internals import calibrate
 from hetmem._bench.workloads import GRAIN, WORKLOADS
 
-from . import compiler, copies, placement, process, programs, rows
+from . import blocks, compiler, copies, placement, process, programs, rows
 from .sheet import Sheet
 
 TARGETS = {
@@ -21,6 +21,7 @@ TARGETS = {
         *(compiler.checks, rows.short_axes, programs.everyday, programs.cg, placement.learning),
         *(process.interrupt, copies.cpu_runtime, process.footprint, programs.flat),
         *(process.first_use, placement.grid),
+        *(blocks.normals, blocks.textures),
     )
 }
 

@@ -41,6 +41,7 @@ def explain(
         "Arrays": [
             _array(slot, values[slot.position], obstacles.get(slot.first)) for slot in recipe.slots
         ],
+        "Textures": [program.parameters[position] for position in sorted(recipe.kernel.textures)],
         "Reductions": [_reduction(each) for each in analysis.reductions],
         "Checks in the kernel": list(dict.fromkeys(_checks(recipe))) or ["none"],
         "Certain fault": [recipe.fault] if recipe.fault else [],

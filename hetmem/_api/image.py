@@ -22,7 +22,7 @@ class Image(Sampled):
 
     It copies nothing: a launch sees the array or buffer as it is then. `filter` is "linear" or
     "nearest". `address` says what lies beyond the edge: "clamp", "wrap", "mirror" or "zero".
-    `exact=False` allows a device's texture unit; at present every device samples in software.
+    `exact=False` lets a device's texture unit do the linear filter, with coarser weights.
     """
 
     def __init__(
@@ -36,7 +36,7 @@ class Image(Sampled):
         self._address = _one_of(_ADDRESSES, address, "address")
         if not isinstance(exact, int | np.bool_) or exact not in (True, False):
             raise TypeError(f"exact is True or False, not {exact!r}")
-        self._exact = bool(exact)
+        self._precision = "exact" if exact else "approximate"
         seen = getattr(data, "__hetmem__", None)
         if not isinstance(seen, Operand):
             seen = data = data if is_on_a_device(data) else host_array(data, "an image's data")
@@ -56,10 +56,11 @@ class Image(Sampled):
         raise KernelError("image.sample has a meaning only inside a kernel that a queue launches")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Image, (self._data, self._filter, self._address, self._exact)
+        return Image, (self._data, self._filter, self._address, self._precision == "exact")
 
     def __repr__(self) -> str:
-        return f"<hetmem.Image {list(self._shape)}, {self._filter}, {self._address}>"
+        settings = f"{self._filter}, {self._address}, {self._precision}"
+        return f"<hetmem.Image {list(self._shape)}, {settings}>"
 
 
 Image.__module__ = "hetmem"  # so that pickles hold only the public name

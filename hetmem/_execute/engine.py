@@ -36,7 +36,13 @@ class Engine(Space):
         )
         self.programs = Programs(backend, device)
         self.target: Any = Target(
-            name, info, self.programs.get, self.unified, self.staging, checking.ENABLED
+            name,
+            info,
+            self.programs.get,
+            self.unified,
+            self.staging,
+            checking.ENABLED,
+            device.texture_limit,
         )
         self.copier: Any = Copier(spins=info.type == "discrete_gpu")
         self.mover = Mover(self.target, self.pool, self.copier)

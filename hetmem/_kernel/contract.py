@@ -147,6 +147,8 @@ class Options:
     later chunks differ only in `origin`, and in `offset` by a multiple of 64."""
     spilled: frozenset[int] = frozenset()
     """Constant arrays that lie in global memory after all."""
+    textures: frozenset[int] = frozenset()
+    """Images that the device can take as textures, if their layouts allow."""
     checks: frozenset[Check] = frozenset()
     reductions: tuple[Any, ...] = ()
     checked: bool = False
@@ -162,13 +164,14 @@ class Code(Protocol):
     """A kernel ready for `Device.compile`. Equal sources are one object, whatever the launch.
 
     Its arguments are: a `Span` at offset 0 for each position in `Options.layouts`, ascending;
-    `LocalBytes` if `local_bytes` is not 0; if `reports_faults`, the block of reports and that of
-    locks, each with REPORT_BYTES zeros at `Call.report`; the scratch memory if it has a `combiner`;
-    and last the `bytes` from `encode`.
+    `LocalBytes` if `local_bytes` is not 0; a `Texture` for each position in `textures`; if
+    `reports_faults`, the block of reports and that of locks, each with REPORT_BYTES zeros at
+    `Call.report`; the scratch memory if it has a `combiner`; and last the `bytes` from `encode`.
     """
 
     source: Source
     reports_faults: bool
+    textures: tuple[int, ...]
 
     @property
     def combiner(self) -> Code | None:

@@ -23,11 +23,12 @@ class Launched:
 
 
 class Sampled:
-    """The base of `Image`. A kernel is given these three, which never change."""
+    """The base of `Image`. A kernel is given these four, which never change."""
 
     _data: Any
     _filter: str
     _address: str
+    _precision: str
 
 
 def _outside(name: str) -> KernelError:

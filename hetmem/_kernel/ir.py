@@ -414,6 +414,20 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Sample(Block):
+    """A block that only sets `results`: the bilinear blend of each of an image's channels.
+
+    At a point within the image, a texture may give them instead. The body mentions `row`, `column`
+    and the array, so all that holds for it as a plain block holds for that too.
+    """
+
+    array: Array
+    row: Expression
+    column: Expression
+    results: tuple[Variable, ...]
+
+
+@dataclass(frozen=True)
 class Leave:
     """Jumps, out of any loops, to the end of the enclosing `Block` that has this name."""
 

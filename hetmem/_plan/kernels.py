@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from math import prod
+from operator import index
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,12 +31,13 @@ from hetmem._kernel.contract import (
     Usage,
 )
 from hetmem._kernel.emit import generate
+from hetmem._kernel.emit.c_textures import MOST_TEXTURES, sampled_arrays
 from hetmem._kernel.emit.tiling import tile
 from hetmem._kernel.frontend.calls import ONLY_IN_A_GROUP
 from hetmem._kernel.native import NativeCode
 from hetmem._kernel.symbolic import Applied, Int, Opaque, estimate
 from hetmem._units import size_text
-from hetmem.backend import DeviceInfo, LocalBytes, Program, Source, Span, Triple
+from hetmem.backend import DeviceInfo, LocalBytes, Program, Source, Span, Texture, Triple
 
 _MOST_CONSTANTS = 8
 
@@ -50,6 +52,7 @@ class Target(NamedTuple):
     """Whether it has no memory apart from the host's."""
     staging: str | None
     checked: bool
+    texture_limit: Callable[[np.dtype[Any], int], tuple[int, int]]
 
 
 class Compiled(NamedTuple):
@@ -74,6 +77,8 @@ class Typed:
         self.local_sizes: dict[int, int] = {}
         self.spilled: set[int] = set()
         """The constant arrays that do not fit in constant memory."""
+        self.textures: set[int] = set()
+        """The images that are sampled as textures, in launches whose layouts allow it."""
         room, count = target.info.limits.constant_memory, 0
         for position, kind in enumerate(types):
             if isinstance(kind, ArrayType) and kind.space != "global":
@@ -147,6 +152,11 @@ class Generated(Typed):
                 f"barriers outside the guard. {ONLY_IN_A_GROUP}"
             )
         self._check_limits(spec.static_local_bytes)
+        for position, array in sampled_arrays(spec).items():
+            rows, columns, channels, *_ = (*call.shapes[position], 1)
+            most = target.texture_limit(array.dtype, index(channels))
+            if len(self.textures) < MOST_TEXTURES and rows <= most[0] and columns <= most[1]:
+                self.textures.add(position)
 
     def _refuse_wide_atomics(self) -> None:
         reduced = {id(update.statement) for each in self.reductions for update in each.updates}
@@ -179,7 +189,14 @@ class Generated(Typed):
             local = [LocalBytes(nbytes)] if (nbytes := code.local_bytes(call)) else []
             values = Applied(code.encode, *code.fields(call, first, rows, layouts))
             grid = code.grid(call, rows, program.max_group_size)
-            return Compiled(program, code), *grid, (*arrays, *local, *blocks, values)
+            textures = [texture(position) for position in code.textures]
+            return Compiled(program, code), *grid, (*arrays, *local, *textures, *blocks, values)
+
+        def texture(position: int) -> Applied:
+            rows, columns, channels, *_ = (*call.shapes[position], 1)
+            dtype = sampled_arrays(self.spec)[position].dtype
+            start = _pointers(layouts, spans)[position]
+            return Applied(Texture, start, rows, columns, channels, dtype)
 
         arrays, reports = spans[: len(layouts)], spans[len(layouts) :][: 2 * code.reports_faults]
         if combiner is None:
@@ -201,6 +218,9 @@ class Generated(Typed):
         """The call with any tiling that it needs, and its code."""
         info, lanes = self.target.info, self.target.info.limits.group_size
         options = replace(options, checks=self.checks, reductions=self.reductions)
+        # A driver may fill a texture at each launch, and each chunk would pay for that.
+        if self.textures and rows == call.extent[0]:
+            options = replace(options, textures=frozenset(self.textures))
         if not self.reductions or info.dialect is None:
             return call, generate(self.spec, info, call, options)
         while True:  # a driver says how large a kernel's groups may be only once it is compiled

@@ -94,6 +94,10 @@ def make_slot(
     declared = (each.placement for each in traits.values() if each.placement != "auto")
     slot = Slot(first, position, kernel.parameters[first], usage.writes, deque(maxlen=HABIT))
     slot.placement = cast(Placement, next(declared, placement).replace("any", "auto"))
+    if source in ("in_place", "foreign"):  # these are used where they lie, with no hidden copy
+        kernel.textures.discard(first)
+    elif first in kernel.textures:
+        slot.placement, slot.note = "copy", "an image with exact=False is never zero-copy here"
     slot.movable = operand.nbytes > 0 and source != "foreign"
 
     halo = usage.halo

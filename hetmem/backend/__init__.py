@@ -30,6 +30,7 @@ from hetmem.backend._records import (
     Parameter,
     Source,
     Span,
+    Texture,
     Triple,
 )
 from hetmem.backend._worker import WorkerStream
@@ -62,6 +63,7 @@ __all__ = [
     "Source",
     "Span",
     "Stream",
+    "Texture",
     "Triple",
     "UnsupportedError",
     "WorkerStream",

@@ -19,6 +19,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from hetmem._errors import UnsupportedError
 from hetmem.backend._records import (
     Argument,
@@ -164,6 +166,14 @@ class Device(ABC):
         hetmem asks at every launch on a large array, so None must be quick.
         """
         return None
+
+    def texture_limit(self, dtype: np.dtype[Any], channels: int) -> tuple[int, int]:
+        """Optional: the most rows and columns of a `Texture` with such pixels, or (0, 0).
+
+        `dtype` is uint8, uint16, float16 or float32. The dialect must define `hm_texture` and
+        `hm_texture_sample`, and a kernel may take 8 textures.
+        """
+        return 0, 0
 
     def import_array(self, foreign: object) -> DeviceArray | None:
         """Optional: describe another library's array on this device, with no copy.

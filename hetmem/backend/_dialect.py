@@ -10,10 +10,10 @@ class Dialect:
     """How one C-family language spells what a kernel needs. The defaults are those of GCC's C.
 
     The source defines one function, `Source.name`, which each work-item runs. It takes a pointer
-    for each "global", "constant" and "local" entry of `Source.parameters`, and last a struct by
-    value, whose type is named `hm_values`. All of a group's local memory is that one "local"
-    block, which must be aligned to 8 bytes. Every name that hetmem makes up starts with `hm_` or
-    holds a digit.
+    for each "global", "constant" and "local" entry of `Source.parameters`, an `hm_texture` for each
+    "texture", and last a struct by value, whose type is named `hm_values`. All of a group's local
+    memory is that one "local" block, which must be aligned to 8 bytes. Every name that hetmem makes
+    up starts with `hm_` or holds a digit.
 
     The language must have C99's expressions, statements, structs, unions, macros and math
     functions; pointers that can be cast and offset; and little-endian integers of 8, 16, 32 and
@@ -39,6 +39,10 @@ class Dialect:
               last may be short. Give 1 for a group that the device divides in any other way. All
               `lanes` items of a sub-group call the shuffle together, and each gets the unsigned 32
               `bits` of the `lane` that it names. Without them, group functions use local memory.
+            - `hm_texture` is a parameter's type, if `Device.texture_limit` offers textures.
+              `hm_texture_sample(texture, row, column, out)` is a statement that stores the bilinear
+              blend of each channel in `float out[4]`, with integers scaled to [0, 1]. The point is
+              within the image, and whole coordinates are the centres of pixels.
             - `hm_float16_to_float32(bits)` and `hm_float32_to_float16(value)` convert.
             - `hm_unlikely(condition)` tells the compiler that a check rarely fails.
         kernel: What stands before the entry point's name.
@@ -121,6 +125,10 @@ static inline float hm_nvidia_add(__global float *p, float v) {
     && popcount(get_max_sub_group_size()) == 1 ? get_max_sub_group_size() : 1u)
 #define hm_sub_group_shuffle(bits, lane, lanes) intel_sub_group_shuffle(bits, lane)
 #endif
+#define hm_texture __read_only image2d_t
+#define hm_texture_sample(texture, row, column, out) vstore4(read_imagef(texture, \\
+    CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP_TO_EDGE | CLK_FILTER_LINEAR, \\
+    (float2)(column, row) + 0.5f), 0, out)
 """
 
 _FLOAT_ADDS = [(bits, space) for bits in (32, 64) for space in ("global", "local")]

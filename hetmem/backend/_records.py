@@ -12,7 +12,7 @@ from hetmem.backend._dialect import Dialect
 
 DeviceType = Literal["cpu", "integrated_gpu", "discrete_gpu", "other"]
 MemoryKind = Literal["device", "pinned", "host", "shared"]
-Parameter = Literal["global", "constant", "local", "value"]
+Parameter = Literal["global", "constant", "local", "texture", "value"]
 Triple = tuple[int, int, int]
 
 
@@ -110,11 +110,25 @@ class LocalBytes(NamedTuple):
     nbytes: int
 
 
+class Texture(NamedTuple):
+    """A kernel argument that is sampled: dense pixels in C order, which the kernel does not write.
+
+    `start` is in a `device` block, and is aligned for a pixel. A launch must see the bytes that are
+    there when it runs.
+    """
+
+    start: Span
+    rows: int
+    columns: int
+    channels: int
+    dtype: np.dtype[Any]
+
+
 Location = Span | int
 """One end of a copy: a position in a block, or the address of any host memory."""
 
-Argument = Span | LocalBytes | bytes
-"""A kernel argument: a pointer, local memory, or the bytes of a value."""
+Argument = Span | LocalBytes | Texture | bytes
+"""A kernel argument: a pointer, local memory, a texture, or the bytes of a value."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,8 +138,8 @@ class Source:
     Attributes:
         name: The entry point: a C identifier.
         language: The dialect's language, one of `DeviceInfo.languages`, or "python".
-        parameters: What each argument is: a `Span` (global, constant), `LocalBytes` or `bytes`
-            (value).
+        parameters: What each argument is: a `Span` (global, constant), `LocalBytes`, a `Texture` or
+            `bytes` (value).
         text: The code: text, or bytes for a binary language such as SPIR-V.
         function: For "python": call it with the groups, the group and the arguments, having
             replaced each `Span` by a uint8 ndarray from that position to the end of its block.

@@ -170,6 +170,11 @@ def margins(i: Any, m: Any, rows: Any, columns: Any) -> None:
 
 
 @hm.kernel
+def resample(i: Any, image: Any, points: Any, out: Any) -> None:
+    out[i] = image.sample(points[i, 0], points[i, 1])
+
+
+@hm.kernel
 def draw(i: Any, seed: Any, uniform: Any, normal: Any) -> None:
     rng = hm.rng(seed, i)
     uniform[i], normal[i] = rng.random(), rng.standard_normal()

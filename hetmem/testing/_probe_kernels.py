@@ -64,6 +64,12 @@ _BODIES = {
         p0[2 * i + 1] = @LX | @LY << 8 | @LZ << 16;
     }
 """,
+    "sample": """
+    float texel[4];
+    @GLOBAL volatile float *at = (@GLOBAL volatile float *)p0 + 2 * @X;
+    hm_texture_sample(p1, at[0], at[1], texel);
+    for (unsigned k = 0; k < v.a; k++) ((@GLOBAL volatile float *)p2)[v.a * @X + k] = texel[k];
+""",
     "reverse": f"""
     @LOCAL unsigned *tile = (@LOCAL unsigned *)p2;
     tile[@LX] = p0[@X];
@@ -79,6 +85,7 @@ _PARAMETERS: dict[str, tuple[Parameter, ...]] = {
     "add": ("global", "global", "value"),
     "watch": ("global", "global", "value"),
     "locate": ("global", "value"),
+    "sample": ("global", "texture", "global", "value"),
     "reverse": ("global", "constant", "local", "value"),
 }
 
@@ -147,6 +154,8 @@ def _text(dialect: Dialect, name: str) -> str:
             if dialect.constant_block:
                 table = f"hm_constant_{position}"
                 lines.append(dialect.constant_block.format(name=table, size=4 * TABLE_WORDS))
+        elif sort == "texture":
+            parameters.append(f"hm_texture p{position}")
         elif dialect.local_block:
             inside = dialect.local_block.format(name=f"p{position}")
         else:
@@ -154,6 +163,7 @@ def _text(dialect: Dialect, name: str) -> str:
     spellings = {
         "DELAY": _DELAY,
         "BARRIER": dialect.barrier,
+        "GLOBAL": dialect.global_space,
         "LOCAL": dialect.local_space,
         "CONSTANT": dialect.constant_space,
         "TABLE": table,
@@ -179,6 +189,8 @@ def probe_source(dialect: Dialect | None, name: str) -> Source:
         another's words b times. Its three words of p0 are 1, a wrong word's place plus 1, and what
         that word held. It has no Python form.
     keep: the same with no barrier, so each item reads its own words.
+    sample: p2 gets a channels of the texture p1, at each of the points in p0. All are floats. It
+        has no Python form.
     """
     return Source(
         name=f"hm_{name}",

@@ -30,7 +30,7 @@ from hetmem.backend import (
     abandon_after_fork,
     is_interrupt,
 )
-from hetmem_opencl import _exchange, _memory
+from hetmem_opencl import _exchange, _memory, _textures
 from hetmem_opencl._errors import translate
 from hetmem_opencl._program import OpenCLProgram
 from hetmem_opencl._stream import OpenCLStream
@@ -219,6 +219,12 @@ class OpenCLDevice(Device):
     def create_stream(self) -> Stream:
         stream = OpenCLStream(self._start()[0])
         return stream if self._pages is None else self._pages.guard(stream, stream.finish)
+
+    def texture_limit(self, dtype: Any, channels: int) -> tuple[int, int]:
+        try:
+            return _textures.limit(self._start()[0], self.device, dtype, channels)
+        except cl.Error as error:
+            raise translate(error) from None
 
     def import_array(self, foreign: Any) -> DeviceArray | None:
         if not _exchange.is_array(foreign):

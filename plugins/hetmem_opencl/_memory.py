@@ -31,6 +31,8 @@ class Block:
         self.backing = backing
         self.staging = staging
         """Whether it stays mapped. The device may not use it then, so copies use its address."""
+        self.images: dict[object, Any] = {}
+        """Those that textures in it have used."""
         self._release = release
         # Not a WeakSet, whose callback is Python code: an interrupt that lands in one is dropped.
         self._parts: set[ref[Block]] = set()
@@ -47,6 +49,7 @@ class Block:
         return self.buffer
 
     def free(self) -> None:
+        self.images.clear()
         for weak in list(self._parts):
             if (part := weak()) is not None:
                 part.free()

@@ -22,6 +22,7 @@ from hetmem.backend import (
 )
 from hetmem_opencl._errors import translate
 from hetmem_opencl._memory import Block, SharedBlock
+from hetmem_opencl._textures import BoundTexture
 
 # `pyopencl.Program.build` would keep a second disk cache, and turn build logs into warnings.
 _Program = cl._cl._Program  # noqa: SLF001
@@ -31,6 +32,8 @@ _set_bytes = cl.Kernel._set_arg_buf  # noqa: SLF001
 
 _EXACT = "#pragma OPENCL FP_CONTRACT OFF\n#line 1\n"
 _NOTHING = object()
+_CHANGING = {SharedBlock, BoundTexture}
+"""Their driver objects can change between launches, so their bindings are never kept loaded."""
 _GetDeviceInfo = CFUNCTYPE(c_int, c_void_p, c_uint, c_size_t, c_void_p, c_void_p)
 _GET_DEVICE_INFO, _SINGLE_ATOMICS, _DOUBLE_ATOMICS = 3, 0x4231, 0x4232
 
@@ -126,6 +129,8 @@ class OpenCLProgram(Program):
                 elif parameter == "local":
                     local += argument.nbytes
                     values.append(cl.LocalMemory(argument.nbytes))
+                elif parameter == "texture":
+                    values.append(BoundTexture(argument))
                 else:
                     # The block, not its buffer, so that a kept binding does not keep freed memory.
                     block = argument.memory.handle
@@ -138,14 +143,15 @@ class OpenCLProgram(Program):
                 f"{self._local_limit}. Use smaller local arrays."
             )
         items = (groups[0] * group[0], groups[1] * group[1], groups[2] * group[2])
-        # A shared block's buffer can change between launches, so its binding is never kept loaded.
-        token = None if SharedBlock in map(type, values) else object()
+        token = object() if _CHANGING.isdisjoint(map(type, values)) else None
         return self, token, values, items, group
 
     def enqueue(
         self, queue: Any, token: object, values: list[Any], items: Triple, group: Triple
     ) -> Any:
         kernel = self._kernel
+        if token is None:
+            values = [v.image_on(queue) if type(v) is BoundTexture else v for v in values]
         with self._lock:
             if self._loaded is not token:
                 self._loaded = _NOTHING

@@ -24,6 +24,8 @@ def targets(tmp_path, *arguments):
     ("name", "selector"),
     [
         *[(name, "cpu:1") for name in ("roundtrip", "layouts", "limit", "flat", "footprint")],
+        ("normals", "cpu:1"),
+        pytest.param("textures", "cpu:1", marks=pytest.mark.long),
         *[(name, "cpu:0") for name in ("cpu_runtime", "launch")],
     ],
 )

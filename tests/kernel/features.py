@@ -75,6 +75,12 @@ def faults(i, starts, columns, x, p, z, t):
     p[i] = total
 
 
+def drawing(i, seed, image, x, picks):
+    rng = hm.rng(seed, i)
+    x[i] = image.sample(rng.random(), rng.standard_normal())
+    picks[i] = rng.integers(0, seed)
+
+
 def totals(i, m, s, columns, z, flags, bins):
     r, c = i
     s[0] += m[r, c]
@@ -83,6 +89,12 @@ def totals(i, m, s, columns, z, flags, bins):
     z[0] *= m[r, c]
     flags[0] |= m[r, c] < 0
     bins[c % 3] += 1
+
+
+def sampling(doubles):
+    given = 0, hm.Image(np.ones((2, 2)), address="mirror", exact=False), 0, 0
+    arrays = Shaped((9, 9), "u1"), Shaped((64,)), Shaped((64,), "i8")
+    return Launch(drawing, (64,), 5, *arrays, doubles=doubles, given=given)
 
 
 def launches(doubles):
@@ -109,6 +121,7 @@ def launches(doubles):
     for name in ("tiles", "combiner"):
         options = {"reductions": reducing.analysis().reductions, "combiner": name == "combiner"}
         yield name, reducing, options
+    yield "sampling", sampling(doubles), {}
     yield "paced checks", arithmetic, {"pace": 16, "checked": True}
     for dtype in ("i4", "u4", "f4", "i8", "u8", *["f8"] * doubles):
         arguments = Shaped((3,), dtype), Shaped((3,), dtype, "local")

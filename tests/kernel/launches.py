@@ -37,7 +37,8 @@ def gpu(dialect, **changes):
 
 
 class Launch:
-    def __init__(self, kernel, extent, *arguments, group=None, doubles=True):
+    def __init__(self, kernel, extent, *arguments, group=None, doubles=True, given=None):
+        """`given` is a call of the right form, if it has more than arrays and numbers."""
         kernel = kernel if hasattr(kernel, "__hetmem__") else hm.kernel(kernel)
         types, shapes, scalars, self.layouts = [], {}, {}, {}
         for position, value in enumerate(arguments):
@@ -54,7 +55,7 @@ class Launch:
             elif value.space != "local":
                 self.layouts[position] = ArrayLayout(0, packed)
         self.arguments = arguments
-        form, _ = kernel.__hetmem__.bind([0] * len(types), {}, ())
+        form, _ = kernel.__hetmem__.bind(given or [0] * len(types), {}, ())
         self.spec = form.specialise(len(extent), tuple(types), doubles, shapes)
         self.call = Call(extent=extent, group=group, shapes=shapes, scalars=scalars)
 

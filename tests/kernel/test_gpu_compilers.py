@@ -46,7 +46,8 @@ def test_a_device_without_doubles_is_sent_none():
 @pytest.mark.skipif(not shutil.which("ocloc"), reason="needs Intel's ocloc")
 @pytest.mark.parametrize("device", ["tgllp", "dg2", "pvc"])
 def test_ocloc_builds_every_feature_without_doubles(device, tmp_path):
-    for name, launch, options in features.launches(doubles=False):
+    textured = [("texture", features.sampling(False), {"textures": frozenset({1})})]
+    for name, launch, options in [*features.launches(False), *textured * (device != "pvc")]:
         (tmp_path / "kernel.cl").write_text(launch.code(gpu(OPENCL_C), **options).source.text)
         command = ["ocloc", "compile", "-file", "kernel.cl", "-device", device]
         command += ["-options", "-cl-std=CL1.2 -Werror -Dhm_intel_sub_groups"]

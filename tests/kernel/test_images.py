@@ -125,7 +125,7 @@ def test_an_image_follows_its_data_and_gives_whole_pixels_exactly(acc, placement
     if placement == "zero_copy" and acc.id == "cpu:1":
         placement = "auto"
     for source in (data, hm.Buffer(data.copy())):
-        image = hm.Image(source, address="wrap", exact=False)
+        image = hm.Image(source, address="wrap")
         for _ in range(2):
             source[2] = np.array(source[2]) + 100
             hm.Queue(acc).parallel_for((5, 6), shift, image, out, placement=placement)
@@ -161,7 +161,7 @@ def test_a_name_may_be_either_of_two_images():
 
 def test_explain_describes_an_image_and_finds_no_check():
     text = shift.explain((2, 2), hm.Image(pixels(3, 3), "nearest", "mirror"), np.zeros((2, 2)))
-    assert "image: an image (nearest, mirror; sampled in software)" in text
+    assert "image: an image (nearest, mirror, exact)" in text
     assert "image: float32[3, 3], read;" in text
     assert "Checks in the kernel:\n  none" in text
 

@@ -14,6 +14,7 @@ from hetmem._kernel.analysis.hoisting import Hoisted, hoistable
 from hetmem._kernel.analysis.integers import within
 from hetmem._kernel.analysis.survey import Given, Survey
 from hetmem._kernel.contract import Check
+from hetmem._kernel.emit import c_textures
 from hetmem._kernel.emit.c_checks import FAILED, Checks
 from hetmem._kernel.emit.c_groups import Groups
 from hetmem._kernel.emit.c_lanes import Lanes
@@ -67,6 +68,7 @@ class BodyWriter:
             self._has_vote,
         )
         self._groups = self._user_groups()
+        self._textures = tuple(position for position, each in storage.items() if each.texture)
         self._lines: list[str] = []
         self._depth = 1
         self._coordinates: dict[tuple[str, int], Text] = {}
@@ -247,6 +249,8 @@ class BodyWriter:
                 if (id(node), 0) in self._checks.wanted:
                     values = [self._as(value, ir.INT64) for value in node.values]
                     self._say(self._checks.fail(node, values))
+            case ir.Sample():
+                self._sample(node)
             case ir.Block():
                 with self._braces(""):
                     self._body(node.body)
@@ -259,6 +263,17 @@ class BodyWriter:
                 self._say(f"{type(node).__name__.lower()};")
             case _:
                 assert_never(node)
+
+    def _sample(self, node: ir.Sample) -> None:
+        if node.array.position not in self._textures:
+            self._body(node.body)
+            return
+        point = [self._expression(node.row), self._expression(node.column)]
+        with self._braces(f"if ({c_textures.within(node, point, self._numbers, self._memory)})"):
+            for line in c_textures.sampling(node, point, self._numbers):
+                self._say(line)
+        with self._braces("else"):
+            self._body(node.body)
 
     def _test(self, condition: ir.Expression) -> str:
         """Compilers warn about an equality in double brackets, and drivers print warnings."""

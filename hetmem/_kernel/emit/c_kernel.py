@@ -9,6 +9,7 @@ from math import prod
 from typing import NamedTuple
 
 from hetmem._kernel import ir
+from hetmem._kernel.emit import c_textures
 from hetmem._kernel.emit.c_body import BodyWriter
 from hetmem._kernel.emit.c_memory import Memory
 from hetmem._kernel.emit.c_numbers import UINT32, Text
@@ -24,6 +25,7 @@ class Emitted(NamedTuple):
     source: Source
     packer: Packer
     local_bytes: int
+    textures: tuple[int, ...]
     faults: tuple[ir.Fail, ...] = ()
 
 
@@ -34,6 +36,7 @@ def assembled(
     memory: Memory,
     further: Sequence[str],
     lines: Sequence[str],
+    textures: tuple[int, ...] = (),
 ) -> Emitted:
     """A kernel's whole source. `further` declares the global pointers that follow its arrays."""
     numbers = values.numbers
@@ -42,15 +45,17 @@ def assembled(
         x, y, z = group
         header += " " + dialect.fixed_group.format(x=x, y=y, z=z, size=x * y * z)
     declaration, packer = values.finish()
-    signature = ",\n    ".join((*memory.parameters, *further, "const hm_values hm_v"))
+    parameters = (*memory.parameters, *map(c_textures.parameter, textures), *further)
+    signature = ",\n    ".join((*parameters, "const hm_values hm_v"))
     parts = [dialect.prelude, *numbers.definitions.values(), declaration]
     parts += [f"{header} {symbol}(\n    {signature}\n) {{", *lines, "}\n"]
     pointers: list[Parameter] = ["global"] * len(further)
-    kinds: list[Parameter] = [*memory.kinds, *pointers, "value"]
+    images: list[Parameter] = ["texture"] * len(textures)
+    kinds: list[Parameter] = [*memory.kinds, *images, *pointers, "value"]
     source = Source(
         name=symbol, language=dialect.language, parameters=tuple(kinds), text="\n".join(parts)
     )
-    return Emitted(source, packer, memory.local_bytes)
+    return Emitted(source, packer, memory.local_bytes, textures)
 
 
 class Writer(BodyWriter):
@@ -101,6 +106,7 @@ class Writer(BodyWriter):
             memory,
             self._further_parameters(),
             self._lines,
+            self._textures,
         )._replace(faults=tuple(self._checks.faults))
 
     @property

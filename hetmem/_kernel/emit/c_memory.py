@@ -33,6 +33,8 @@ class Storage(NamedTuple):
     """None in global memory. In constant memory its size, or 0 if the dialect need not know."""
     strides: tuple[int | None, ...] = ()
     """For the first axes, those that the code may take as constants."""
+    texture: bool = False
+    """Whether the kernel is given it as a texture too."""
 
     @classmethod
     def of(

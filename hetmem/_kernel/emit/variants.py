@@ -22,6 +22,7 @@ from hetmem._kernel.emit.c_checks import REPORT_FORMAT, checks_of
 from hetmem._kernel.emit.c_combine import combining_groups, write_combiner
 from hetmem._kernel.emit.c_kernel import Emitted, Writer
 from hetmem._kernel.emit.c_memory import Storage
+from hetmem._kernel.emit.c_textures import is_dense
 from hetmem._kernel.emit.c_tiles import TiledWriter
 from hetmem._kernel.emit.grid import Grid
 from hetmem._kernel.emit.shapes import LARGE, MOST_SPECIALISED, SHORT, Uses, is_transposed, uses_of
@@ -57,6 +58,7 @@ class _Variant:
     def __init__(self, program: ir.Program, emitted: Emitted, grid: Grid) -> None:
         self.source = emitted.source
         self.reports_faults = bool(emitted.faults)
+        self.textures = emitted.textures
         self.encode = emitted.packer.encode
         self._program, self.emitted, self._grid = program, emitted, grid
         private = (a for a in program.arrays if a.space == "private")
@@ -179,6 +181,8 @@ def _classify(
         storage[position] = Storage.of(
             array.dtype, shape, options.layouts[position], constant_bytes
         )
+        if position in options.textures and is_dense(array.dtype, shape, options.layouts[position]):
+            storage[position] = storage[position]._replace(texture=True)
         shapes[position] = _length_classes(shape)
     values = {
         a: ir.integer(program, a, call.scalars[a.position]) for a in dependence(program).steering

@@ -45,7 +45,7 @@ def is_compiled_in(value: object) -> bool:
 def fields_of(value: Any) -> tuple[str, tuple[str, ...]] | None:
     """The kind and the fields of a named tuple, a dataclass or an image."""
     if isinstance(value, intrinsics.Sampled):
-        return "image", ("_data", "_filter", "_address")
+        return "image", ("_data", "_filter", "_address", "_precision")
     if isinstance(value, tuple):
         return ("named tuple", tuple(value._fields)) if hasattr(value, "_fields") else None
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

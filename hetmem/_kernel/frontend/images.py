@@ -1,4 +1,4 @@
-"""`image.sample`: the pixels round a point, and their weights, in software."""
+"""`image.sample`: the pixels round a point, and their weights."""
 
 from __future__ import annotations
 
@@ -102,14 +102,32 @@ def _sample(builder: Builder, image: Value, row: Term, column: Term) -> Value:
                 return _sample(builder, one, row, column)
 
             return choices.each(builder, part, with_part)
-    data, filter, address = image
-    assert isinstance(data, View) and isinstance(filter, Static) and isinstance(address, Static)
+    data, *settings = image
+    assert isinstance(data, View)
+    filter, address, precision = (str(s.value) for s in settings if isinstance(s, Static))
     if data.dtype.kind not in "biuf":
         raise builder.error(f"an image holds real numbers, and this one is {data.dtype}.")
     builder.sampled.setdefault(data.array, builder.line)
-    shape = views.shape(data)
+    if precision == "exact" or filter == "nearest":
+        channels = _channels(data, row, column, filter == "linear", address)
+    else:
+        with builder.collect() as body:
+            exact = _channels(data, row, column, True, address)
+            results = tuple(builder.variable(ir.FLOAT32, "sample") for _ in exact)
+            for result, value in zip(results, exact, strict=True):
+                builder.emit(ir.Assign(result, value.node))
+        name = builder.name("sample")
+        builder.emit(ir.Sample(name, tuple(body), data.array, row.node, column.node, results))
+        channels = tuple(map(Number, results))
+    return channels[0] if data.ndim == 2 else channels
+
+
+def _channels(
+    data: View, row: Term, column: Term, linear: bool, address: str
+) -> tuple[Number, ...]:
+    builder, shape = row.builder, views.shape(data)
     rows, columns = (
-        _axis(x, Term.of(builder, length), filter.value == "linear", str(address.value))
+        _axis(x, Term.of(builder, length), linear, address)
         for x, length in zip((row, column), shape, strict=False)
     )
 
@@ -123,7 +141,7 @@ def _sample(builder: Builder, image: Value, row: Term, column: Term) -> Value:
         return Number(_blend(rows, lines).node)
 
     if data.ndim == 2:
-        return blended()
+        return (blended(),)
     return tuple(blended(int64(k)) for k in range(builder.known(shape[2]) or 0))
 
 

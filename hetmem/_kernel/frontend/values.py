@@ -208,7 +208,7 @@ def describe(value: Value) -> str:
         kind = kind_of(value)[0]
         if kind == "image":
             settings = ", ".join(str(item.value) for item in value if isinstance(item, Static))
-            return f"an image ({settings}; sampled in software)"
+            return f"an image ({settings})"
         return f"a {kind} of {len(value)}" if is_sequence(value) else f"a {kind}"
     if isinstance(value, Number):
         python = {"b": "bool", "i": "int", "f": "float", "c": "complex"}

@@ -17,11 +17,12 @@ from hetmem.testing._rules import (
     reductions,
     sharing,
     streams,
+    textures,
 )
 
 # In this order the first failure is the nearest to the cause.
 _INTERFACE = (blocks, launches, streams, sharing, exchange)
-_ON_TOP = (allocations, buffers, accessors, queues, placement, kernels, reductions)
+_ON_TOP = (allocations, buffers, accessors, queues, placement, kernels, reductions, textures)
 _IN_FULL = (functions, limits, contention)
 
 RULES = {
