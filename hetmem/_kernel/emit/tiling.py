@@ -26,6 +26,8 @@ _DEEPEST = 128
 """A lane adds its values one after another, so more steps would cost a sum its accuracy."""
 _BUSY_GPU, _BUSY_CPU = 1 << 18, 1 << 14
 """So many lanes keep a device busy. A launch with more items has deeper tiles."""
+_LONG_RUN = 2048
+"""Lanes that are never joined cost little, and a CPU prefetches long runs of a row better."""
 _LEAST_GPU_DEPTH = 16
 """For a kernel with no loops. A few more steps cost less than a second launch."""
 
@@ -135,6 +137,8 @@ def tile(
     else:
         lane_axis, lanes = _lanes(extent, cpu, serial)
         lanes = lanes if serial else min(lanes, widest)
+        if serial and lanes == 256 and lane_axis not in _left_out(reductions, len(extent), None):
+            lanes = _LONG_RUN
         least = 1 if not light else _DEEPEST if cpu else _LEAST_GPU_DEPTH
         depth = ceil_quotient(prod(extent), _BUSY_CPU if cpu else _BUSY_GPU)
         depth = _DEEPEST if least == _DEEPEST else min(max(depth, least), _DEEPEST)
