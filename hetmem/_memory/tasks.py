@@ -90,20 +90,14 @@ class Task(Work):
         """Queue what a driver has bound, or a `Series`."""
         timeline = self.timeline
         assert timeline is not None
-        series = bound.bound_on(timeline) if isinstance(bound, Series) else None
+        launches = bound.bound_on(timeline) if isinstance(bound, Series) else [bound]
         with timeline.lock:
-            if series is None:
-                self._launch(timeline, bound)
-            else:
-                for each in series:
-                    self._launch(timeline, each)
-
-    def _launch(self, timeline: Timeline, bound: object) -> None:
-        self.commands += 1
-        try:
-            timeline.launch(bound)
-        except Exception as error:
-            self._refused(error)
+            for each in launches:
+                self.commands += 1
+                try:
+                    timeline.launch(each)
+                except Exception as error:
+                    self._refused(error)
 
     def _refused(self, error: Exception) -> NoReturn:
         self.commands -= not is_interrupt(error)
