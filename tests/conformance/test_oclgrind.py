@@ -90,3 +90,19 @@ bounds.test_checks_that_are_hoisted_out_of_a_loop_still_hold(acc, [0, 2, 2**62],
 
 def test_a_kernel_with_bad_subscripts_touches_nothing_outside_its_arrays(tmp_path):
     assert simulate(FAULTS, tmp_path) == ""
+
+
+REDUCTIONS = """
+from tests.kernel.reducing import Case
+from tests.runtime.doubles import wrap
+for kind in ("discrete_gpu", "cpu"):
+    queue = wrap(acc, type=kind)[0].queue
+    for seed in range(%d):
+        Case(seed, most_items=2400).check(queue, "copy")
+"""
+
+
+@pytest.mark.parametrize("count", [3, pytest.param(200, marks=pytest.mark.long)])
+@pytest.mark.timeout(0)
+def test_reductions_are_clean(count, tmp_path):
+    assert simulate(REDUCTIONS % count, tmp_path) == ""

@@ -63,6 +63,11 @@ def accessor(s):
         array[:] = 1
 
 
+@hm.kernel
+def count_first_row(i, b):
+    b[i[1]] += i[0] == 0
+
+
 def evicting(s):
     s.acc.memory_limit = s.acc.memory_stats().in_use
     s.queue.parallel_for(8, increment, s.other, placement="copy")
@@ -120,6 +125,14 @@ def test_it_leaves_old_or_new_data_or_an_error(base, resident, doing):
     acc, device = doubles.wrap(doubles.named(base))
     assert sweep(acc, doing, resident) > 20
     assert not device.misuses
+
+
+def test_it_leaves_no_half_of_a_reduction(monkeypatch):
+    def reduce(s):
+        s.queue.parallel_for((5000, 8), count_first_row, s.b, placement="copy")
+
+    monkeypatch.setitem(ACTIONS, "reduce", reduce)
+    assert sweep(doubles.wrap(doubles.named("discrete-compiled"))[0], "reduce", True) > 20
 
 
 def test_a_launch_on_resident_data_is_never_left_raising():
