@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 from hetmem.backend import (
@@ -22,8 +22,8 @@ from hetmem_multicore._compiler import Compiler, Library
 from hetmem_multicore._source import ENTRY, FIBER_BYTES, Traits, whole_source
 
 _MOST_TIMINGS = 256
-_VECTOR_RUN = 64
-"""No vector loop takes more items at once."""
+_LANES, _VECTOR_RUN = 16, 64
+"""How many items go in lockstep, and the most that any vector loop takes at once."""
 
 
 class MulticoreProgram(Program):
@@ -68,8 +68,11 @@ class MulticoreProgram(Program):
         if not scratch:
             # A vector function's last bits may differ from the scalar one's. So that no result
             # depends on how the threads share a launch, they never cut a vector's items apart.
-            unit = 1 if traits.loops and not traits.math else group[0]
-            unit = _VECTOR_RUN if unit % _VECTOR_RUN == 0 else unit
+            unit = gcd(group[0], _VECTOR_RUN) if group[0] % _LANES == 0 else group[0]
+            if traits.lockstep and items > _VECTOR_RUN:
+                unit = gcd(group[0], _LANES)
+            elif traits.loops and not traits.math:
+                unit = 1
             if traits.rows and group[0] == size:
                 groups, group = (1, *groups[1:]), (groups[0] * size, 1, 1)
         data = self._pack(*groups, *group, unit, *places) + values

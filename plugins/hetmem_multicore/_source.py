@@ -33,9 +33,9 @@ def _atomics() -> str:
 
 _PRELUDE = f"""\
 #define hm_unlikely(x) __builtin_expect(x, 0)
-#define hm_each_item(count) \\
-    const mc_size mc_stop = mc_end < (count) ? mc_end : (count); \\
-    _Pragma("omp simd") for (mc_size mc_x = mc_start; mc_x < mc_stop; mc_x++)
+#define hm_run_length mc_run_length
+#define hm_independent(k, start, stop) _Pragma("omp simd") for (long long k = start; k < stop; k++)
+#define hm_count_zeros mc_count_zeros
 #define mc_update(T, p, sign, v) ({{ \\
     __auto_type mc_p = (p); T mc_by = (v); __auto_type mc_old = *mc_p; \\
     *mc_p = (T)mc_old sign mc_by; mc_old; }})
@@ -46,7 +46,7 @@ DIALECT = Dialect(
     prelude=_PRELUDE,
     kernel="MC_KERNEL",
     function="static inline __attribute__((always_inline))",
-    global_id=("MC_GLOBAL_X", "MC_AT.global[1]", "MC_AT.global[2]"),
+    global_id=("MC_AT.global[0]", "MC_AT.global[1]", "MC_AT.global[2]"),
     group_id=("MC_AT.group[0]", "MC_AT.group[1]", "MC_AT.group[2]"),
     local_id=("MC_AT.local[0]", "MC_AT.local[1]", "MC_AT.local[2]"),
     barrier="mc_barrier()",
@@ -60,6 +60,8 @@ class Traits(NamedTuple):
     barriers: bool
     rows: bool
     """Whether it has the loop over the fastest axis itself."""
+    lockstep: bool
+    """Whether it takes a whole vector of items through its own loops together."""
     loops: bool
     """Whether a work-item's time may depend on the arguments."""
     math: frozenset[str]
@@ -70,7 +72,8 @@ class Traits(NamedTuple):
         body = _body(source)
         return cls(
             barriers=DIALECT.barrier in body,
-            rows="hm_each_item(" in body,
+            rows="hm_run_length" in body,
+            lockstep="hm_independent(hm_lane" in body,
             loops=bool(re.search(r"\b(for|while) \(", body)),
             math=_math.vectorisable(body),
         )

@@ -77,16 +77,34 @@ static inline __attribute__((always_inline)) void mc_barrier(void) {
 #define MC_WHERE
 #else
 #define MC_AT mc_at
-#define MC_WHERE const mc_where mc_at, const mc_size mc_start, const mc_size mc_end,
+#define MC_WHERE const mc_where mc_at, const long long mc_run_length,
 #endif
 
 #if MC_ROWS
 #define MC_KERNEL static __attribute__((noinline)) void
-#define MC_GLOBAL_X mc_x
 #else
 #define MC_KERNEL static inline __attribute__((always_inline)) void
-#define MC_GLOBAL_X MC_AT.global[0]
 #endif
+
+/* Of a multiple of 16 ints. A compiler's own sum across a vector takes several times as long. */
+static inline __attribute__((always_inline)) int mc_count_zeros(const int *at, int length) {
+    int count = 0;
+#if defined(__AVX512F__)
+    typedef int mc_ints __attribute__((vector_size(64), aligned(4)));
+    for (int k = 0; k < length; k += 16)
+        count += __builtin_popcount(
+            __builtin_ia32_cmpd512_mask(*(const mc_ints *)(at + k), (mc_ints){0}, 0, 0xffff));
+#elif defined(__AVX2__)
+    typedef int mc_ints __attribute__((vector_size(32), aligned(4)));
+    typedef float mc_floats __attribute__((vector_size(32)));
+    for (int k = 0; k < length; k += 8)
+        count += __builtin_popcount(
+            __builtin_ia32_movmskps256((mc_floats)(*(const mc_ints *)(at + k) == 0)));
+#else
+    for (int k = 0; k < length; k++) count += !at[k];
+#endif
+    return count;
+}
 
 MC_SOURCE
 
@@ -163,10 +181,10 @@ static inline void mc_items(const mc_launch *launch, mc_size first, mc_size last
         mc_size run = size[0] - at.local[0];
         run = run < last - first ? run : last - first;
 #if MC_ROWS
-        mc_item(at, at.global[0], at.global[0] + run, MC_ARGUMENTS);
+        mc_item(at, run, MC_ARGUMENTS);
 #else
         for (mc_size k = 0; k < run; k++, at.local[0]++, at.global[0]++)
-            mc_item(at, 0, 0, MC_ARGUMENTS);
+            mc_item(at, 1, MC_ARGUMENTS);
 #endif
         first += run;
         if (!mc_step(size, 1, at.local)) mc_step(own.groups, 0, at.group);

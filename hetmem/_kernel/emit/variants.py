@@ -20,8 +20,9 @@ from hetmem._kernel.analysis.survey import Given
 from hetmem._kernel.contract import ArrayLayout, Call, Check, Code, Options, Shape, Specialisation
 from hetmem._kernel.emit.c_checks import REPORT_FORMAT, checks_of
 from hetmem._kernel.emit.c_combine import combining_groups, write_combiner
-from hetmem._kernel.emit.c_kernel import Emitted, Writer
+from hetmem._kernel.emit.c_kernel import Emitted
 from hetmem._kernel.emit.c_memory import Storage
+from hetmem._kernel.emit.c_runs import writer_for
 from hetmem._kernel.emit.c_tiles import TiledWriter
 from hetmem._kernel.emit.grid import Grid
 from hetmem._kernel.emit.shapes import LARGE, MOST_SPECIALISED, SHORT, Uses, is_transposed, uses_of
@@ -256,7 +257,7 @@ def _write(variants: _Variants, key: _Class) -> _Variant:
         return kind(program, emitted._replace(source=source), key.grid)
 
     if scheme is None:
-        made = variant(_Variant, Writer(*common, key.checks).finish())
+        made = variant(_Variant, writer_for(key.dialect, key.grid)(*common, key.checks).finish())
     else:
         made = variant(_Tiled, TiledWriter(*common, key.checks, scheme).finish())
         if scheme.targets:

@@ -1,0 +1,67 @@
+"""Writes a kernel that takes a run of neighbouring work-items, for a plain C compiler to vectorise.
+
+Such compilers vectorise only innermost loops. The loop over the run is one, unless the kernel has
+loops of its own. Then `c_lockstep` takes whole vectors of items first, and that loop has the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import ExitStack
+
+from hetmem._kernel import ir
+from hetmem._kernel.analysis.survey import Given
+from hetmem._kernel.contract import Check
+from hetmem._kernel.emit.c_kernel import Writer
+from hetmem._kernel.emit.c_lanes import Lanes
+from hetmem._kernel.emit.c_lockstep import LANES, LockstepWriter
+from hetmem._kernel.emit.c_memory import Storage
+from hetmem._kernel.emit.grid import Grid
+from hetmem.backend import Dialect
+
+
+def writer_for(dialect: Dialect, grid: Grid) -> type[Writer]:
+    takes_runs = "hm_run_length" in dialect.prelude and not (grid.group or grid.folded or grid.pace)
+    return RunWriter if takes_runs else Writer
+
+
+class RunWriter(LockstepWriter, Writer):
+    _two_copies = False
+
+    def __init__(
+        self,
+        program: ir.Program,
+        dialect: Dialect,
+        grid: Grid,
+        given: Given,
+        storage: dict[int, Storage],
+        checks: Collection[Check],
+    ) -> None:
+        super().__init__(program, dialect, grid, given, storage, checks)
+        self._lanes = Lanes(program, self._numbers, self._values, cpu=False)
+        self._goes_on = True
+
+    def _locate_item(self, loops: ExitStack) -> None:
+        *slower, fastest = range(self._program.rank)
+        for axis in slower:
+            place = self._dialect.global_id[fastest - axis]
+            self._say(f"if ({place} >= {self._count(axis, ir.UINT64)}) return;")
+            self._name_index(axis, place)
+        self._say(f"hm_int64 hm_start = {self._dialect.global_id[0]};")
+        end, count = "hm_start + hm_run_length", self._count(fastest, ir.INT64)
+        self._say(f"const hm_int64 hm_stop = {end} < {count} ? {end} : {count};")
+
+        if stepped := self._gains_from_lockstep():
+            with self._braces(f"for (; hm_start + {LANES} <= hm_stop; hm_start += {LANES})"):
+                self._write_lockstep(lambda lane: self._name_index(fastest, f"hm_start + {lane}"))
+        # The promise of independence would cover a private array, or a fault's record, too.
+        if stepped or self._checks.wanted or self._has_private_arrays():
+            header = "for (hm_int64 hm_item = hm_start; hm_item < hm_stop; hm_item++)"
+        else:
+            header = "hm_independent(hm_item, hm_start, hm_stop)"
+        loops.enter_context(self._braces(header))
+        self._name_index(fastest, "hm_item")
+
+    def _name_index(self, axis: int, place: str) -> None:
+        first = "" if axis else f"{self._first(ir.INT64)} + "
+        self._name("index", axis, ir.INT64, f"{first}(hm_int64)({place})")
