@@ -1,7 +1,7 @@
-"""What is compiled: two C files, and through mypyc the modules that every launch runs through.
+"""What is compiled: three C files, and through mypyc the modules that every launch runs through.
 
-All are optional. Without them the same source runs as Python, threads and NumPy copy, and ctypes
-calls the CUDA driver.
+All are optional. Without them the same source runs as Python, threads and NumPy copy, ctypes
+calls the CUDA driver, and NumPy's arrays are never pinned.
 """
 
 import importlib.util
@@ -70,6 +70,7 @@ setup(
             depends=[f"hetmem/_cores/{name}.h" for name in ("system", "team", "copy", "stream")],
             optional=True,
         ),
+        Extension("hetmem._memory._allocator", ["hetmem/_memory/_allocator.c"], optional=True),
         Extension("hetmem_cuda._calls", ["plugins/hetmem_cuda/_calls.c"], optional=True),
     ],
     cmdclass={"build_ext": Build},

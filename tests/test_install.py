@@ -29,8 +29,10 @@ C_FILES = (".c", ".h")
 PROBE = f"""
 import importlib.metadata, importlib.util, json, runpy, sys
 import hetmem as hm
+from hetmem._api import pinned
 from hetmem._execute import host
 from hetmem._locks import is_compiled
+assert pinned.HOOKED == host.COMPILED
 runpy.run_path(sys.argv[1])["main"](hm.accelerator("cpu:1"), size=1 << 12)
 points = importlib.metadata.distribution("hetmem").entry_points.select(group="hetmem")
 files = [importlib.util.find_spec(name).origin for name in {PACKAGES}]
