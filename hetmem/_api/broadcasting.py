@@ -32,6 +32,12 @@ class Nest(NamedTuple):
         lengths = self.lengths
         return lengths if len(lengths) <= 3 else (lengths[0], prod(lengths[1:-1]), lengths[-1])
 
+    def longest_first(self) -> Nest:
+        first = self.lengths.index(max(self.lengths))
+        order = [first, *(k for k in range(len(self.loops)) if k != first)]
+        loops, lengths = (tuple(map(each.__getitem__, order)) for each in self[1:])
+        return Nest(self.shape, loops, lengths)
+
 
 def broadcast(inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Shape:
     """The common shape, or the error that a ufunc raises."""
@@ -65,17 +71,46 @@ def steps(geometry: Geometry, rank: int) -> Shape:
 
 
 @lru_cache(maxsize=256)
-def nest(shape: Shape, arrays: tuple[Geometry, ...], merges: bool = True) -> Nest:
-    """With `merges`, neighbouring axes become one loop if every array can be reshaped so."""
+def nest(shape: Shape, arrays: tuple[Geometry, ...], leaders: int | None = None) -> Nest:
+    """Neighbouring axes become one loop if every array can be reshaped so.
+
+    The order follows the memory of the first `leaders` arrays; by default, of all.
+    """
     strides = [steps(array, len(shape)) for array in arrays]
     loops: list[Shape] = []
-    for axis in _slowest_first([k for k, n in enumerate(shape) if n != 1], strides):
-        if merges and loops and all(s[loops[-1][-1]] == s[axis] * shape[axis] for s in strides):
+    for axis in _slowest_first([k for k, n in enumerate(shape) if n != 1], strides[:leaders]):
+        if loops and all(s[loops[-1][-1]] == s[axis] * shape[axis] for s in strides):
             loops[-1] += (axis,)
         else:
             loops.append((axis,))
     loops = loops or [()]
     return Nest(shape, tuple(loops), tuple(prod(shape[k] for k in loop) for loop in loops))
+
+
+class Passage(NamedTuple):
+    """How to view an array with an axis for each loop that moves through it."""
+
+    loops: Shape
+    key: tuple[slice, ...] | None
+    """First, what keeps one element of each axis that is broadcast."""
+    axes: Shape | None
+    """Then, a transposition."""
+    lengths: Shape
+
+
+@lru_cache(maxsize=512)
+def passage(geometry: Geometry, nest: Nest) -> Passage:
+    shape, rank = geometry[0], len(nest.shape)
+    moves, shift = steps(geometry, rank), rank - len(shape)
+    used = tuple(k for k, loop in enumerate(nest.loops) if all(moves[axis] for axis in loop))
+    repeats = any(n > 1 and not step for n, step in zip(shape, moves[shift:], strict=True))
+    axes = [axis - shift for k in used for axis in nest.loops[k]]
+    return Passage(
+        used,
+        tuple(slice(None if step else 1) for step in moves[shift:]) if repeats else None,
+        None if axes == sorted(axes) else (*axes, *(k for k in range(len(shape)) if k not in axes)),
+        tuple(nest.lengths[k] for k in used),
+    )
 
 
 def _slowest_first(axes: list[int], strides: Sequence[Shape]) -> list[int]:

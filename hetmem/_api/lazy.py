@@ -98,7 +98,7 @@ def apply(
 def _as_dask(da: Any, array: Array) -> Any:
     if array.home is Home.DASK:
         return array.value
-    if not array.has_views:
+    if not isinstance(array.value, np.ndarray | View):
         raise TypeError(
             f"a {type(array.value).__name__} cannot go to Dask's workers. Pass an ndarray."
         )

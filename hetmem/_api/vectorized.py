@@ -16,7 +16,6 @@ from hetmem._api.buffer import Buffer, new_buffer
 from hetmem._api.queue import Queue, default_queue, engines_of
 from hetmem._api.views import View
 from hetmem._api.whole import Array, Home
-from hetmem._execute.arrays import unowned
 from hetmem._execute.engine import Engine
 from hetmem._kernel.binding import PythonForm, is_compound
 from hetmem._kernel.contract import ArgumentType, ArrayType
@@ -28,6 +27,7 @@ from hetmem._options import AUTO, Placement, check_option
 from hetmem._plan.frame import WEAK, type_of
 
 _SCALARS = {*WEAK, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")}
+_NUMBERS = np.number | np.bool_ | int | float | complex
 _MOST_CALLS = 256
 _VIEWS = {Buffer, Allocation}
 _NDARRAY = np.ndarray
@@ -37,13 +37,15 @@ _restored: WeakKeyDictionary[Kernel, Vectorized] = WeakKeyDictionary()
 
 
 class _Call(NamedTuple):
-    """What is left to do for arguments of known types, whose arrays need no views."""
+    """What is left to do for arguments of known types, whose arrays have one shape."""
 
     form: PythonForm
     kernel: Kernel
     dtype: np.dtype[Any]
     engine: Engine | None
     """Whose pool a new result comes from, or None if that is a buffer."""
+    flattens: bool
+    """Whether the launch is given 1-D views of them."""
 
 
 class Vectorized(source.Wrapper):
@@ -53,6 +55,7 @@ class Vectorized(source.Wrapper):
         self._helper = helper
         self._elementwise = Elementwise(helper)
         self._calls: dict[object, _Call] = {}
+        self._typed: dict[object, tuple[PythonForm, Results]] = {}
         self.__name__ = self._elementwise.name
 
     def __call__(
@@ -79,18 +82,26 @@ class Vectorized(source.Wrapper):
             out = new_buffer(shape, call.dtype)
         elif out is None and call.engine is not None:
             out = pinned.result(call.engine, shape, call.dtype, None, placement == "zero_copy")
-        queue.parallel_for(shape, call.kernel, *args, out, placement=placement)
+        if call.flattens:
+            flat = [v if type(v) in _SCALARS else v.reshape(-1) for v in (*args, out)]
+            queue.parallel_for(out.size, call.kernel, *flat, placement=placement)
+        else:
+            queue.parallel_for(shape, call.kernel, *args, out, placement=placement)
         return out
 
     def _learn(self, key: object, args: Sequence[Any], out: Any, queue: Queue) -> _Call | None:
-        """Check and remember a call on arrays of one shape, if they can be launched as they are."""
+        """Check and remember a call on arrays of one shape, if that needs no look at strides."""
         given = self._arguments(args, self._labels(len(args), ()), queue)
         arrays = [each for each in given if isinstance(each, Array)]
         if not arrays or type(out) in _SCALARS:
             return None
         rank = len(arrays[0].shape)
-        if rank != 1 and not (rank in (2, 3) and all(map(_is_small_view, (*args, out)))):
+        others = [each for each in (*args, out) if isinstance(each, np.ndarray | View)]
+        if rank != 1 and not (rank and all(map(_is_in_c_order, others))):
             return None
+        small = all(isinstance(each, View) and each.nbytes < _SMALL for each in others)
+        flattens = rank > (3 if small else 1)
+        rank = 1 if flattens else rank
         form, results = self._results(given, (), queue)
         if results.is_tuple or form.hidden:  # an outside array can be given another dtype
             return None
@@ -100,7 +111,8 @@ class Vectorized(source.Wrapper):
         inputs = tuple(every if isinstance(each, Array) else None for each in given)
         kernel = self._elementwise.kernel(Loops(rank, inputs, (every,), False, ()))
         on_host = all(array.home is Home.HOST for array in arrays)
-        call = _Call(form, kernel, results.dtypes[0], engines_of(queue)[0] if on_host else None)
+        engine = engines_of(queue)[0] if on_host else None
+        call = _Call(form, kernel, results.dtypes[0], engine, flattens)
         if len(self._calls) >= _MOST_CALLS:
             self._calls = {}
         self._calls[key] = call
@@ -171,14 +183,14 @@ class Vectorized(source.Wrapper):
         }
         arrays = [*inputs, *given.values()]
         shape = broadcasting.broadcast([a.shape for a in inputs], [a.shape for a in given.values()])
-        merges = all(array.has_views for array in arrays)
-        nest = broadcasting.nest(shape, tuple(array.geometry for array in arrays), merges)
+        nest = broadcasting.nest(shape, tuple([array.geometry for array in arrays]))
         home, in_place = max((a.home for a in arrays), default=Home.HOST), placement == "zero_copy"
         outputs = [
             given.get(k) or whole.new_array(shape, dtype, home, queue, nest.order, in_place)
             for k, dtype in enumerate(results.dtypes)
         ]
         if 0 not in shape:
+            nest = whole.streamable(nest, outputs[0].dtype.itemsize, queue)
             read = [whole.along(a, nest) if isinstance(a, Array) else (a, None) for a in args]
             written = [whole.along(output, nest) for output in outputs]
             subscripts = tuple(s for _, s in read), tuple(s for _, s in written)
@@ -202,6 +214,11 @@ class Vectorized(source.Wrapper):
         self, args: Sequence[Any], keywords: tuple[str, ...], queue: Any
     ) -> tuple[PythonForm, Results]:
         """With no `queue`, the dtypes are those of an accelerator with doubles."""
+        doubles = queue is None or whole.has_doubles(queue)
+        kinds = [each.dtype if isinstance(each, Array) else (type(each),) for each in args]
+        key = (doubles, keywords, *kinds)
+        if (known := self._typed.get(key)) is not None and known[0].is_current():
+            return known
         arrays = [isinstance(each, Array) for each in args]
         given = [_Elements(each.dtype) if isinstance(each, Array) else each for each in args]
         form, leaves = self._elementwise.probe(given, arrays, keywords)
@@ -218,9 +235,11 @@ class Vectorized(source.Wrapper):
                 array = whole.array_of(leaf, label, queue)
                 types.append(ArrayType(array.dtype, len(array.shape)))
                 shapes[k] = array.shape
-        doubles = queue is None or whole.has_doubles(queue)
         arguments = form, tuple(types), doubles, lambda position, axis: shapes[position][axis]
-        return form, self._elementwise.results(*arguments)
+        found = form, self._elementwise.results(*arguments)
+        if not form.hidden and all(isinstance(v, Array) or type(v) in _SCALARS for v in args):
+            self._typed[key] = found
+        return found
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self._elementwise.carrier,)
@@ -241,9 +260,9 @@ class _Elements:
 
 def _goes_whole(value: Any) -> bool:
     """As for a ufunc, a plain tuple is an array."""
-    if isinstance(value, np.number | np.bool_ | int | float | complex):
-        return True
-    return type(value) not in (np.ndarray, Buffer, tuple) and is_compound(value)
+    if type(value) in (np.ndarray, Buffer, tuple):
+        return False
+    return isinstance(value, _NUMBERS) or is_compound(value)
 
 
 def _signature(values: Sequence[Any]) -> tuple[Any, list[object]] | None:
@@ -255,21 +274,21 @@ def _signature(values: Sequence[Any]) -> tuple[Any, list[object]] | None:
             types.append(kind)
             continue
         if kind in _VIEWS:
-            operand = value.__hetmem__
+            value = value.__hetmem__
+            types.append(value.kind)
+        elif kind is _NDARRAY:
+            types.append((value.dtype, value.ndim, value.flags.num))
         else:
-            operand = unowned(value) if kind is _NDARRAY else None
-        if operand is None or (shape is not None and operand.shape != shape):
             return None
-        shape = operand.shape
-        types.append(operand.kind)
+        if shape is not None and value.shape != shape:
+            return None
+        shape = value.shape
     return shape, types
 
 
-def _is_small_view(value: Any) -> bool:
-    """Or no array at all. The answer is the same for all arrays of one `Operand.kind`."""
-    if not isinstance(value, View):
-        return not isinstance(value, np.ndarray)
-    return value.nbytes < _SMALL and value.__hetmem__.order == "C"
+def _is_in_c_order(array: Any) -> bool:
+    """The answer is the same for all arrays of one signature."""
+    return bool(array.__hetmem__.order == "C" if isinstance(array, View) else array.flags["C"])
 
 
 def _restore(carrier: Kernel) -> Vectorized:

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from enum import IntEnum
+from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from hetmem._api import pinned
-from hetmem._api.broadcasting import Geometry, Nest, Shape, steps
+from hetmem._api.broadcasting import Geometry, Nest, Shape, passage
 from hetmem._api.buffer import new_buffer
 from hetmem._api.graph import Graph
 from hetmem._api.queue import Queue, default_queue, engines_of
 from hetmem._api.views import View
 from hetmem._errors import UnsupportedError
 from hetmem._execute import refusals
-from hetmem._execute.arrays import operand_of
+from hetmem._execute.arrays import operand_of, plain
 from hetmem._execute.engine import Engine
 from hetmem._execute.host_arrays import host_array, is_on_a_device
-from hetmem._kernel.elementwise import Subscript
 from hetmem._memory.layout import dense_strides
 from hetmem._memory.operand import Operand
 
@@ -43,15 +43,34 @@ class Array(NamedTuple):
     dtype: np.dtype[Any]
     writable: bool
     home: Home
+    operand: Operand | None = None
+    """For any but an ndarray or a Dask array."""
 
     @property
     def geometry(self) -> Geometry:
         return self.shape, self.strides
 
+
+class _Part(View):
+    """Gives views to what has none: an accessor, a constant, or another library's array."""
+
+    def __init__(self, operand: Operand, base: Any) -> None:
+        self._operand, self._base = operand, base
+
     @property
-    def has_views(self) -> bool:
-        """Accessors, constants and other libraries' arrays can only be subscripted as they are."""
-        return isinstance(self.value, np.ndarray | View)
+    def __hetmem__(self) -> Operand:  # type: ignore[override]
+        """A new one each time, since a launch takes the owner out of the one that it is given."""
+        traits = self._operand.traits
+        return self._operand.but(traits.mode, traits.placement)
+
+    def _view_of(self, operand: Operand) -> Self:
+        whole, traits = self._operand, self._operand.traits
+        use = traits.source, traits.writable, traits.mode, traits.placement
+        part = Operand(*operand.layout, whole.storage, whole.owner, *use)
+        part.home = whole.home
+        if whole.site is not None:
+            part.site, part.offset = whole.site, whole.offset + part.address - whole.address
+        return type(self)(part, self._base)
 
 
 def is_dask(value: Any) -> bool:
@@ -117,7 +136,8 @@ def _check_items(items: Iterable[Any], name: str, depth: int = 0) -> None:
 
 def _described(value: Any, operand: Operand, on_device: bool) -> Array:
     home = Home.DEVICE if on_device else Home.HOST
-    return Array(value, operand.shape, operand.strides, operand.dtype, operand.writable, home)
+    layout = operand.shape, operand.strides, operand.dtype
+    return Array(value, *layout, operand.writable, home, operand)
 
 
 def _imported(value: Any, name: str, queue: Any) -> Operand:
@@ -130,14 +150,17 @@ def _imported(value: Any, name: str, queue: Any) -> Operand:
     return operand_of(value, last, name)
 
 
-def output_of(value: Any, dtype: np.dtype[Any], function: str, queue: Any) -> Array:
-    """An `out` that is to take results of this dtype, or the error that NumPy raises."""
+def output_of(value: Any, dtype: np.dtype[Any] | None, function: str, queue: Any) -> Array:
+    """An `out` that is to take results of this dtype, if one is given; or the error that NumPy raises."""
     if is_dask(value) or isinstance(value, _CONVERTED | np.generic):
         raise TypeError(f"out must be an array that can be written, not {type(value).__name__}")
     out = array_of(value, "out", queue)
     if not out.writable:
-        raise ValueError("output array is read-only")
-    if not np.can_cast(dtype, out.dtype, "same_kind"):
+        raise ValueError(
+            f"output array is read-only. Give an out that can be written, or assign what "
+            f"`{function}` returns."
+        )
+    if dtype is not None and not np.can_cast(dtype, out.dtype, "same_kind"):
         raise TypeError(
             f"Cannot cast `{function}` output from {dtype!r} to {out.dtype!r} with casting rule "
             f"'same_kind'. Give an out of {dtype}."
@@ -152,24 +175,32 @@ def new_array(
     dtype: np.dtype[Any],
     home: Home,
     queue: Any,
-    order: Sequence[int] | None = None,
+    order: Shape | None = None,
     in_place: bool = False,
 ) -> Array:
     """A result, or scratch, with no contents. `order` has its axes, the slowest first.
 
     `in_place` says that kernels must be able to use it with no copy.
     """
-    axes = range(len(shape))
-    order = axes if order is None else order
-    lengths = tuple(shape[axis] for axis in order)
-    back = sorted(axes, key=order.__getitem__)
-    strides = tuple(map(dense_strides(lengths, dtype.itemsize).__getitem__, back))
+    lengths, back, strides = _laid_out(shape, dtype.itemsize, order)
     if is_graph(queue) or home is Home.DEVICE:
         value = queue.temporary(lengths, dtype) if is_graph(queue) else new_buffer(lengths, dtype)
-        value = value if back == list(axes) else value.transpose(back)
-        return Array(value, shape, strides, dtype, True, Home.DEVICE)
+        value = value if back is None else value.transpose(back)
+        return Array(value, shape, strides, dtype, True, Home.DEVICE, value.__hetmem__)
     value = pinned.result(engines(queue)[0], shape, dtype, strides, in_place)
     return Array(value, shape, strides, dtype, True, Home.HOST)
+
+
+@lru_cache(maxsize=256)
+def _laid_out(
+    shape: Shape, itemsize: int, order: Shape | None
+) -> tuple[Shape, Shape | None, Shape]:
+    """The shape in memory's order, the transposition that undoes that, and the strides."""
+    axes = tuple(range(len(shape)))
+    lengths = tuple(shape[axis] for axis in order or axes)
+    back = tuple(sorted(axes, key=(order or axes).__getitem__))
+    strides = tuple(map(dense_strides(lengths, itemsize).__getitem__, back))
+    return lengths, None if back == axes else back, strides
 
 
 def returned(array: Array) -> Any:
@@ -177,18 +208,38 @@ def returned(array: Array) -> Any:
     return array.value[()] if array.home is Home.HOST and not array.shape else array.value
 
 
-def along(array: Array, nest: Nest) -> tuple[Any, Subscript]:
-    """The array with an axis for each loop that moves through it, where it has such a view."""
-    value, rank = array.value, len(nest.shape)
-    moves, shift = steps(array.geometry, rank), rank - len(array.shape)
-    used = [k for k, loop in enumerate(nest.loops) if all(moves[axis] for axis in loop)]
-    if not array.has_views:
-        loops = {axis: k for k in used for axis in nest.loops[k]}
-        return value, tuple(loops.get(axis) for axis in range(shift, rank))
-    if any(n > 1 and not step for n, step in zip(array.shape, moves[shift:], strict=True)):
-        value = value[tuple(slice(None if step else 1) for step in moves[shift:])]
-    axes = [axis - shift for k in used for axis in nest.loops[k]]
-    if axes != sorted(axes):
-        value = value.transpose([*axes, *(k for k in range(rank - shift) if k not in axes)])
-    lengths = tuple(nest.lengths[k] for k in used)
-    return (value if value.shape == lengths else value.reshape(lengths)), tuple(used)
+def viewable(array: Array) -> Any:
+    """The array as something that can be sliced, transposed and reshaped with no copy."""
+    value = array.value
+    return (
+        value if array.operand is None or isinstance(value, View) else _Part(array.operand, value)
+    )
+
+
+def discarding(view: Any) -> Any:
+    """An argument that a launch is sure to overwrite, though its kernel does not show that."""
+    operand = plain(view) if type(view) is np.ndarray else view.__hetmem__
+    return _Part(operand.but("discard_write", operand.traits.placement), view)
+
+
+def along(array: Array, nest: Nest) -> tuple[Any, Shape]:
+    """The array with an axis for each loop that moves through it, and those loops."""
+    loops, key, axes, lengths = passage(array.geometry, nest)
+    if axes is None and lengths == array.shape:
+        return array.value, loops
+    value = viewable(array)
+    value = value if key is None else value[key]
+    value = value if axes is None else value.transpose(axes)
+    return (value if value.shape == lengths else value.reshape(lengths)), loops
+
+
+def room(queue: Any) -> int:
+    """The bytes that a launch can count on for each array's share of a chunk."""
+    return min(min(e.pool.limit, e.info.limits.max_allocation) for e in engines(queue)) // 32
+
+
+def streamable(nest: Nest, itemsize: int, queue: Any) -> Nest:
+    """Chunks are cut along the first loop, so one step of that must fit the device."""
+    if len(nest.loops) > 1 and prod(nest.lengths[1:]) * itemsize > room(queue):
+        return nest.longest_first()
+    return nest

@@ -16,8 +16,8 @@ from hetmem._kernel.frontend.results import Results, results_of
 from hetmem._kernel.language import Kernel
 
 _MOST_KERNELS = 256
-Subscript = tuple[int | None, ...]
-"""For each axis of an array, the loop that runs along it, or None if it has one element."""
+Subscript = tuple[int, ...]
+"""For each axis of an array, the loop that runs along it."""
 
 
 class Loops(NamedTuple):
@@ -126,7 +126,7 @@ class Elementwise:
             return name
 
         def element(name: str, subscript: Subscript | None) -> str:
-            parts = ", ".join("0" if k is None else counters[k] for k in subscript or ())
+            parts = ", ".join(counters[k] for k in subscript or ())
             return name if subscript is None else f"{name}[{parts or '()'}]"
 
         function, index = fresh(self.name), fresh("i")
