@@ -14,12 +14,12 @@ export HETMEM_VENV := $(abspath $(VENV))
 ifeq ($(shell uname -sm),Linux x86_64)
 BACKENDS := opencl sycl
 # The two OpenCL accelerators are Intel's runtime and PoCL.
-EXPECT := cpu:0,cpu:1,sycl,opencl,opencl:1
+EXPECT := cpu:0,cpu:1,multicore,sycl,opencl,opencl:1
 # Intel's GPUs are simulated wherever the tools are. In CI, and as root, their lack is an error.
 SIMULATES := $(or $(CI),$(filter 0,$(shell id -u)),$(shell command -v ocloc >/dev/null && command -v micromamba))
 else
 BACKENDS := opencl
-EXPECT := cpu:0,cpu:1,opencl
+EXPECT := cpu:0,cpu:1,multicore,opencl
 endif
 ifeq ($(shell nvidia-smi -L >/dev/null 2>&1 && echo yes),yes)
 BACKENDS += cuda

@@ -24,7 +24,8 @@ pytest.importorskip("setuptools", "77")
 
 ROOT = Path(__file__).parent.parent
 HAS_COMPILER = bool(shutil.which((sysconfig.get_config_var("CC") or "cl").split()[0]))
-PACKAGES = ["hetmem", "hetmem_cpu", "hetmem_cuda", "hetmem_opencl", "hetmem_sycl"]
+BACKENDS = ["cpu", "cuda", "multicore", "opencl", "sycl"]
+PACKAGES = ["hetmem", *(f"hetmem_{name}" for name in BACKENDS)]
 C_FILES = (".c", ".h")
 PROBE = f"""
 import importlib.metadata, importlib.util, json, runpy, sys
@@ -93,7 +94,7 @@ def test_an_installation_runs_the_first_example(way, checkout, built, tmp_path):
     assert compiled == (HAS_COMPILER and not variables)
     has_mypyc = importlib.util.find_spec("mypyc") is not None
     assert launch_path == (compiled and has_mypyc and way != "editable")
-    assert backends == ["cpu", "cuda", "opencl", "sycl"]
+    assert backends == BACKENDS
     home = checkout if way == "editable" else tmp_path
     assert [file for file in files if not Path(file).is_relative_to(home)] == []
     command = shutil.which("hetmem", path=paths["scripts"])

@@ -163,7 +163,7 @@ def ours(acc, kernel, extent):
 
 
 def textbook(arena: Arena, options: Namespace, sheet: Sheet) -> None:
-    """Results are checked against the reference's. `--sizes` scales the work: 64MiB is the usual."""
+    """The reference's results are the check. `--sizes` scales the work: 64MiB is the usual."""
     on_cpu, reference, ratios = arena.acc.type == "cpu", hm.accelerator("cpu:0"), []
     x = np.random.default_rng(0).random(MiB // 4, np.float32)
     scale = options.sizes[0] / (64 * MiB) if options.sizes else 1.0

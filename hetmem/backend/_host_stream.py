@@ -100,7 +100,7 @@ class HostStream(Stream):
 
 
 def _address(location: Location) -> int:
-    return location.memory.handle + location.offset if isinstance(location, Span) else location  # type: ignore[no-any-return]
+    return location.memory.handle + location.offset if isinstance(location, Span) else location
 
 
 class _NativeFence(Fence):
@@ -155,11 +155,11 @@ class _PythonRunner(WorkerStream):
         self.submit(partial(_share_out, task, scratch, self._threads))
 
     def copy_rows(self, target: int, source: int, width: int, rows: int, *pitches: int) -> None:
-        ends = [
+        into, out_of = [
             np.ndarray((rows, width), np.uint8, host_bytes(at, (rows - 1) * p + width), 0, (p, 1))
             for at, p in zip((target, source), pitches, strict=True)
         ]
-        self.submit(partial(np.copyto, *ends))
+        self.submit(partial(np.copyto, into, out_of))
 
     def copy(self, source: Location, target: Location, nbytes: int) -> None:
         raise NotImplementedError

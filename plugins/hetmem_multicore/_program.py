@@ -82,7 +82,7 @@ class MulticoreProgram(Program):
         )
 
     def _timing(self, unit: int, values: bytes) -> bytearray:
-        """Any of the values may bound a loop, so launches are alike only if all are of like size."""
+        """Any of the values may bound a loop, so alike launches have values of like size."""
         key: object = unit
         if self._traits.loops:
             words = memoryview(values + bytes(-len(values) % 4)).cast("I")

@@ -20,10 +20,11 @@ def _atomics() -> str:
     """A group runs on one thread, so its local memory needs no atomic instruction."""
     lines = []
     for dtype in ("int32", "uint32", "int64", "uint64"):
+        unsigned = "hm_u" + dtype.removeprefix("u")
         for name, sign in (("add", "+"), ("and", "&"), ("or", "|"), ("xor", "^")):
             lines += [
                 f"hm_atomic_{name}_global_{dtype}(p, v) __atomic_fetch_{name}(p, v, 0)",
-                f"hm_atomic_{name}_local_{dtype}(p, v) mc_update(hm_u{dtype.lstrip('u')}, p, {sign}, v)",
+                f"hm_atomic_{name}_local_{dtype}(p, v) mc_update({unsigned}, p, {sign}, v)",
             ]
         lines += [f"hm_atomic_exchange_global_{dtype}(p, v) __atomic_exchange_n(p, v, 0)"]
     for dtype, held in (("float32", "float"), ("float64", "double")):

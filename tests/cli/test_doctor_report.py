@@ -21,7 +21,7 @@ def fields(value, at=""):
 
 
 def test_the_report_has_the_fields_of_version_1_and_no_path(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("HETMEM_DISABLE", "sycl,opencl,cuda")
+    monkeypatch.setenv("HETMEM_DISABLE", "sycl,opencl,cuda,multicore")
     monkeypatch.setenv("HETMEM_CACHE_DIR", str(tmp_path / "Jane Doe"))
     monkeypatch.setitem(_checkup._CHECKS, "conform", ["conform", "--rule=copy.offset"])
     compare = ["compare", "--size=4KiB", "--workload=gather", "--accelerator"]

@@ -31,6 +31,8 @@ def once_for_each_compiler(request):
 
 
 TestReference = conformance_tests("cpu")
+if "multicore" in FOUND:
+    TestMulticore = conformance_tests("multicore")
 if "opencl" in FOUND:
     TestOpenCL = conformance_tests("opencl")
 if "sycl" in FOUND:

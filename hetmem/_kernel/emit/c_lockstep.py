@@ -115,14 +115,14 @@ class LockstepWriter(BodyWriter):
             return False
         if _has((ir.Atomic, ir.Barrier), *body) or not self._has_loop(*body):
             return False
-        self._common = self._common_variables()
+        self._find_common_variables()
         loops = [n for n in nodes if isinstance(n, ir.For | ir.While) and not self._trips(n)]
         return not any(
             _is_scalar(*loop.body) or (_has(ir.Element, loop) and not self._is_common(loop))
             for loop in loops
         )
 
-    def _common_variables(self) -> set[ir.Variable]:
+    def _find_common_variables(self) -> None:
         """The counters, and the integers that go into their bounds, that all lanes can share."""
         self._common: set[ir.Variable] = set()
         sources, merged = self._dependence.sources, Divergence(self._program).merged
@@ -150,7 +150,6 @@ class LockstepWriter(BodyWriter):
             if isinstance(node, ir.Variable | ir.Assign):
                 first.setdefault(node.target if isinstance(node, ir.Assign) else node, node)
         visit(self._program.body)
-        return self._common
 
     def _is_same(self, *values: ir.Expression) -> bool:
         """Whether all lanes get the same, and it is safe to work out even if none is running."""
@@ -173,7 +172,7 @@ class LockstepWriter(BodyWriter):
     # Writing.
 
     def _write_lockstep(self, name_lane: Callable[[str], None]) -> None:
-        """`name_lane` declares the index of the item in a lane. Ask `_gains_from_lockstep` first."""
+        """`name_lane` declares the index of a lane's item. Ask `_gains_from_lockstep` first."""
         self._name_lane, self._places = name_lane, count(1)
         self._mentions = Counter(_variables(*self._program.body))
         self._steps: list[_Step] = []
@@ -231,7 +230,7 @@ class LockstepWriter(BodyWriter):
 
     @contextmanager
     def _exiting(self, exits: _Exits) -> Iterator[None]:
-        """A segment's jumps are written with it, so none may be pending as their meaning changes."""
+        """A segment's jumps are written with it, so none may be pending as the exits change."""
         self._flush_jumps()
         outer, self._exits = self._exits, exits
         yield
@@ -290,19 +289,19 @@ class LockstepWriter(BodyWriter):
         if not common:
             self._wait_unless(lambda: self._continues(node), end, *controls)
         self._flush()
-        with self._braces(f"if ({self._any_runs()})") if masked else nullcontext():
-            with self._braces(header), self._exiting(self._exits._replace(loop=end)):
-                self._masked = masked or leaves
-                if leaves:
-                    self._say(f"if (!{self._any_runs()}) break;")
-                self._step_through(node.body, in_loop=True)
-                if ir.Continue() in jumps:
-                    self._rejoin(again, masked or leaves)
-                if isinstance(node, ir.For) and not common:
-                    self._add((lambda: f"if (!hm_waits) {self._for_part(node, 2)};", controls))
-                if not common:
-                    self._wait_unless(lambda: self._continues(node), end, *controls)
-                self._flush()
+        guard = self._braces(f"if ({self._any_runs()})") if masked else nullcontext()
+        with guard, self._braces(header), self._exiting(self._exits._replace(loop=end)):
+            self._masked = masked or leaves
+            if leaves:
+                self._say(f"if (!{self._any_runs()}) break;")
+            self._step_through(node.body, in_loop=True)
+            if ir.Continue() in jumps:
+                self._rejoin(again, masked or leaves)
+            if isinstance(node, ir.For) and not common:
+                self._add((lambda: f"if (!hm_waits) {self._for_part(node, 2)};", controls))
+            if not common:
+                self._wait_unless(lambda: self._continues(node), end, *controls)
+            self._flush()
         self._masked = masked or leaves
         if leaves:
             self._rejoin(end, masked or bool(_escapes(node)))
