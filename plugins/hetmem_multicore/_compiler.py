@@ -142,7 +142,13 @@ def _load(name: str) -> ctypes.CDLL | None:
 
 def _commands() -> Iterator[list[str]]:
     """The compilers that are installed, best first. `CC` stands in for the system's."""
-    chosen = shlex.split(os.environ.get("CC", ""), posix=sys.platform != "win32")
+    named = os.environ.get("CC", "")
+    try:
+        chosen = shlex.split(named, posix=sys.platform != "win32")
+    except ValueError as error:  # A lone quote may be part of a path.
+        if is_interrupt(error):
+            raise
+        chosen = [named]
     for name, *options in [chosen] if chosen else [["gcc"], ["cc"], ["clang"]]:
         if path := shutil.which(name):
             yield [path, *options]

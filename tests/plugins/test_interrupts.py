@@ -53,7 +53,7 @@ class Counter:
         np.testing.assert_array_equal(self.words, seen)
 
 
-@pytest.fixture(params=["cpu", "opencl", "sycl", "cuda"])
+@pytest.fixture(params=["cpu", "multicore", "opencl", "sycl", "cuda"])
 def counter(request, monkeypatch):
     device = next((d for d in devices(request.param) if "host" in d.info.kinds), None)
     if device is None:

@@ -25,7 +25,7 @@ for *_, fence in held:
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
-@pytest.mark.parametrize("backend", ["cpu", "opencl", "sycl", "cuda"])
+@pytest.mark.parametrize("backend", ["cpu", "multicore", "opencl", "sycl", "cuda"])
 def test_a_child_forked_during_copies_exits_cleanly(backend):
     devices(backend)
     result = run(SCRIPT.format(backend=backend))
