@@ -101,7 +101,7 @@ def test_a_crash_in_discovery_is_reported(tmp_path):
     ],
 )
 def test_bad_arguments_are_explained(arguments, words):
-    ended = hetmem("conform", *arguments, HETMEM_DISABLE="cuda,opencl,sycl")
+    ended = hetmem("conform", *arguments, HETMEM_DISABLE="cuda,multicore,opencl,sycl")
     assert ended.returncode == 2
     assert words in ended.stderr and "Traceback" not in ended.stderr
 

@@ -22,7 +22,7 @@ def test_one(accelerator):
 
 def run(folder, *options, chosen=""):
     (folder / "test_user.py").write_text(TESTS)
-    variables = {"HETMEM_DISABLE": "cuda,opencl,sycl", "HETMEM_TEST_ACCELERATORS": chosen}
+    variables = {"HETMEM_DISABLE": "cuda,multicore,opencl,sycl", "HETMEM_TEST_ACCELERATORS": chosen}
     variables |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
     return python("-m", "pytest", "-v", "-p", "hetmem.testing", *options, cwd=folder, **variables)
 

@@ -61,7 +61,7 @@ def setting(tmp_path_factory):
     # It comes earlier on the path than hetmem, and still must not take the reference's name.
     (folder / "plugin_impostor.py").write_text(textwrap.dedent(GOOD))
     install(folder, "impostor", {"cpu": "plugin_impostor"})
-    return {"path": [folder], "HETMEM_DISABLE": "cuda,opencl,sycl,disabled"}
+    return {"path": [folder], "HETMEM_DISABLE": "cuda,multicore,opencl,sycl,disabled"}
 
 
 @pytest.fixture(scope="module")
@@ -99,5 +99,5 @@ def test_doctor_names_the_package_that_repeats_a_name(doctor):
 def test_a_disabled_plugin_is_never_imported(setting, program, doctor):
     marker = setting["path"][0] / "plugin_disabled.py.imported"
     assert not marker.exists()
-    hetmem("devices", path=setting["path"], HETMEM_DISABLE="cuda,opencl,sycl")
+    hetmem("devices", path=setting["path"], HETMEM_DISABLE="cuda,multicore,opencl,sycl")
     assert marker.exists()
