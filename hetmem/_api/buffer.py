@@ -97,10 +97,12 @@ class Buffer(View):
         return f"<hetmem.Buffer {self._describe()}{', closed' * self._storage.closed}>"
 
 
-def new_buffer(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
+def new_buffer(shape: tuple[int, ...], dtype: np.dtype[Any], fill: bytes | None = None) -> Buffer:
     """`Buffer(shape=shape, dtype=dtype)`, for arguments that have been checked."""
-    buffer = object.__new__(Buffer)
-    buffer.__hetmem__ = lifetime.open_storage(lifetime.new_storage(shape, dtype, "follows"), buffer)
+    buffer, storage = object.__new__(Buffer), lifetime.new_storage(shape, dtype, "follows")
+    buffer.__hetmem__ = lifetime.open_storage(storage, buffer)
+    if fill is not None:
+        lifetime.start_as(storage, fill)
     return buffer
 
 

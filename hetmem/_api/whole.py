@@ -12,7 +12,7 @@ import numpy as np
 
 from hetmem._api import pinned
 from hetmem._api.broadcasting import Geometry, Nest, Shape, passage
-from hetmem._api.buffer import new_buffer
+from hetmem._api.buffer import Buffer, new_buffer
 from hetmem._api.graph import Graph
 from hetmem._api.queue import Queue, default_queue, engines_of
 from hetmem._api.views import View
@@ -151,7 +151,7 @@ def _imported(value: Any, name: str, queue: Any) -> Operand:
 
 
 def output_of(value: Any, dtype: np.dtype[Any] | None, function: str, queue: Any) -> Array:
-    """An `out` that is to take results of this dtype, if one is given; or the error that NumPy raises."""
+    """An `out` for results of this dtype, or with None of any; or the error that NumPy raises."""
     if is_dask(value) or isinstance(value, _CONVERTED | np.generic):
         raise TypeError(f"out must be an array that can be written, not {type(value).__name__}")
     out = array_of(value, "out", queue)
@@ -182,13 +182,26 @@ def new_array(
 
     `in_place` says that kernels must be able to use it with no copy.
     """
-    lengths, back, strides = _laid_out(shape, dtype.itemsize, order)
+    strides = _laid_out(shape, dtype.itemsize, order)[2]
     if is_graph(queue) or home is Home.DEVICE:
-        value = queue.temporary(lengths, dtype) if is_graph(queue) else new_buffer(lengths, dtype)
-        value = value if back is None else value.transpose(back)
+        value = new_buffer_in(queue, shape, dtype, order)
         return Array(value, shape, strides, dtype, True, Home.DEVICE, value.__hetmem__)
     value = pinned.result(engines(queue)[0], shape, dtype, strides, in_place)
     return Array(value, shape, strides, dtype, True, Home.HOST)
+
+
+def new_buffer_in(
+    queue: Any, shape: Shape, dtype: np.dtype[Any], order: Shape | None, fill: Any = None
+) -> Buffer:
+    """A buffer, or a graph's temporary, which each run then fills anew."""
+    lengths, back, _ = _laid_out(shape, dtype.itemsize, order)
+    if is_graph(queue):
+        made: Buffer = queue.temporary(lengths, dtype)
+        if fill is not None:
+            queue.fill(made, fill)
+    else:
+        made = new_buffer(lengths, dtype, None if fill is None else dtype.type(fill).tobytes())
+    return made if back is None else made.transpose(back)
 
 
 @lru_cache(maxsize=256)

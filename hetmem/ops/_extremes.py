@@ -1,0 +1,164 @@
+"""The least and the greatest elements, and where they are."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hetmem._api.broadcasting import Shape
+from hetmem._kernel.analysis.updates import identity
+from hetmem._kernel.language import function
+from hetmem.ops._call import INDEX, NUMBERS, TIMES, Call, axes_of, native, one_axis
+from hetmem.ops._fold import Term, fold, start
+from hetmem.ops._sums import Axis
+from hetmem.ops._views import DType, retyped
+
+_INT64 = np.dtype(np.int64)
+_NOWHERE = np.iinfo(np.int64).max
+_LOW_HALF = (1 << 32) - 1
+_FIRST = -(1 << 31)
+
+
+@function
+def _rank(v: Any, sign: int) -> Any:
+    """An int64 in the range of an int32, which is least for the best value of 32 bits or fewer.
+
+    `sign` is 1 if the least is the best, and else -1. NaN is better than any number.
+    """
+    if v.dtype == np.float32 or v.dtype == np.float16:
+        bits = np.float32(v).view(np.int32)
+        size = bits & 0x7FFFFFFF
+        return np.int64(_FIRST if size > 0x7F800000 else sign * (-size if bits < 0 else size))
+    else:
+        number = np.int64(v) + (_FIRST if v.dtype == np.uint32 else 0)
+        return number if sign > 0 else ~number
+
+
+@function
+def _least_first(v: Any, position: Any, known: Any) -> Any:
+    return _rank(v, 1) << 32 | position
+
+
+@function
+def _greatest_first(v: Any, position: Any, known: Any) -> Any:
+    return _rank(v, -1) << 32 | position
+
+
+@function
+def _low_half(packed: Any, _: Any) -> Any:
+    return packed & _LOW_HALF
+
+
+@function
+def _position_if_best(v: Any, position: Any, best: Any) -> Any:
+    return position if (v == best) | (v != v) else _NOWHERE
+
+
+@function
+def _real_part(v: Any, position: Any, known: Any) -> Any:
+    return v.imag if v.imag != v.imag else v.real
+
+
+@function
+def _imaginary_for_least(v: Any, position: Any, real: Any) -> Any:
+    return v.imag if v.real == real else np.inf
+
+
+@function
+def _imaginary_for_greatest(v: Any, position: Any, real: Any) -> Any:
+    return v.imag if v.real == real else -np.inf
+
+
+@function
+def _complex(real: Any, imaginary: Any) -> Any:
+    return complex(real, imaginary)
+
+
+@function
+def _nat_last(v: Any, position: Any, known: Any) -> Any:
+    """NaT is the least int64. It wraps round, to be the greatest."""
+    return v - 1
+
+
+@function
+def _plus(v: Any, other: Any) -> Any:
+    return v + other
+
+
+class _Side(NamedTuple):
+    combine: np.ufunc
+    packed: Term
+    imaginary: Term
+
+
+_LEAST = _Side(np.minimum, _least_first, _imaginary_for_least)
+_GREATEST = _Side(np.maximum, _greatest_first, _imaginary_for_greatest)
+
+
+def min(a: Any, axis: Axis = None, *, out: Any = None, queue: Any = None) -> Any:
+    """The least element, or the least along some axes. It is NaN if any of them is."""
+    return _value(Call("min", queue), _LEAST, a, axis, out)
+
+
+def max(a: Any, axis: Axis = None, *, out: Any = None, queue: Any = None) -> Any:
+    """The greatest element, or the greatest along some axes. It is NaN if any of them is."""
+    return _value(Call("max", queue), _GREATEST, a, axis, out)
+
+
+def argmin(a: Any, axis: int | None = None, *, out: Any = None, queue: Any = None) -> Any:
+    """The index of the first least element, or of the first NaN: flat, or along an axis."""
+    return _position(Call("argmin", queue), _LEAST, a, axis, out)
+
+
+def argmax(a: Any, axis: int | None = None, *, out: Any = None, queue: Any = None) -> Any:
+    """The index of the first greatest element, or of the first NaN: flat, or along an axis."""
+    return _position(Call("argmax", queue), _GREATEST, a, axis, out)
+
+
+def _value(call: Call, side: _Side, a: Any, axis: Axis, out: Any) -> Any:
+    x = call.array(a, "`a`", NUMBERS + TIMES)
+    axes, dtype, name = axes_of(axis, x.ndim), native(x.dtype), side.combine.__name__
+    call.common(dtype, out)
+    if not start(call, x, axes, dtype):
+        raise ValueError(f"zero-size array to reduction operation {name} which has no identity")
+    return call.finish(_best(call, side, x, axes, call.target))
+
+
+def _best(call: Call, side: _Side, x: Any, axes: Shape, new: Any) -> Any:
+    """`new(dtype, fill)` makes the array that gets them."""
+    dtype = native(x.dtype)
+
+    def worst(dtype: DType) -> Any:
+        return identity(side.combine.__name__, dtype)
+
+    if dtype.kind == "c":  # ordered by their real parts, and then by their imaginary parts
+        part = np.finfo(dtype).dtype
+        real, imaginary = call.totals(part, worst(part)), call.totals(part, worst(part))
+        fold(call, x, axes, real, side.combine, _real_part)
+        fold(call, x, axes, imaginary, side.combine, side.imaginary, known=real)
+        return call.apply(_complex, real, imaginary, new(dtype, None))
+    if dtype.kind in TIMES:
+        ticks, totals = retyped(x, "int64"), call.totals(_INT64, worst(_INT64))
+        if side is _LEAST:
+            return fold(call, ticks, axes, totals, np.minimum).view(dtype)
+        fold(call, ticks, axes, totals, np.maximum, _nat_last)
+        return call.apply(_plus, totals, 1, totals).view(dtype)
+    return fold(call, x, axes, new(dtype, worst(dtype)), side.combine)
+
+
+def _position(call: Call, side: _Side, a: Any, axis: int | None, out: Any) -> Any:
+    x = call.array(a, "`a`", NUMBERS + TIMES)
+    axes = axes_of(axis if axis is None else one_axis(axis, x.ndim or 1), x.ndim)
+    if (wanted := call.take_out(out)) is not None and not np.can_cast(wanted, INDEX):
+        raise call.refuse_out(INDEX, "safe")
+    count = start(call, x, axes, INDEX)
+    if not count:
+        raise ValueError(f"attempt to get {call.name} of an empty sequence")
+    if x.dtype.itemsize <= 4 and count <= _LOW_HALF:  # one int64 holds a value and its position
+        found = call.totals(_INT64, _NOWHERE)
+        fold(call, x, axes, found, np.minimum, side.packed, positions=True)
+        return call.finish(found, _low_half)
+    best, found = _best(call, side, x, axes, call.totals), call.target(_INT64, _NOWHERE)
+    fold(call, x, axes, found, np.minimum, _position_if_best, positions=True, known=best)
+    return call.finish(found)
