@@ -127,8 +127,11 @@ class Texture(NamedTuple):
 Location = Span | int
 """One end of a copy: a position in a block, or the address of any host memory."""
 
-Argument = Span | LocalBytes | Texture | bytes
-"""A kernel argument: a pointer, local memory, a texture, or the bytes of a value."""
+Argument = Span | LocalBytes | bytes
+"""A kernel argument: a pointer, local memory, or the bytes of a value.
+
+A device that offers textures takes a `Texture` too.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ from hetmem.backend import (
     KernelError,
     Program,
     Source,
+    Texture,
     Triple,
     UnsupportedError,
     abandon_after_fork,
@@ -117,7 +118,7 @@ class OpenCLProgram(Program):
         self._loaded: object = _NOTHING  # Stands for the binding whose arguments the kernel has.
         abandon_after_fork(self)
 
-    def bind(self, groups: Triple, group: Triple, arguments: Sequence[Argument]) -> Any:
+    def bind(self, groups: Triple, group: Triple, arguments: Sequence[Argument | Texture]) -> Any:
         """The program, and the arguments of its `enqueue`."""
         values, local = [], self._static_local
         argument: Any

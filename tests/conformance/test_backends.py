@@ -14,7 +14,7 @@ FOUND = {acc.backend for acc in hm.accelerators()}
 
 # These rules test a compiler, and take a third of a suite's time. Each compiler meets them once:
 # the two references share an interpreter, and SYCL builds with the driver of Intel's OpenCL.
-COMPILER_RULES = ("math.", "contention.", "limit.private-memory")
+COMPILER_RULES = ("math.", "contention.", "limit.private-memory", "kernel.random", "reduction.")
 SYCL_CPU = any(acc.backend == "sycl" and acc.type == "cpu" for acc in hm.accelerators())
 TWINS = {"cpu:0"} | {
     acc.id

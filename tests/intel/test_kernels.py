@@ -126,3 +126,14 @@ def test_float_sums_use_the_atomic_that_the_driver_offers(level_zero, dtype, mon
     traced(level_zero, accumulate, np.ones(9, dtype), np.ones(9, dtype), placement="copy")
     (module,) = modules
     assert (b"SPV_EXT_shader_atomic_float_add" in module) == (GPU != "xe")
+
+
+@pytest.mark.parametrize("acc", ["opencl"], indirect=True)
+def test_a_texture_is_submitted_where_the_gpu_has_them(acc):
+    from tests.kernel.test_textures import sample
+
+    points, out = np.zeros((4, 2), "f4"), np.zeros(4, "f4")
+    for columns in (5, 256):
+        image = hm.Image(np.ones((4, columns), "u1"), exact=False)
+        acc.queue.parallel_for(4, sample, image, points, out, placement="copy")
+    assert ("Textures:" in sample.explain(4, image, points, out, on=acc)) == (GPU != "max")

@@ -10,6 +10,7 @@ from hetmem._kernel.emit import c_body
 from hetmem._kernel.emit.c_groups import Groups
 
 long = pytest.mark.long
+pytestmark = pytest.mark.one_compiler
 
 
 @hm.kernel

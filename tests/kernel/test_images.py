@@ -15,6 +15,7 @@ ORDERS = {"nearest": 0, "linear": 1}
 MODES = {"clamp": "nearest", "wrap": "grid-wrap", "mirror": "reflect", "zero": "grid-constant"}
 SETTINGS = list(product(ORDERS, MODES))
 long = pytest.mark.long
+pytestmark = pytest.mark.one_compiler
 
 
 @hm.kernel

@@ -10,6 +10,8 @@ import hetmem as hm
 from hetmem._kernel.philox import block
 from tests.kernel.random_programs import define
 
+pytestmark = pytest.mark.one_compiler
+
 # The known answers that Random123 publishes: the counter's words, the key's, and the result's.
 PUBLISHED = [
     ("00000000 " * 4, "00000000 " * 2, "6627e8d5 e169c58d bc57ac4c 9b00dbd8"),
@@ -42,6 +44,17 @@ def in_python(kernel, extent, *args):
 def test_blocks_are_the_published_ones(counter, key, result):
     (a, b, c, d), (low, high) = words(counter), words(key)
     assert list(block(high << 32 | low, b << 32 | a, d << 32 | c)) == words(result)
+
+
+def test_a_kernel_draws_the_published_block(acc):
+    @hm.kernel
+    def first_block(i, zero, out):
+        rng = hm.rng(zero, i)
+        for k in range(4):
+            out[k] = rng.random() * 2**24
+
+    hm.Queue(acc).parallel_for(1, first_block, 0, out := np.zeros(4, "i4"))
+    assert list(out) == [word >> 8 for word in words(PUBLISHED[0][2])]
 
 
 def test_draws_are_made_from_the_words_as_the_manual_says():

@@ -12,6 +12,7 @@ from hetmem.testing._subject import Subject
 from tests.kernel.test_images import MODES, around, pixels
 
 long = pytest.mark.long
+pytestmark = pytest.mark.one_compiler
 
 
 @hm.kernel

@@ -196,12 +196,12 @@ def _on_circle(turn: Term, dtype: ir.DType) -> tuple[Term, Term]:
     """The cosine and sine of a turn in fixed point, whose bits spare them reducing the angle."""
     width = 8 * dtype.itemsize
     quarter = (turn + (1 << width - 3)) >> width - 2
-    angle = (turn << 2).to(np.dtype(f"i{dtype.itemsize}")).to(dtype) * (math.pi / 2 / 2**width)
+    unit = math.ldexp(math.pi / 2, -width)
+    angle = (turn << 2).to(np.dtype(f"i{dtype.itemsize}")).to(dtype) * unit
     square = angle * angle
 
     def series(first: int) -> Term:
-        terms = range(_SERIES_TERMS[dtype])
-        factors: list[float] = [(-1) ** k / math.factorial(2 * k + first) for k in terms]
+        factors = [(-1) ** k / math.factorial(2 * k + first) for k in range(_SERIES_TERMS[dtype])]
         total = square.like(factors.pop())
         for factor in reversed(factors):
             # As one expression, so that fast math can fuse it.

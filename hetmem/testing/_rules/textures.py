@@ -59,7 +59,7 @@ def _sample(s: Subject, pixels: Any, offset: int, what: str, changes: int = 0) -
     (rows, columns, channels), dtype, points = pixels.shape, pixels.dtype, _points(pixels.shape)
     start, out = Span(s.allocate(offset + pixels.nbytes), offset), s.allocate(16 * _POINTS)
     texture = Texture(start, rows, columns, channels, dtype)
-    arguments = Span(s.put(points)), texture, Span(out), values(channels)
+    arguments: Any = Span(s.put(points)), texture, Span(out), values(channels)
     bound = s.program("sample").bind((_POINTS, 1, 1), (1, 1, 1), arguments)
     for change in range(changes + 1):
         pixels = _pixels(pixels.shape, dtype, change) if change else pixels
