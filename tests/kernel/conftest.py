@@ -5,10 +5,6 @@ import pytest
 import hetmem as hm
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "one_compiler: it is `long` on all but two CPU accelerators")
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
