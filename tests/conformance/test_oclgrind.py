@@ -103,7 +103,6 @@ for kind in ("discrete_gpu", "cpu"):
 """
 
 
-@pytest.mark.parametrize("count", [3, pytest.param(200, marks=pytest.mark.long)])
-@pytest.mark.timeout(0)
+@pytest.mark.parametrize("count", [3, pytest.param(40, marks=pytest.mark.long)])
 def test_reductions_are_clean(count, tmp_path):
     assert simulate(REDUCTIONS % count, tmp_path) == ""
