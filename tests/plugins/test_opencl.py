@@ -83,7 +83,8 @@ def step(i, x, y):
 
 @hm.kernel
 def total(i, x, out):
-    hm.atomic_add(out, 0, x[i])
+    if hm.atomic_add(out, 0, x[i]) < 0:  # with its result unused, it would be a reduction
+        hm.atomic_add(out, 0, 1)
 
 
 @pytest.fixture
