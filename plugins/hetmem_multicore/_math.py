@@ -8,7 +8,9 @@ from hetmem_multicore._compiler import Compiler
 
 _VECTOR = "exp exp2 expm1 log log2 log10 log1p cbrt sin cos tan asin acos atan sinh cosh tanh"
 _VECTOR += " asinh acosh atanh erf erfc pow atan2 hypot"
-"""Those of glibc's that keep within the documented ulps."""
+"""Those that glibc has vector forms of."""
+_WIDENED = ("log", "log10", "cbrt")
+"""Their float32 vector forms reach or exceed the documented ulps, so float64's serve."""
 _OTHERS = "fabs sqrt floor ceil trunc rint tgamma lgamma fmod copysign nextafter fmin fmax fma"
 _OPERANDS = dict.fromkeys(["pow", "atan2", "hypot", "fmod", "copysign", "nextafter"], 2)
 _OPERANDS |= {"fmin": 2, "fmax": 2, "fma": 3}
@@ -26,6 +28,10 @@ def vectorisable(text: str) -> frozenset[str]:
 def declarations(text: str, compiler: Compiler) -> str:
     """They take the place of math.h, which is slow to read and may not be installed."""
     lines, vector = [], vectorisable(text)
+    for name in _WIDENED:
+        if f"{name}f" in vector and compiler.is_gcc and compiler.vector_math:
+            lines.append(f"#define {name}f(x) ((float){name}(x))")
+            text, vector = text.replace(f"{name}f(", f"{name}("), vector | {name}
     for name, suffix in _called(f"{_VECTOR} {_OTHERS}", text):
         held, count, symbol = "float" if suffix else "double", _OPERANDS.get(name, 1), name + suffix
         signature = f"({', '.join([held] * count)})"

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,14 +11,17 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
-from hetmem_multicore import _compiler, hetmem_backend
+from hetmem_multicore import _compiler, _math, hetmem_backend
 
 import hetmem as hm
 from hetmem._api import discovery
 from hetmem._cli import main
 from hetmem._cores import usable_cpus
+from hetmem._kernel import programs
 from hetmem.backend import HostStream, _host_stream
+from hetmem.testing import _functions
 from tests.conformance.programs import conforming, python
+from tests.kernel.random_programs import define
 from tests.plugins.drivers import devices
 
 PLAIN = {"HETMEM_DISABLE": "cuda,opencl,sycl", "HETMEM_ACCELERATOR": ""}
@@ -203,6 +207,30 @@ def test_a_kernel_may_have_any_of_the_names_that_go_round_it(acc):
     out = np.empty(40)
     acc.queue.parallel_for(40, mc_run, np.zeros(50), 2.0, out)
     np.testing.assert_array_equal(out, 100 + 50 * np.arange(40))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_vector_math_functions_are_used_and_keep_within_their_ulps(acc, monkeypatch, dtype):
+    """The conformance kernel has functions with no vector form, and so it calls none."""
+    compiler = acc.__hetmem__.device._compiler
+    if not (compiler.is_gcc and hasattr(compiler.vector_math, "_ZGVbN2v_erf")):
+        pytest.skip("needs GCC, and glibc 2.35 on x86-64")
+    names = {re.sub(r"^\w+\.|\(.*", "", each): each for each in _functions.ULPS}
+    chosen = [names[name] for name in _math._VECTOR.split()]
+    lines = [f"out[{row}, i] = {expression}" for row, expression in enumerate(chosen)]
+    source = "\n    ".join(["def generated(i, x, y, out):", "a, b = x[i], y[i]", *lines])
+    binaries, build = [], compiler.build
+    monkeypatch.setattr(compiler, "build", lambda t: binaries.append(build(t)) or binaries[-1])
+    monkeypatch.setattr(programs, "fetch", lambda path: None)
+    a, b, _ = _functions.inputs(dtype)
+    out = np.empty((len(chosen), a.size), dtype)
+    acc.queue.parallel_for(a.size, hm.kernel(define(source)), a, b, out, placement="zero_copy")
+    assert len(set(re.findall(rb"_ZGV\w\w\d+v+_(\w+)", binaries[0]))) == len(chosen)
+    worst = {}
+    for expression, actual in zip(chosen, out, strict=True):
+        wanted, doubt = _functions.expected(expression, dtype)
+        worst[expression] = _functions.errors(expression, a, actual, wanted).max() - doubt
+    assert {e: ulps for e, ulps in worst.items() if ulps > _functions.ULPS[e]} == {}
 
 
 # Threads.
