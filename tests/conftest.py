@@ -1,4 +1,4 @@
-"""Every test that takes `acc` runs on each accelerator."""
+"""Every test that takes `acc` runs on each accelerator. On one with a twin, it is `long`."""
 
 import os
 import tempfile
@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import hetmem as hm
 from hetmem._locks import is_compiled
+from tests import twins
 
 settings.register_profile(
     "seeded",
@@ -31,9 +32,25 @@ def pytest_sessionstart():
             pytest.exit(str(error), returncode=1)
 
 
-def pytest_collection_modifyitems(items):
-    """The slowest file goes first, or one worker would run it while the other has nothing to do."""
-    items.sort(key=lambda item: item.path.name != "test_install.py")
+def _mark_twins(items):
+    """Tests of kernels meet each compiler, and the others each plugin."""
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if name := given.get("accelerator", given.get("anywhere")):
+            of_kernels = item.path.parent.name == "kernel"
+            if (
+                name
+                in (twins.with_another_s_compiler if of_kernels else twins.with_another_s_plugin)()
+            ):
+                item.add_marker("long")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("hetmem_accelerators"):
+        _mark_twins(items)
+    # The slowest file goes first, or one worker would run it while the other has nothing to do.
+    items.sort(key=lambda item: item.path.name != "test_backends.py")
 
 
 def pytest_runtest_setup(item):

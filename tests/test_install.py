@@ -3,7 +3,6 @@
 The new environments borrow this one's dependencies, so nothing is downloaded.
 """
 
-import importlib.util
 import json
 import os
 import shutil
@@ -24,6 +23,7 @@ pytest.importorskip("setuptools", "77")
 
 ROOT = Path(__file__).parent.parent
 HAS_COMPILER = bool(shutil.which((sysconfig.get_config_var("CC") or "cl").split()[0]))
+OURS = ["cpu:1", "multicore"] if HAS_COMPILER else ["cpu:1"]
 BACKENDS = ["cpu", "cuda", "multicore", "opencl", "sycl"]
 PACKAGES = ["hetmem", *(f"hetmem_{name}" for name in BACKENDS)]
 C_FILES = (".c", ".h")
@@ -34,7 +34,8 @@ from hetmem._api import pinned
 from hetmem._execute import host
 from hetmem._locks import is_compiled
 assert pinned.HOOKED == host.COMPILED
-runpy.run_path(sys.argv[1])["main"](hm.accelerator("cpu:1"), size=1 << 12)
+for name in sys.argv[2:]:
+    runpy.run_path(sys.argv[1])["main"](hm.accelerator(name), size=1 << 12)
 points = importlib.metadata.distribution("hetmem").entry_points.select(group="hetmem")
 files = [importlib.util.find_spec(name).origin for name in {PACKAGES}]
 print(json.dumps([host.COMPILED, is_compiled(), sorted(points.names), files]))
@@ -43,7 +44,7 @@ print(json.dumps([host.COMPILED, is_compiled(), sorted(points.names), files]))
 
 def run(*command, cwd, **variables):
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"} | variables
-    environment |= {"PIP_NO_CACHE_DIR": "1", "MYPYC_OPT_LEVEL": "0"}
+    environment |= {"PIP_NO_CACHE_DIR": "1"}
     ended = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     return ended.stdout
@@ -67,15 +68,20 @@ def checkout(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def built(checkout, tmp_path_factory):
-    """The sdist, and the wheel that is built from it."""
-    folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--no-isolation", "-o", folder, checkout, cwd=folder)
+    """The sdist, and the wheel that is built from it.
+
+    mypyc is hidden, since it takes a minute, and tox's `compiled` builds this sdist with it.
+    """
+    folder, hider = tmp_path_factory.mktemp("dist"), tmp_path_factory.mktemp("hider")
+    (hider / "sitecustomize.py").write_text("import sys; sys.modules['mypyc'] = None")
+    command = sys.executable, "-m", "build", "--no-isolation", "-o", folder, checkout
+    run(*command, cwd=folder, PYTHONPATH=str(hider))
     return {"sdist": next(folder.glob("*.tar.gz")), "wheel": next(folder.glob("*.whl"))}
 
 
 @pytest.mark.parametrize("way", ["wheel", "git", "editable", "sdist with no compiler"])
 def test_an_installation_runs_the_first_example(way, checkout, built, tmp_path):
-    """Compiling takes a minute, and the wheel is built from what git has, so `git` does without."""
+    """The wheel is built from what git has, so `git` does without a compiler."""
     venv.create(tmp_path, symlinks=os.name != "nt")
     paths = sysconfig.get_paths("venv", {"base": tmp_path, "platbase": tmp_path})
     Path(paths["purelib"], "borrowed.pth").write_text(sysconfig.get_path("purelib"))
@@ -89,16 +95,18 @@ def test_an_installation_runs_the_first_example(way, checkout, built, tmp_path):
     options = ["--no-index", "--no-deps", "--no-build-isolation", "--no-compile", "-I"]
     run(python, "-m", "pip", "install", *options, *source, cwd=tmp_path, **variables)
 
-    printed = run(python, "-c", PROBE, checkout / "examples/first_steps.py", cwd=tmp_path)
+    printed = run(python, "-c", PROBE, checkout / "examples/first_steps.py", *OURS, cwd=tmp_path)
     compiled, launch_path, backends, files = json.loads(printed.splitlines()[-1])
     assert compiled == (HAS_COMPILER and not variables)
-    has_mypyc = importlib.util.find_spec("mypyc") is not None
-    assert launch_path == (compiled and has_mypyc and way != "editable")
+    assert not launch_path
     assert backends == BACKENDS
     home = checkout if way == "editable" else tmp_path
     assert [file for file in files if not Path(file).is_relative_to(home)] == []
     command = shutil.which("hetmem", path=paths["scripts"])
     assert "cpu:1" in run(command, "devices", "--json", cwd=tmp_path, HETMEM_DISABLE="sycl,opencl")
+    if way == "sdist with no compiler":  # Python's threads copy, and share out kernels.
+        rules = "--rule=placement.*", "--rule=stream.*", "--rule=kernel.barriers"
+        run(command, "conform", ",".join(OURS), *rules, cwd=tmp_path)
 
 
 def test_the_wheel_holds_every_file_of_the_packages_and_nothing_else(checkout, built):

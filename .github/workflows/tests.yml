@@ -32,7 +32,7 @@ jobs:
           - {python: "3.11", environments: "py311-core,py311-sycl,py311-opencl"}
           - {python: "3.12", environments: "py312-core,py312-sycl,py312-opencl"}
           - {python: "3.13", environments: "py313-core,py313-sycl,py313-opencl"}
-          - {python: "3.11", environments: "oldest,nocc,lint,asv,wheel,cuda12"}
+          - {python: "3.11", environments: "oldest,nocc,zig,lint,asv,wheel,cuda12"}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

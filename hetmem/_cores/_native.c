@@ -64,7 +64,7 @@ static PyObject *new_stream(PyObject *module, PyObject *argument) {
 }
 
 static PyObject *launch(PyObject *module, PyObject *const *arguments, Py_ssize_t given) {
-    if (given != 3 || !PyTuple_Check(arguments[1]) || PyTuple_GET_SIZE(arguments[1]) < 5)
+    if (given != 3 || !PyTuple_Check(arguments[1]) || PyTuple_GET_SIZE(arguments[1]) < 6)
         return PyErr_Format(PyExc_TypeError, "launch takes a stream, a task and its scratch");
     Stream *stream = PyCapsule_GetPointer(arguments[0], NULL);
     PyObject *task = arguments[1], *timing = PyTuple_GET_ITEM(task, 4);
@@ -73,6 +73,7 @@ static PyObject *launch(PyObject *module, PyObject *const *arguments, Py_ssize_t
         .data = PyBytes_AsString(PyTuple_GET_ITEM(task, 1)),
         .count = PyLong_AsLongLong(PyTuple_GET_ITEM(task, 2)),
         .scratch_each = PyLong_AsLongLong(PyTuple_GET_ITEM(task, 3)),
+        .bounded = PyTuple_GET_ITEM(task, 5) == Py_True,
         .held = {task, arguments[2]},
     };
     if (PyErr_Occurred()) return NULL;

@@ -1,7 +1,7 @@
 /* Streams of tasks for the team.
  *
- * A task that was brief last time starts on the calling thread, if its stream is idle. Any other
- * goes to the stream's own thread, as does the rest of one that turns out to be long. */
+ * A bounded task that was brief last time starts on the calling thread, if its stream is idle. Any
+ * other goes to the stream's own thread, as does the rest of one that turns out to be long. */
 
 typedef void (*Work)(const void *data, int64_t first, int64_t last, void *scratch);
 
@@ -30,6 +30,7 @@ typedef struct Command {
     int64_t count, scratch_each;
     char *scratch;
     Counter *picoseconds; /* what a unit took one thread last time, or 0 */
+    int bounded;          /* whether it is sure to end, and so may hold up the calling thread */
     struct Stream *after;
     PyObject *held[2];
     struct Command *next;
@@ -199,7 +200,7 @@ static int give(Stream *stream, const Command *given) {
     if (!command) return -1;
     *command = *given;
     int ended = 0;
-    if (!command->after && counted(&stream->ended) == stream->given) {
+    if (command->bounded && counted(&stream->ended) == stream->given) {
         double expected = (double)counted(command->picoseconds) * 1e-3 * (double)command->count;
         if (expected && expected < (double)BRIEF * (double)Py_MIN(stream->threads, command->count)) {
             int quick = expected < KEEPS_GIL;

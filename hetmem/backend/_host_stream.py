@@ -27,7 +27,7 @@ except ImportError:
 else:
     _COMPILED = True
 
-_Task = tuple[int, bytes, int, int, bytearray, object]
+_Task = tuple[int, bytes, int, int, bytearray, bool, object]
 _ROWS = struct.Struct("6q")
 _PRIVATE: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
 
@@ -46,7 +46,14 @@ class HostStream(Stream):
 
     @staticmethod
     def task(
-        function: int, data: bytes, count: int, *, scratch: int, timing: bytearray, owner: object
+        function: int,
+        data: bytes,
+        count: int,
+        *,
+        scratch: int,
+        timing: bytearray,
+        owner: object,
+        bounded: bool = True,
     ) -> Any:
         """Describe `count` units of work, which may run in any order and at once.
 
@@ -58,8 +65,10 @@ class HostStream(Stream):
             timing: A `bytearray(8)` that tasks share if their units take about as long. One that
                 it shows to be brief starts on the calling thread.
             owner: What keeps the function loaded.
+            bounded: Whether each unit is sure to end. If not, none runs on the calling thread,
+                which has to stay free for Ctrl-C.
         """
-        return function, data, count, scratch + -scratch % 64, timing, owner
+        return function, data, count, scratch + -scratch % 64, timing, bounded, owner
 
     def launch(self, bound: Any) -> None:
         if bound[3]:
@@ -128,7 +137,7 @@ class _NativeRunner:
     def copy_rows(self, target: int, source: int, width: int, rows: int, *pitches: int) -> None:
         data = _ROWS.pack(target, source, width, rows, *pitches)
         timing = bytearray(struct.pack("q", self._COPY_PICOSECONDS))
-        self.run((_native.rows_copier(), data, width * rows, 0, timing, None), None)
+        self.run((_native.rows_copier(), data, width * rows, 0, timing, True, None), None)
 
     def fence(self) -> Fence:
         return _NativeFence(self._stream, _native.pending(self._stream))

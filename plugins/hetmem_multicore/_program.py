@@ -78,7 +78,13 @@ class MulticoreProgram(Program):
         data = self._pack(*groups, *group, unit, *places) + values
         timing = self._timing(unit, values)
         return HostStream.task(
-            self._entry, data, items // unit, scratch=scratch, timing=timing, owner=self._library
+            self._entry,
+            data,
+            items // unit,
+            scratch=scratch,
+            timing=timing,
+            owner=self._library,
+            bounded=traits.bounded,
         )
 
     def _timing(self, unit: int, values: bytes) -> bytearray:

@@ -65,6 +65,8 @@ class Traits(NamedTuple):
     """Whether it takes a whole vector of items through its own loops together."""
     loops: bool
     """Whether a work-item's time may depend on the arguments."""
+    bounded: bool
+    """Whether it has no `while` of the user's."""
     math: frozenset[str]
     """The functions that it calls whose vector forms may round differently."""
 
@@ -76,6 +78,7 @@ class Traits(NamedTuple):
             rows="hm_run_length" in body,
             lockstep="hm_independent(hm_lane" in body,
             loops=bool(re.search(r"\b(for|while) \(", body)),
+            bounded="while (" not in body.rpartition(DIALECT.kernel)[2],
             math=_math.vectorisable(body),
         )
 

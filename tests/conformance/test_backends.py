@@ -7,20 +7,16 @@ import pytest
 
 import hetmem as hm
 from hetmem.testing import conformance_tests
+from tests import twins
 from tests.conformance.programs import EXAMPLE, conforming, hetmem, install
 
 # A backend that is expected and missing fails the whole run, in conftest.py.
 FOUND = {acc.backend for acc in hm.accelerators()}
 
-# These rules test a compiler, and take a third of a suite's time. Each compiler meets them once:
-# the two references share an interpreter, and SYCL builds with the driver of Intel's OpenCL.
+# These rules test a compiler, and take a third of a suite's time. Each compiler meets them once,
+# and so does the interpreter that the two references share.
 COMPILER_RULES = ("math.", "contention.", "limit.private-memory")
-SYCL_CPU = any(acc.backend == "sycl" and acc.type == "cpu" for acc in hm.accelerators())
-TWINS = {"cpu:0"} | {
-    acc.id
-    for acc in hm.accelerators()
-    if SYCL_CPU and acc.type == "cpu" and acc.__hetmem__.device.info.driver.startswith("Intel")
-}
+TWINS = {"cpu:0"} | twins.with_another_s_compiler()
 
 
 @pytest.fixture(autouse=True)

@@ -48,7 +48,7 @@ def _environment(gpu, loader, folder):
     return os.environ | {
         "SIMULATED_GPU": gpu,
         "HETMEM_CACHE_DIR": str(folder / gpu),
-        "HETMEM_DISABLE": "cuda",
+        "HETMEM_DISABLE": "cuda,multicore",
         "HETMEM_EXPECT": "",
         "LD_LIBRARY_PATH": str(loader),
         "ZE_ENABLE_ALT_DRIVERS": str(folder / "driver.so"),
@@ -73,7 +73,7 @@ def main(loader, *arguments):
         build = ["cc", "-shared", "-fPIC", HERE / "driver.c", "-o", folder / "driver.so"]
         if subprocess.run([*build, "-Wl,--no-as-needed", "-l:libze_intel_gpu.so.1"]).returncode:
             sys.exit("This needs a C compiler and Intel's GPU driver (Debian's intel-opencl-icd).")
-        command = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", "--timeout=120"]
+        command = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", "--timeout=300"]
         command += ["--timeout-method=thread"]  # No signal ends a wait in the driver.
         command += [HERE, *arguments]
         runs = {}

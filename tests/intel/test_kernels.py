@@ -15,9 +15,14 @@ from tests.intel.simulator import GPU, wrapper
 from tests.intel.work import accumulate, affine, traced
 from tests.test_examples import EXAMPLES, SMALLER
 
-on_two_routes = pytest.mark.parametrize(
-    "acc", ["sycl", "opencl", pytest.param("sycl-opencl", marks=pytest.mark.long)], indirect=True
-)
+
+def mainly_on(route):
+    """The routes share the driver's compiler, so on the others the test is `long`."""
+    routes = [
+        pytest.param(each, marks=[pytest.mark.long] * (each != route))
+        for each in ("sycl", "opencl", "sycl-opencl")
+    ]
+    return pytest.mark.parametrize("acc", routes, indirect=True)
 
 
 @pytest.fixture
@@ -55,7 +60,7 @@ def fresh(acc):
     return hm.Accelerator(acc.backend, 7, acc._engine.device)
 
 
-@on_two_routes
+@mainly_on("sycl")
 def test_every_example_is_compiled_and_submitted(acc, submitted, monkeypatch):
     for check in ("assert_array_equal", "assert_allclose"):
         monkeypatch.setattr(np.testing, check, lambda *arrays, **tolerances: None)
@@ -69,11 +74,7 @@ def test_every_example_is_compiled_and_submitted(acc, submitted, monkeypatch):
         assert submitted >= (set(re.findall(r"@hm.kernel\ndef (\w+)", text)) or {None}), path.name
 
 
-@pytest.mark.parametrize(
-    "acc",
-    ["opencl", *(pytest.param(each, marks=pytest.mark.long) for each in ("sycl", "sycl-opencl"))],
-    indirect=True,
-)
+@mainly_on("opencl")
 def test_every_workload_is_compiled_and_submitted(acc, submitted):
     acc = fresh(acc)
     for workload in WORKLOADS.values():

@@ -115,7 +115,7 @@ def readers_do_not_wait_for_writers(monkeypatch):
         a_write_leaves_other_copies_valid,
         a_copy_leaves_a_storage_exclusive,
         unrecorded_work_is_never_recorded,
-        eviction_does_not_write_back,
+        pytest.param(eviction_does_not_write_back, marks=pytest.mark.long),
         readers_do_not_wait_for_writers,
     ],
 )

@@ -128,7 +128,7 @@ def test_copies_accessors_and_pickles_see_the_fill(acc):
         assert_array_equal(array, 7)
     with hm.trace() as trace, sevens().access("read", on=acc) as view:
         acc.queue.parallel_for(8, f, view, kept := hm.Buffer(shape=8, dtype="i4"), placement="copy")
-    assert acc.backend == "cpu" or not trace.transfers
+    assert acc.backend in ("cpu", "multicore") or not trace.transfers
     assert_array_equal(kept, 15)
 
 

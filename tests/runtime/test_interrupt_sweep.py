@@ -119,8 +119,20 @@ def sweep(acc, doing, resident):
             return nth
 
 
-@pytest.mark.parametrize("doing", ACTIONS)
-@pytest.mark.parametrize("base, resident", [("cpu:1", False), ("discrete-compiled", True)])
+# Most of an action's code is the same from either start, so the second start is `long`.
+ON_RESIDENT_DATA = ("launch", "element", "read", "write", "wait", "evict")
+
+
+@pytest.mark.parametrize(
+    "base, resident, doing",
+    [
+        pytest.param(
+            *start, doing, marks=[pytest.mark.long] * (start[1] != (doing in ON_RESIDENT_DATA))
+        )
+        for start in [("cpu:1", False), ("discrete-compiled", True)]
+        for doing in ACTIONS
+    ],
+)
 def test_it_leaves_old_or_new_data_or_an_error(base, resident, doing):
     acc, device = doubles.wrap(doubles.named(base))
     assert sweep(acc, doing, resident) > 20
