@@ -11,7 +11,7 @@ from hetmem._bench.case import DATA, Arena
 from hetmem._bench.internals import calibrate
 from hetmem._bench.workloads import GRAIN, WORKLOADS
 
-from . import compiler, copies, placement, process, programs, rows
+from . import compiler, copies, functions, placement, process, programs, rows
 from .sheet import Sheet
 
 TARGETS = {
@@ -20,6 +20,7 @@ TARGETS = {
         *(copies.roundtrip, programs.launch, copies.layouts, copies.limit, compiler.kernels),
         *(compiler.checks, rows.short_axes, programs.everyday, programs.cg, placement.learning),
         *(process.interrupt, copies.cpu_runtime, process.footprint, programs.flat),
+        *(functions.ops, functions.vectorize, functions.pinned_arrays),
         *(process.first_use, placement.grid),
     )
 }
