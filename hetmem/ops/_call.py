@@ -102,7 +102,7 @@ class Call:
         self._like = shape, dtype, tuple(range(len(shape))) if order is None else order
 
     def target(self, dtype: DType, fill: Any = None) -> Any:
-        """Where kernels are to put values of `dtype` for `finish`: in the result itself, if it can be.
+        """Where kernels are to put values of `dtype` for `finish`: if it can be, the result itself.
 
         Its axes can be viewed as one, in the order that was expected.
         """

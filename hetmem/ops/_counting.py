@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from hetmem._api import whole
 from hetmem._api.arguments import Local
 from hetmem._kernel.language import atomic_add, barrier, function, kernel
 from hetmem.ops._call import INDEX, Call
@@ -19,7 +20,6 @@ from hetmem.ops._scan import LANES, uses_tiles
 from hetmem.ops._views import DType, blocks
 
 _COUNT, _UINT64 = np.dtype(np.uint32), np.dtype(np.uint64)
-_MOST_IN_CACHE = 1 << 16
 _MOST_LOCAL_BYTES = 16 << 10
 """With more, too few groups would run at once."""
 _PER_BIN, _LEAST_BLOCK = 16, 1 << 13
@@ -106,15 +106,17 @@ def _bins_used(call: Call, x: Any) -> int:
 def _count(call: Call, used: int, dtype: DType, x: Any, *weights: Any) -> Any:
     info, queue = call.info, call.queue
     partial = dtype if weights else _COUNT
+    width = max(_PER_BIN * used, _LEAST_BLOCK)
     if uses_tiles(info):
         private = used * partial.itemsize <= min(_MOST_LOCAL_BYTES, info.limits.local_memory)
     else:  # an interpreter is slow over a long loop, and quick at atomics
-        private = used <= _MOST_IN_CACHE and info.dialect is not None
+        private = info.type == "cpu" and info.dialect is not None
+    private = private and used <= len(x) and width * 8 <= whole.room(queue)
     if not private or not used:
         totals = call.target(dtype if len(x) >> 32 else partial, 0)  # some lack 64-bit atomics
         queue.parallel_for(len(x), _count_together, x, totals, *weights)
         return totals
-    totals, width = call.target(dtype, 0), max(_PER_BIN * used, _LEAST_BLOCK)
+    totals = call.target(dtype, 0)
     bins = call.scratch((-(-len(x) // width), used), partial)
     for numbers, (rows, *rest) in blocks(width, x, *weights):
         if uses_tiles(info):

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hetmem._api.broadcasting import Shape
 from hetmem._kernel.analysis.updates import identity
-from hetmem._kernel.language import function
+from hetmem._kernel.language import function, kernel
 from hetmem.ops._call import INDEX, NUMBERS, TIMES, Call, axes_of, native, one_axis
 from hetmem.ops._fold import Term, fold, start
 from hetmem.ops._sums import Axis
-from hetmem.ops._views import DType, retyped
+from hetmem.ops._views import DType, blocks, geometry, is_one_run, retyped
+
+New = Callable[[DType, Any], Any]
+"""Makes an array of totals, given its dtype and what it starts as."""
 
 _INT64 = np.dtype(np.int64)
 _NOWHERE = np.iinfo(np.int64).max
 _LOW_HALF = (1 << 32) - 1
 _FIRST = -(1 << 31)
+_BLOCK, _LANES = 1 << 14, 64
+_MANY = 1 << 19
+"""With fewer elements, the launches that blocks need would cost more than they save."""
 
 
 @function
@@ -86,6 +94,15 @@ def _plus(v: Any, other: Any) -> Any:
     return v + other
 
 
+@kernel
+def _look_in_block(i: Any, x: Any, first: Any, winner: Any, best: Any, found: Any) -> None:
+    row, lane = i
+    if first + row == winner[()]:
+        for k in range(lane, x.shape[1], _LANES):
+            position = _position_if_best(x[row, k], (first + row) * _BLOCK + k, best[()])
+            found[()] = np.minimum(found[()], position)
+
+
 class _Side(NamedTuple):
     combine: np.ufunc
     packed: Term
@@ -122,11 +139,11 @@ def _value(call: Call, side: _Side, a: Any, axis: Axis, out: Any) -> Any:
     call.common(dtype, out)
     if not start(call, x, axes, dtype):
         raise ValueError(f"zero-size array to reduction operation {name} which has no identity")
-    return call.finish(_best(call, side, x, axes, call.target))
+    return call.finish(_best(call, side, x, axes, call.totals, call.target))
 
 
-def _best(call: Call, side: _Side, x: Any, axes: Shape, new: Any) -> Any:
-    """`new(dtype, fill)` makes the array that gets them."""
+def _best(call: Call, side: _Side, x: Any, axes: Shape, new: New, last: New) -> Any:
+    """`last` makes room for the values themselves, and `new` for what they are made from."""
     dtype = native(x.dtype)
 
     def worst(dtype: DType) -> Any:
@@ -134,17 +151,17 @@ def _best(call: Call, side: _Side, x: Any, axes: Shape, new: Any) -> Any:
 
     if dtype.kind == "c":  # ordered by their real parts, and then by their imaginary parts
         part = np.finfo(dtype).dtype
-        real, imaginary = call.totals(part, worst(part)), call.totals(part, worst(part))
+        real, imaginary = new(part, worst(part)), new(part, worst(part))
         fold(call, x, axes, real, side.combine, _real_part)
         fold(call, x, axes, imaginary, side.combine, side.imaginary, known=real)
-        return call.apply(_complex, real, imaginary, new(dtype, None))
+        return call.apply(_complex, real, imaginary, last(dtype, None))
     if dtype.kind in TIMES:
-        ticks, totals = retyped(x, "int64"), call.totals(_INT64, worst(_INT64))
+        ticks, totals = retyped(x, "int64"), new(_INT64, worst(_INT64))
         if side is _LEAST:
             return fold(call, ticks, axes, totals, np.minimum).view(dtype)
         fold(call, ticks, axes, totals, np.maximum, _nat_last)
         return call.apply(_plus, totals, 1, totals).view(dtype)
-    return fold(call, x, axes, new(dtype, worst(dtype)), side.combine)
+    return fold(call, x, axes, last(dtype, worst(dtype)), side.combine)
 
 
 def _position(call: Call, side: _Side, a: Any, axis: int | None, out: Any) -> Any:
@@ -155,10 +172,43 @@ def _position(call: Call, side: _Side, a: Any, axis: int | None, out: Any) -> An
     count = start(call, x, axes, INDEX)
     if not count:
         raise ValueError(f"attempt to get {call.name} of an empty sequence")
-    if x.dtype.itemsize <= 4 and count <= _LOW_HALF:  # one int64 holds a value and its position
+    packs = x.dtype.itemsize <= 4 and count <= _LOW_HALF
+    # A GPU packs as fast as it reads. A CPU is quicker at plain comparisons.
+    by_blocks = count == x.size >= _MANY and (call.info.type == "cpu" or not packs)
+    if by_blocks and is_one_run(geometry(x), tuple(range(x.ndim))):
+        return call.finish(_search_by_blocks(call, side, call.flat(x)))
+    if packs:  # one int64 holds a value and its position
         found = call.totals(_INT64, _NOWHERE)
         fold(call, x, axes, found, np.minimum, side.packed, positions=True)
         return call.finish(found, _low_half)
-    best, found = _best(call, side, x, axes, call.totals), call.target(_INT64, _NOWHERE)
+    return call.finish(_search(call, side, x, axes, call.totals, call.target)[1])
+
+
+def _search(call: Call, side: _Side, x: Any, axes: Shape, new: New, last: New) -> tuple[Any, Any]:
+    """The best values, and in a second pass their first positions, which `last` makes room for."""
+    best, found = _best(call, side, x, axes, new, new), last(_INT64, _NOWHERE)
     fold(call, x, axes, found, np.minimum, _position_if_best, positions=True, known=best)
-    return call.finish(found)
+    return best, found
+
+
+def _search_by_blocks(call: Call, side: _Side, x: Any) -> Any:
+    """For a vector. The second pass need only look in the first block that has the best value."""
+    parts = blocks(_BLOCK, x)
+    tops = call.scratch((parts[-1][0].stop,), native(x.dtype))
+    for numbers, (rows,) in parts:
+        new = partial(_new, call, (len(rows),))
+        call.queue.copy(_best(call, side, rows, (1,), new, new), tops[numbers])
+    new = partial(_new, call, ())
+    best, winner = _search(call, side, tops, (0,), new, new)
+    found = call.target(_INT64, _NOWHERE)
+    if type(x) is np.ndarray and not call.is_graph:  # the call waits anyway, and it would all move
+        block = int(winner[()])
+        parts = [(slice(block, block + 1), [x[block * _BLOCK :][None, :_BLOCK]])]
+    for numbers, (rows,) in parts:
+        given = rows, numbers.start, winner, best, found.reshape(())
+        call.queue.parallel_for((len(rows), _LANES), _look_in_block, *given)
+    return found
+
+
+def _new(call: Call, shape: Shape, dtype: DType, fill: Any) -> Any:
+    return call.scratch(shape, dtype, None, fill)

@@ -37,17 +37,16 @@ def _kernel(combine: Any, term: Term, rank: int, kept: Shape) -> Kernel:
     """`kept` has the parts of the index that say which total an element goes to."""
     first, stop = (kept[0], kept[-1] + 1) if kept else (0, 0)
     step = 2 if kept == (0, 2) else 1
+    others = [axis for axis in range(rank) if axis not in kept]
+    only = others[0] if len(others) == 1 else None
 
     @kernel
     def reduce(
-        i: Any, x: Any, totals: Any, s0: int = 0, s1: int = 0, s2: int = 0, known: Any = None
+        i: Any, x: Any, totals: Any, known: Any = None, s0: int = 0, s1: int = 0, s2: int = 0
     ) -> None:
-        if rank == 1:
-            index = (i, 0, 0)
-        else:
-            index = (*i, 0)
+        index = (i, 0, 0) if rank == 1 else (*i, 0)
         k = index[first:stop:step]
-        position = index[0] * s0 + index[1] * s1 + index[2] * s2
+        position = index[0] * s0 + index[1] * s1 + index[2] * s2 if only is None else index[only]
         value = term(x[i], position, None if known is None else known[k])
         totals[k] = combine(totals[k], totals.dtype.type(value))
 
@@ -60,8 +59,8 @@ class _Loops(NamedTuple):
     """The loops that move through the totals."""
     of_totals: tuple[Shape, ...]
     """For each of those, the totals' axes."""
-    steps: Shape
-    """How far each loop moves an element's position."""
+    steps: dict[str, int]
+    """The kernel's keywords that say how far each loop moves a position, if several do."""
 
 
 @lru_cache(maxsize=256)
@@ -86,8 +85,8 @@ def _loops(
     found = found.longest_first() if longest_first else found
     kept = tuple(k for k, loop in enumerate(found.loops) if not set(loop) & set(axes))
     of_totals = tuple(tuple(map(others.index, found.loops[k])) for k in kept)
-    steps = [to_position[loop[-1]] if loop else 0 for loop in found.loops]
-    return _Loops(found, kept, of_totals, (*steps, 0, 0)[:3] if positions else ())
+    steps = {f"s{k}": to_position[loop[-1]] for k, loop in enumerate(found.loops) if k not in kept}
+    return _Loops(found, kept, of_totals, steps if positions and len(steps) > 1 else {})
 
 
 def fold(
@@ -116,14 +115,10 @@ def fold(
         return fold(call, x, axes, totals, combine, term, positions=positions, known=known)
     if whole.streamable(loops.nest, x.dtype.itemsize, call.queue) is not loops.nest:
         loops = _loops(*question, True)
-    extent, steps = loops.nest.lengths, loops.steps
-    further = (
-        steps if known is None else (*(steps or (0, 0, 0)), _views.arranged(known, loops.of_totals))
-    )
-    views = _views.arranged(x, loops.nest.loops), _views.arranged(totals, loops.of_totals)
-    call.queue.parallel_for(
-        extent, _kernel(combine, term, len(extent), loops.kept), *views, *further
-    )
+    extent, views = loops.nest.lengths, [_views.arranged(x, loops.nest.loops)]
+    views += [_views.arranged(v, loops.of_totals) for v in (totals, known) if v is not None]
+    reduce = _kernel(combine, term, len(extent), loops.kept)
+    call.queue.parallel_for(extent, reduce, *views, **loops.steps)
     return totals
 
 

@@ -1,7 +1,7 @@
 """Running sums.
 
 Each line is cut into blocks. One pass adds up each block, the running sums of those totals give
-each block's offset, and a second pass goes through the blocks. Both take blocks as rows, and stream.
+each block's offset, and a second pass goes through the blocks. Blocks are rows, so both stream.
 """
 
 from __future__ import annotations
@@ -24,15 +24,22 @@ LANES, RUN = 128, 8
 TILE = LANES * RUN
 """What a GPU's work-group takes: a run of neighbours for each of its items."""
 ROOM = TILE + LANES
-"""The local memory for a tile. Runs lie one element apart, so that they start in different banks."""
-_ALONG, _ACROSS = 1024, 32
-"""The length of a block that one work-item goes through, if its elements are neighbours or not."""
+"""Local memory for a tile. Runs lie one element apart, so that they start in different banks."""
+_LONG, _SHORT = 1024, 32
 _ENOUGH_LINES = 64
 """With so many, a CPU's cores are busy without blocks, which spares the first pass."""
 
 
 def uses_tiles(info: DeviceInfo) -> bool:
     return info.type.endswith("gpu") and info.limits.group_size >= LANES
+
+
+def walk(info: DeviceInfo, neighbours: bool = True) -> int:
+    """The length of a block that one work-item goes through.
+
+    It is short if its elements lie apart in memory, or for an interpreter, whose loops are slow.
+    """
+    return _LONG if neighbours and info.dialect is not None else _SHORT
 
 
 @function
@@ -142,9 +149,9 @@ def scan(call: Call, x: Any, y: Any) -> None:
     (*lines, length), (*between, step) = geometry(x)
     neighbours = all(abs(step) <= abs(stride) for stride in between)
     tiled = uses_tiles(call.info) and neighbours and len(lines) < 2 and length >= LANES
-    width = TILE if tiled else _ALONG if neighbours else _ACROSS
-    busy = call.info.type == "cpu" and neighbours and prod(lines) >= _ENOUGH_LINES
-    if busy and not tiled and length * y.dtype.itemsize <= whole.room(call.queue):
+    width = TILE if tiled else walk(call.info, neighbours)
+    busy = call.info.type == "cpu" and width == _LONG and prod(lines) >= _ENOUGH_LINES
+    if busy and length * y.dtype.itemsize <= whole.room(call.queue):
         width = length
     if length <= width:
         ((_, views),) = blocks(length, x, y)

@@ -8,6 +8,7 @@ output: it takes one slab of blocks at a time, whose shares together fit the dev
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,18 @@ from hetmem._api.broadcasting import nest
 from hetmem._kernel.language import kernel, local
 from hetmem.ops._call import INDEX, NUMBERS, TIMES, Call, one_axis
 from hetmem.ops._fold import fold, is_nonzero
-from hetmem.ops._scan import LANES, ROOM, RUN, TILE, place, running_sum, scan, scan_tile, uses_tiles
+from hetmem.ops._scan import (
+    LANES,
+    ROOM,
+    RUN,
+    TILE,
+    place,
+    running_sum,
+    scan,
+    scan_tile,
+    uses_tiles,
+    walk,
+)
 from hetmem.ops._views import arranged, blocks, geometry, retyped
 
 
@@ -37,7 +49,7 @@ def _select_by_groups(
         k = step * LANES + lane
         if k < length and flags[block, k] != 0:
             y[before + running_sum(tile, k)] = (
-                first + block * TILE + k if x is None else x[block, k]
+                first + block * flags.shape[1] + k if x is None else x[block, k]
             )
 
 
@@ -53,7 +65,7 @@ def _select_by_items(
     for k in range(flags.shape[1]):
         if at == stop:
             break
-        y[at] = first + block * TILE + k if x is None else x[block, k]
+        y[at] = first + block * flags.shape[1] + k if x is None else x[block, k]
         at += flags[block, k] != 0
 
 
@@ -70,30 +82,30 @@ class _Selection:
             call,
             retyped(flags, "int64") if flags.dtype.kind in TIMES else flags,
         )
-        self._starts = call.scratch((-(-len(flags) // TILE) + 1,), INDEX, None, 0)
-        for numbers, (rows,) in blocks(TILE, self._flags):
+        self._width = width = TILE if uses_tiles(call.info) else walk(call.info)
+        self._starts = call.scratch((-(-len(flags) // width) + 1,), INDEX, None, 0)
+        for numbers, (rows,) in blocks(width, self._flags):
             fold(call, rows, (1,), self._starts[1:][numbers], np.add, is_nonzero)
         scan(call, self._starts, self._starts)
         self.count = int(self._starts[-1])
 
     def slabs(self, itemsize: int) -> Iterator[tuple[slice, slice]]:
         """Parts of the vector that have true elements, each with its part of the result."""
-        length, done = len(self._flags), 0
-        step = max(whole.room(self._call.queue) // (TILE * itemsize), 1) * TILE
-        whole_blocks = length - length % TILE
+        length, width, done = len(self._flags), self._width, 0
+        step = max(4 * whole.room(self._call.queue) // (width * itemsize), 1) * width
+        whole_blocks = length - length % width
         firsts = sorted({*range(0, whole_blocks, step), whole_blocks, length})
-        for first, stop in zip(firsts, firsts[1:], strict=False):
-            end = self.count if stop == length else int(self._starts[stop // TILE])
+        for first, stop in pairwise(firsts):
+            end = self.count if stop == length else int(self._starts[stop // width])
             if end > done:
                 yield slice(first, stop), slice(done, end)
             done = end
 
     def write(self, slab: slice, skipped: int, y: Any, x: Any = None, first: int = 0) -> None:
         """Put in `y` a slab's elements of `x`, or their indices, which start from `first`."""
-        ((_, (flags, *values)),) = blocks(
-            TILE, *(v[slab] for v in (self._flags, x) if v is not None)
-        )
-        starts = self._starts[slab.start // TILE :][: len(flags) + 1]
+        views = [each[slab] for each in (self._flags, x) if each is not None]
+        ((_, (flags, *values)),) = blocks(self._width, *views)
+        starts = self._starts[slab.start // self._width :][: len(flags) + 1]
         given = flags, starts, skipped, first, whole.discarding(y), *values
         if uses_tiles(self._call.info):
             extent, group = (len(flags), LANES), (1, LANES)

@@ -103,7 +103,9 @@ def _truth(call: Call, a: Any, axis: Axis, out: Any, combine: Any, identity: boo
     axes = axes_of(axis, x.ndim)
     call.common(_BOOL, out)
     start(call, x, axes, _BOOL)
-    return call.finish(fold(call, x, axes, call.target(_BOOL, identity), combine, is_nonzero))
+    totals = call.target(_BOOL, identity)
+    fold(call, x, axes, totals.view(np.uint8), combine, is_nonzero)  # C would hold a bool as an int
+    return call.finish(totals)
 
 
 def dot(a: Any, b: Any, *, out: Any = None, queue: Any = None) -> Any:

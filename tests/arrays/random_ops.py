@@ -82,9 +82,10 @@ def check_random_call(rng, acc, name, dtypes=(*DTYPES, *TIMES)):
             expected = numpys(name, arrays, named)
         except (TypeError, ValueError, IndexError) as error:
             kinds = tuple(k for k in (TypeError, ValueError, IndexError) if isinstance(error, k))
+            kinds += (TypeError,) * (arrays[0].dtype.kind == "M")  # which is checked first
             try:
                 getattr(ops, name)(*given, **named, queue=queue)
-            except (*kinds, *[TypeError] * (arrays[0].dtype.kind == "M")):  # which is checked first
+            except kinds:
                 return
             raise AssertionError(f"{case} did not raise {error!r}") from None
         out = scattered(rng, np.ones_like(expected)) if rng.random() < 0.3 else None
