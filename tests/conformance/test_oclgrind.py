@@ -24,7 +24,8 @@ from hetmem.testing._rules import RULES
 from hetmem.testing._subject import Subject
 subject = Subject(acc)
 for name, rule in RULES.items():
-    if name.startswith("kernel.") and name != "kernel.failure" or name == "placement.layouts":
+    chosen = name.startswith(("kernel.", "placement.layouts", "reduction.axes"))
+    if chosen and name != "kernel.failure":
         rule.check(subject)
 
 import numpy as np
@@ -90,3 +91,18 @@ bounds.test_checks_that_are_hoisted_out_of_a_loop_still_hold(acc, [0, 2, 2**62],
 
 def test_a_kernel_with_bad_subscripts_touches_nothing_outside_its_arrays(tmp_path):
     assert simulate(FAULTS, tmp_path) == ""
+
+
+REDUCTIONS = """
+from tests.kernel.reducing import Case
+from tests.runtime.doubles import wrap
+for kind in ("discrete_gpu", "cpu"):
+    queue = wrap(acc, type=kind)[0].queue
+    for seed in range(%d):
+        Case(seed, most_items=2400).check(queue, "copy")
+"""
+
+
+@pytest.mark.parametrize("count", [3, pytest.param(40, marks=pytest.mark.long)])
+def test_reductions_are_clean(count, tmp_path):
+    assert simulate(REDUCTIONS % count, tmp_path) == ""
