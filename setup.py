@@ -20,7 +20,7 @@ LAUNCH_PATH = {
     "tracker",
     "_plan": "records",
     "_execute": "engine executor submit launch placing pipeline copying residency mover arrays "
-    "views lifetime access reports",
+    "views lifetime spares access reports",
 }
 
 

@@ -12,7 +12,7 @@ from hetmem._api.allocation import Allocation
 from hetmem._api.handle import Handle
 from hetmem._api.queue import Queue
 from hetmem._errors import AccessError, OutOfMemoryError, UnsupportedError
-from hetmem._execute import lifetime, residency
+from hetmem._execute import lifetime, residency, spares
 from hetmem._execute.engine import Engine
 from hetmem._execute.executor import alone
 from hetmem._locks import gate
@@ -124,6 +124,7 @@ class Accelerator(Handle):
     def memory_limit(self, nbytes: int | None) -> None:
         limit = _as_limit("memory_limit", nbytes, self.limits.memory)
         with gate():
+            spares.release(self._engine)
             alone(lambda: self._engine.pool.set_limit(min(limit, self.limits.memory)))
 
     @property
@@ -144,12 +145,14 @@ class Accelerator(Handle):
     def memory_stats(self) -> MemoryStats:
         """Device bytes: `.in_use`, `.cached`, and the `.peak` since `memory_limit` was last set."""
         with gate():
+            spares.release(self._engine)
             self._engine.timelines.poll(flushes=True)
             return self._engine.pool.stats()
 
     def trim(self) -> None:
         """Give cached device and pinned memory back to the driver."""
         with gate():
+            spares.release(self._engine)
             self._engine.timelines.poll(flushes=True)
             self._engine.pool.trim()
 

@@ -9,7 +9,8 @@ from numpy.typing import DTypeLike
 
 from hetmem._api.event import Event
 from hetmem._api.views import View
-from hetmem._execute import access, copying, lifetime
+from hetmem._execute import access, copying, lifetime, spares
+from hetmem._execute.engine import Engine
 from hetmem._execute.host_arrays import host_array
 from hetmem._options import ShapeLike, as_dtype, as_shape
 
@@ -97,12 +98,12 @@ class Buffer(View):
         return f"<hetmem.Buffer {self._describe()}{', closed' * self._storage.closed}>"
 
 
-def new_buffer(shape: tuple[int, ...], dtype: np.dtype[Any], fill: bytes | None = None) -> Buffer:
-    """`Buffer(shape=shape, dtype=dtype)`, for arguments that have been checked."""
-    buffer, storage = object.__new__(Buffer), lifetime.new_storage(shape, dtype, "follows")
-    buffer.__hetmem__ = lifetime.open_storage(storage, buffer)
-    if fill is not None:
-        lifetime.start_as(storage, fill)
+def new_result(
+    engine: Engine, queue: object, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> Buffer:
+    """A buffer that this queue's next work on it is to overwrite."""
+    buffer = object.__new__(Buffer)
+    buffer.__hetmem__ = spares.take(engine, id(queue), shape, dtype, buffer)
     return buffer
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from math import prod
 from types import FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -12,7 +13,7 @@ import numpy as np
 
 from hetmem._api import broadcasting, labels, lazy, pinned, whole
 from hetmem._api.allocation import Allocation
-from hetmem._api.buffer import Buffer, new_buffer
+from hetmem._api.buffer import Buffer, new_result
 from hetmem._api.queue import Queue, default_queue, engines_of
 from hetmem._api.views import View
 from hetmem._api.whole import Array, Home
@@ -29,6 +30,7 @@ from hetmem._plan.frame import WEAK, type_of
 _SCALARS = {*WEAK, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")}
 _NUMBERS = np.number | np.bool_ | int | float | complex
 _MOST_CALLS = 256
+_UNKNOWN = object()
 _VIEWS = {Buffer, Allocation}
 _NDARRAY = np.ndarray
 _SMALL = 1 << 18
@@ -37,15 +39,17 @@ _restored: WeakKeyDictionary[Kernel, Vectorized] = WeakKeyDictionary()
 
 
 class _Call(NamedTuple):
-    """What is left to do for arguments of known types, whose arrays have one shape."""
+    """What is left to do for arguments of known types, whose arrays have one shape or no axes."""
 
     form: PythonForm
     kernel: Kernel
     dtype: np.dtype[Any]
-    engine: Engine | None
-    """Whose pool a new result comes from, or None if that is a buffer."""
-    flattens: bool
-    """Whether the launch is given 1-D views of them."""
+    engine: Engine
+    """Whose pool a new result comes from."""
+    on_host: bool
+    """Whether that is an ndarray."""
+    flattens: tuple[bool, ...]
+    """For each argument and the result, whether the launch is given a 1-D view. Empty if none is."""
 
 
 class Vectorized(source.Wrapper):
@@ -54,7 +58,7 @@ class Vectorized(source.Wrapper):
     def __init__(self, helper: FunctionType | source.Stored) -> None:
         self._helper = helper
         self._elementwise = Elementwise(helper)
-        self._calls: dict[object, _Call] = {}
+        self._calls: dict[object, Any] = {}
         self._typed: dict[object, tuple[PythonForm, Results]] = {}
         self.__name__ = self._elementwise.name
 
@@ -69,54 +73,55 @@ class Vectorized(source.Wrapper):
     ) -> Any:
         """Apply the function to each element of the arguments, broadcast together."""
         call = None
-        if not named and (found := _signature(args if out is None else (*args, out))) is not None:
+        if not named and (found := _signature(args, out)) is not None:
             queue = default_queue() if queue is None else queue
             if isinstance(queue, Queue):
-                shape, key = found[0], (engines_of(queue), out is None, *found[1])
-                call = self._calls.get(key)
-                if call is None or not call.form.is_current():
-                    call = self._learn(key, args, out, queue)
+                shape, key = found[0], (engines_of(queue), *found[1])
+                call = self._calls.get(key, _UNKNOWN)
+                if call is _UNKNOWN or (call is not None and not call.form.is_current()):
+                    call = self._learn(args, out, queue, len(shape))
+                    self._calls = {} if len(self._calls) >= _MOST_CALLS else self._calls
+                    self._calls[key] = call
         if call is None:
             return self._apply([*args, *named.values()], tuple(named), out, queue, placement)
-        if out is None and call.engine is None:
-            out = new_buffer(shape, call.dtype)
-        elif out is None and call.engine is not None:
-            out = pinned.result(call.engine, shape, call.dtype, None, placement == "zero_copy")
-        if call.flattens:
-            flat = [v if type(v) in _SCALARS else v.reshape(-1) for v in (*args, out)]
-            queue.parallel_for(out.size, call.kernel, *flat, placement=placement)
+        _, kernel, dtype, engine, on_host, flattens = call
+        if out is not None:
+            result = out
+        elif on_host:
+            result = pinned.result(engine, shape, dtype, None, placement == "zero_copy")
         else:
-            queue.parallel_for(shape, call.kernel, *args, out, placement=placement)
-        return out
+            result = new_result(engine, queue, shape, dtype)
+        if flattens:
+            given = zip((*args, result), flattens, strict=True)
+            flat = [value.reshape(-1) if flatten else value for value, flatten in given]
+            queue.parallel_for(prod(shape), kernel, *flat, placement=placement)
+            return result[()] if on_host and out is None and not shape else result
+        queue.parallel_for(shape, kernel, *args, result, placement=placement)
+        return result
 
-    def _learn(self, key: object, args: Sequence[Any], out: Any, queue: Queue) -> _Call | None:
-        """Check and remember a call on arrays of one shape, if that needs no look at strides."""
+    def _learn(self, args: Sequence[Any], out: Any, queue: Queue, rank: int) -> _Call | None:
+        """Check a call that has a signature. None says that its strides must be looked at."""
         given = self._arguments(args, self._labels(len(args), ()), queue)
-        arrays = [each for each in given if isinstance(each, Array)]
-        if not arrays or type(out) in _SCALARS:
-            return None
-        rank = len(arrays[0].shape)
+        moves = [isinstance(each, Array) and len(each.shape) == rank for each in given]
         others = [each for each in (*args, out) if isinstance(each, np.ndarray | View)]
-        if rank != 1 and not (rank and all(map(_is_in_c_order, others))):
+        if rank != 1 and not all(map(_is_in_c_order, others)):
             return None
         small = all(isinstance(each, View) and each.nbytes < _SMALL for each in others)
-        flattens = rank > (3 if small else 1)
-        rank = 1 if flattens else rank
+        flattens = not 1 <= rank <= (3 if small else 1)
         form, results = self._results(given, (), queue)
         if results.is_tuple or form.hidden:  # an outside array can be given another dtype
             return None
         if out is not None:
             whole.output_of(out, results.dtypes[0], self.__name__, queue)
-        every = tuple(range(rank))
-        inputs = tuple(every if isinstance(each, Array) else None for each in given)
-        kernel = self._elementwise.kernel(Loops(rank, inputs, (every,), False, ()))
-        on_host = all(array.home is Home.HOST for array in arrays)
-        engine = engines_of(queue)[0] if on_host else None
-        call = _Call(form, kernel, results.dtypes[0], engine, flattens)
-        if len(self._calls) >= _MOST_CALLS:
-            self._calls = {}
-        self._calls[key] = call
-        return call
+        every = (0,) if flattens else tuple(range(rank))
+        inputs = tuple(
+            every if moving else () if isinstance(each, Array) else None
+            for each, moving in zip(given, moves, strict=True)
+        )
+        kernel = self._elementwise.kernel(Loops(len(every), inputs, (every,), False, ()))
+        on_host = all(each.home is Home.HOST for each in given if isinstance(each, Array))
+        flat = (*moves, True) if flattens else ()
+        return _Call(form, kernel, results.dtypes[0], engines_of(queue)[0], on_host, flat)
 
     def _apply(
         self, values: list[Any], keywords: tuple[str, ...], out: Any, queue: Any, placement: Any
@@ -265,25 +270,27 @@ def _goes_whole(value: Any) -> bool:
     return isinstance(value, _NUMBERS) or is_compound(value)
 
 
-def _signature(values: Sequence[Any]) -> tuple[Any, list[object]] | None:
-    """The shape and the types of numbers and simple arrays, if all the arrays have one shape."""
-    shape, types = None, list[object]()
-    for value in values:
+def _signature(args: Sequence[Any], out: Any) -> tuple[Any, list[object]] | None:
+    """The shape and the types of numbers and simple arrays, if all with axes have one shape."""
+    shape: Any = ()
+    types: list[object] = [out is None]
+    for value in args if out is None else (*args, out):
         kind = type(value)
-        if kind in _SCALARS:
-            types.append(kind)
-            continue
         if kind in _VIEWS:
             value = value.__hetmem__
             types.append(value.kind)
         elif kind is _NDARRAY:
             types.append((value.dtype, value.ndim, value.flags.num))
+        elif kind in _SCALARS and value is not out:
+            types.append(kind)
+            continue
         else:
             return None
-        if shape is not None and value.shape != shape:
-            return None
-        shape = value.shape
-    return shape, types
+        if value.shape != shape:
+            if shape and value.shape:
+                return None
+            shape = shape or value.shape
+    return (shape, types) if out is None or value.shape == shape else None
 
 
 def _is_in_c_order(array: Any) -> bool:

@@ -76,6 +76,7 @@ class View:
         check_option("mode", mode, Mode)
         check_option("placement", placement, Placement)
         self._storage.check_open()
+        self._storage.reusable = False
         engine = None if on is None else engine_of(on)
         if engine is not None and self._storage.home not in (None, engine):
             raise not_at_home(self._storage, engine)

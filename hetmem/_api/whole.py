@@ -12,7 +12,7 @@ import numpy as np
 
 from hetmem._api import pinned
 from hetmem._api.broadcasting import Geometry, Nest, Shape, passage
-from hetmem._api.buffer import Buffer, new_buffer
+from hetmem._api.buffer import Buffer, new_result
 from hetmem._api.graph import Graph
 from hetmem._api.queue import Queue, default_queue, engines_of
 from hetmem._api.views import View
@@ -184,23 +184,23 @@ def new_array(
     """
     strides = _laid_out(shape, dtype.itemsize, order)[2]
     if is_graph(queue) or home is Home.DEVICE:
-        value = new_buffer_in(queue, shape, dtype, order)
+        value = new_buffer(queue, shape, dtype, order)
         return Array(value, shape, strides, dtype, True, Home.DEVICE, value.__hetmem__)
     value = pinned.result(engines(queue)[0], shape, dtype, strides, in_place)
     return Array(value, shape, strides, dtype, True, Home.HOST)
 
 
-def new_buffer_in(
+def new_buffer(
     queue: Any, shape: Shape, dtype: np.dtype[Any], order: Shape | None, fill: Any = None
 ) -> Buffer:
-    """A buffer, or a graph's temporary, which each run then fills anew."""
+    """A buffer, or a graph's temporary."""
     lengths, back, _ = _laid_out(shape, dtype.itemsize, order)
-    if is_graph(queue):
-        made: Buffer = queue.temporary(lengths, dtype)
-        if fill is not None:
-            queue.fill(made, fill)
+    if isinstance(queue, Graph):
+        made = queue.temporary(lengths, dtype)
     else:
-        made = new_buffer(lengths, dtype, None if fill is None else dtype.type(fill).tobytes())
+        made = new_result(engines_of(queue)[0], queue, lengths, dtype)
+    if fill is not None:
+        queue.fill(made, fill)
     return made if back is None else made.transpose(back)
 
 

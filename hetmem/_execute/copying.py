@@ -169,7 +169,9 @@ class _Fill(_Write):
                 site.on_device or (engine.unified and self.behind is not None)
             ):
                 sites[0], to = site, engine
-        if to is None:
+            elif engine.unified and target.standing() == EXCLUSIVE:
+                sites[0] = site  # the host writes the very memory, which so stays settled
+        if sites[0] is None:
             residency.untangle(self)
             to = self.locate_target(not engine.unified)
         site = sites[0]

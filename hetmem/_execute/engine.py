@@ -10,6 +10,7 @@ from hetmem._execute.host import Copier
 from hetmem._execute.mover import Mover
 from hetmem._execute.reports import Reports
 from hetmem._kernel.programs import Programs
+from hetmem._memory.operand import Operand
 from hetmem._memory.pool import Pool, Site
 from hetmem._memory.storage import Space
 from hetmem._memory.timeline import Timelines
@@ -42,6 +43,8 @@ class Engine(Space):
         self.mover = Mover(self.target, self.pool, self.copier)
         self.profile: Any = first_guess(info.type, self.unified)
         self.foreign_sites: dict[object, Site] = {}
+        self.spares: list[tuple[int, Operand]] = []
+        """Dropped results that `spares` keeps, the oldest first. `LOCK` guards it."""
         self.calibrated = False
         self.calibrating = False
         self.reports = Reports(device, self.pool)

@@ -79,7 +79,7 @@ def wrap(array: Any) -> Storage:
 def open_storage(storage: Storage, lease: object) -> Operand:
     """Start a storage's life. It is closed when `lease`, which all its views hold, is collected."""
     process.check()
-    storage.watcher = weakref.ref(lease, partial(_collected, storage))
+    storage.watcher = weakref.ref(lease, partial(collected, storage))
     with LOCK:
         tracker.live[storage] = None
         if CHECKED or storage.wraps or storage.residence in ("in_place", "mirrored"):
@@ -161,7 +161,7 @@ def _write_back_and_close(storage: Storage) -> None:
             raise
 
 
-def _collected(storage: Storage, _: object) -> None:
+def collected(storage: Storage, _: object) -> None:
     if sys.is_finalizing() or STATE.forked or STATE.exiting:
         return
     try:

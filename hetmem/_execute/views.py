@@ -12,6 +12,7 @@ from hetmem._memory.layout import as_ndarray, runs_of
 from hetmem._memory.operand import Operand
 from hetmem._options import MAX_RANK, as_dtype, check_rank
 
+_MOST_KEPT: Final = 8
 _address: Final[Any] = host.address
 
 
@@ -29,18 +30,44 @@ def select(operand: Operand, key: Any) -> tuple[Operand, bool]:
 
 
 def transpose(operand: Operand, axes: Any) -> Operand:
-    return _view(operand, _stand_in(operand).transpose(*axes))
+    key = _key(axes, None)
+    known = _recalled(operand, key)
+    return known or _kept(operand, key, _view(operand, _stand_in(operand).transpose(*axes)))
 
 
 def reshape(operand: Operand, shape: Any, order: Any) -> Operand:
+    key = _key(shape, order) if type(order) is str else None
+    if (known := _recalled(operand, key)) is not None:
+        return known
     array = _stand_in(operand)
     # Every shape of its size fits a broadcast array, so this raises only for wrong arguments.
     wanted = np.broadcast_to(False, array.shape).reshape(*shape, order=order).shape
     try:
-        return _view(operand, array.reshape(wanted, order=order, copy=False))
+        return _kept(operand, key, _view(operand, array.reshape(wanted, order=order, copy=False)))
     except ValueError:
         check_rank(len(wanted))
         raise _needs_copy(operand, f"reshaping it to {wanted}") from None
+
+
+def _key(given: Any, order: object) -> object:
+    """None for any but ints, or one tuple of them."""
+    for each in given[0] if len(given) == 1 and type(given[0]) is tuple else given:
+        if type(each) is not int:
+            return None
+    return given, order
+
+
+def _recalled(operand: Operand, key: object) -> Operand | None:
+    operand.check_open()
+    return None if operand.views is None else operand.views.get(key)
+
+
+def _kept(operand: Operand, key: object, view: Operand) -> Operand:
+    if key is not None:
+        if operand.views is None or len(operand.views) >= _MOST_KEPT:
+            operand.views = {}
+        operand.views[key] = view
+    return view
 
 
 def ravel(operand: Operand, order: Any) -> Operand:

@@ -57,6 +57,8 @@ class Operand:
     """Whether it is a plain array in memory that NumPy did not allocate, and that may be pinned."""
     stand_in: Any = None
     """An ndarray that lies as it does, for NumPy to index. Its elements are never touched."""
+    views: dict[object, Operand] | None = None
+    """Some of its transposes and reshapes, by the call that made each."""
     _region: Region | None = None
 
     def __init__(

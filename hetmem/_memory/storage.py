@@ -100,6 +100,8 @@ class Storage:
     wraps: bool = False
     exposed: bool = False
     """Whether the user can see the host array, so that closing must write back."""
+    reusable: bool = False
+    """Whether it is a function's result, whose memory no accessor has handed out."""
     home: Space | None = None
     reserved: int = 0
     resident: Site | None = None
