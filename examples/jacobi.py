@@ -15,7 +15,7 @@ def sweep(i, old, new):
 
 @hm.kernel
 def largest_change(i, old, new, residual):
-    hm.atomic_max(residual, 0, abs(new[i] - old[i]))
+    residual[0] = max(residual[0], abs(new[i] - old[i]))
 
 
 def main(acc):

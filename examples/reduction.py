@@ -1,49 +1,35 @@
-"""Sum, min and max: a tree in each work-group's local memory, then one atomic a group."""
-
-import math
+"""Sum, min and max in one pass, and a sum for each column, written as the plain loops would be."""
 
 import numpy as np
 
 import hetmem as hm
 
-GROUP = 128
-
 
 @hm.kernel
 def summarise(i, x, out):
-    sums = hm.local(GROUP, np.float32)
-    lows = hm.local(GROUP, np.float32)
-    highs = hm.local(GROUP, np.float32)
-    me = hm.local_id()
-    inside = i < len(x)  # The extent is rounded up to whole groups.
-    sums[me] = x[i] if inside else 0
-    lows[me] = x[i] if inside else math.inf
-    highs[me] = x[i] if inside else -math.inf
+    out[0] += x[i]
+    out[1] = min(out[1], x[i])
+    out[2] = max(out[2], x[i])
 
-    step = GROUP // 2
-    while step > 0:
-        hm.barrier()
-        if me < step:
-            sums[me] += sums[me + step]
-            lows[me] = min(lows[me], lows[me + step])
-            highs[me] = max(highs[me], highs[me + step])
-        step //= 2
 
-    if me == 0:
-        hm.atomic_add(out, 0, sums[0])
-        hm.atomic_min(out, 1, lows[0])
-        hm.atomic_max(out, 2, highs[0])
+@hm.kernel
+def add_rows(i, m, sums):
+    row, column = i
+    sums[column] += m[row, column]
 
 
 def main(acc):
     x = np.random.default_rng(0).uniform(1, 2, 50_000).astype("float32")
-    out = np.float32([0, np.inf, -np.inf])
-
-    acc.queue.parallel_for(math.ceil(len(x) / GROUP) * GROUP, summarise, x, out, group=GROUP)
+    out = np.float32([0, np.inf, -np.inf])  # A reduction starts from the element's value.
+    acc.queue.parallel_for(len(x), summarise, x, out)
 
     total, low, high = out
-    np.testing.assert_allclose(total, x.sum(dtype="float64"), rtol=1e-4)
+    np.testing.assert_allclose(total, x.sum(dtype="float64"), rtol=1e-6)
     assert (low, high) == (x.min(), x.max())
+
+    m, sums = x.reshape(-1, 50), np.zeros(50, "float32")
+    acc.queue.parallel_for(m.shape, add_rows, m, sums)
+    np.testing.assert_allclose(sums, m.sum(axis=0, dtype="float64"), rtol=1e-6)
     print(f"{acc.id}: sum {total:.1f}, min {low:.5f}, max {high:.5f}")
 
 

@@ -49,7 +49,7 @@ class _Call(NamedTuple):
     on_host: bool
     """Whether that is an ndarray."""
     flattens: tuple[bool, ...]
-    """For each argument and the result, whether the launch is given a 1-D view. Empty if none is."""
+    """For each argument and the result, whether the launch gets a 1-D view. Empty if none."""
 
 
 class Vectorized(source.Wrapper):

@@ -71,7 +71,7 @@ class Call:
         self._out = out
         self._result = whole.viewable(whole.output_of(out, None, self.name, self.queue))
         dtype: DType = self._result.dtype
-        return dtype.newbyteorder("=")
+        return native(dtype)
 
     def refuse_out(self, dtype: DType, rule: str) -> TypeError:
         return TypeError(
@@ -129,7 +129,7 @@ class Call:
     def scratch(
         self, shape: Shape, dtype: DType, order: Shape | None = None, fill: Any = None
     ) -> Any:
-        return whole.new_buffer_in(self.queue, shape, dtype, order, fill)
+        return whole.new_buffer(self.queue, shape, dtype, order, fill)
 
     def totals(self, dtype: DType, fill: Any) -> Any:
         """Scratch with the shape and the order of the result."""
@@ -166,7 +166,7 @@ class Call:
 
 @cache
 def _vectorized(step: Step, dtype: DType) -> Vectorized:
-    dtype = dtype.newbyteorder("=")
+    dtype = native(dtype)
     casts = dtype.kind in NUMBERS
 
     @vectorize
