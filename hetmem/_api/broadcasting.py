@@ -35,8 +35,8 @@ class Nest(NamedTuple):
     def longest_first(self) -> Nest:
         first = self.lengths.index(max(self.lengths))
         order = [first, *(k for k in range(len(self.loops)) if k != first)]
-        loops, lengths = (tuple(map(each.__getitem__, order)) for each in self[1:])
-        return Nest(self.shape, loops, lengths)
+        loops = tuple(self.loops[k] for k in order)
+        return Nest(self.shape, loops, tuple(self.lengths[k] for k in order))
 
 
 def broadcast(inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Shape:

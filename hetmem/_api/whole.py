@@ -24,7 +24,7 @@ from hetmem._execute.host_arrays import host_array, is_on_a_device
 from hetmem._memory.layout import dense_strides
 from hetmem._memory.operand import Operand
 
-_CONVERTED = list | tuple | range | int | float | complex
+_CONVERTED = (list, tuple, range, int, float, complex)
 
 
 class Home(IntEnum):
@@ -81,7 +81,7 @@ def resolve(queue: Any) -> Any:
     """The queue or graph that a `queue=` argument stands for."""
     if queue is None:
         return default_queue()
-    if not isinstance(queue, Queue | Graph):
+    if not isinstance(queue, (Queue, Graph)):
         advice = " Pass its .queue." if hasattr(queue, "queue") else ""
         raise TypeError(f"queue is a Queue or a Graph, not {type(queue).__name__}.{advice}")
     return queue
@@ -93,7 +93,7 @@ def is_graph(queue: Any) -> bool:
 
 def engines(queue: Any) -> tuple[Engine, ...]:
     """Where the work may run, best first. This is all that is asked of a queue's private side."""
-    return (queue.__hetmem__.engine,) if is_graph(queue) else engines_of(queue)
+    return engines_of(queue) if isinstance(queue, Queue) else (queue.__hetmem__.engine,)
 
 
 def has_doubles(queue: Any) -> bool:
@@ -152,7 +152,7 @@ def _imported(value: Any, name: str, queue: Any) -> Operand:
 
 def output_of(value: Any, dtype: np.dtype[Any] | None, function: str, queue: Any) -> Array:
     """An `out` for results of this dtype, or with None of any; or the error that NumPy raises."""
-    if is_dask(value) or isinstance(value, _CONVERTED | np.generic):
+    if is_dask(value) or isinstance(value, (*_CONVERTED, np.generic)):
         raise TypeError(f"out must be an array that can be written, not {type(value).__name__}")
     out = array_of(value, "out", queue)
     if not out.writable:
@@ -165,7 +165,7 @@ def output_of(value: Any, dtype: np.dtype[Any] | None, function: str, queue: Any
             f"Cannot cast `{function}` output from {dtype!r} to {out.dtype!r} with casting rule "
             f"'same_kind'. Give an out of {dtype}."
         )
-    if any(n > 1 and not step for n, step in zip(*out.geometry, strict=True)) and prod(out.shape):
+    if any(n > 1 and not step for n, step in zip(*out.geometry, strict=True)) and all(out.shape):
         raise ValueError(f"out has elements that overlap (strides {out.strides}). Pass a copy.")
     return out
 
@@ -186,8 +186,8 @@ def new_array(
     if is_graph(queue) or home is Home.DEVICE:
         value = new_buffer(queue, shape, dtype, order)
         return Array(value, shape, strides, dtype, True, Home.DEVICE, value.__hetmem__)
-    value = pinned.result(engines(queue)[0], shape, dtype, strides, in_place)
-    return Array(value, shape, strides, dtype, True, Home.HOST)
+    array = pinned.result(engines(queue)[0], shape, dtype, strides, in_place)
+    return Array(array, shape, strides, dtype, True, Home.HOST)
 
 
 def new_buffer(
@@ -248,7 +248,7 @@ def along(array: Array, nest: Nest) -> tuple[Any, Shape]:
 
 def room(queue: Any) -> int:
     """The bytes that a launch can count on for each array's share of a chunk."""
-    return min(min(e.pool.limit, e.info.limits.max_allocation) for e in engines(queue)) // 32
+    return min([min(e.pool.limit, e.info.limits.max_allocation) for e in engines(queue)]) // 32
 
 
 def streamable(nest: Nest, itemsize: int, queue: Any) -> Nest:

@@ -40,13 +40,14 @@ def reshape(operand: Operand, shape: Any, order: Any) -> Operand:
     if (known := _recalled(operand, key)) is not None:
         return known
     array = _stand_in(operand)
+    try:
+        return _kept(operand, key, _view(operand, array.reshape(*shape, order=order, copy=False)))
+    except ValueError:
+        pass
     # Every shape of its size fits a broadcast array, so this raises only for wrong arguments.
     wanted = np.broadcast_to(False, array.shape).reshape(*shape, order=order).shape
-    try:
-        return _kept(operand, key, _view(operand, array.reshape(wanted, order=order, copy=False)))
-    except ValueError:
-        check_rank(len(wanted))
-        raise _needs_copy(operand, f"reshaping it to {wanted}") from None
+    check_rank(len(wanted))
+    raise _needs_copy(operand, f"reshaping it to {wanted}")
 
 
 def _key(given: Any, order: object) -> object:

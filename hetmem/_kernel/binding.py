@@ -63,6 +63,7 @@ class Origin:
             name.fixed = name.fixed or captured
         if isinstance(self.start, Function):
             steady, self._steady = self._steady, set()
+            owners.settle(self.start, steady)
             owners.release(self.start, steady)
 
     def has_warned(self, cause: object) -> bool:

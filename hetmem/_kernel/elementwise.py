@@ -23,7 +23,7 @@ Subscript = tuple[int, ...]
 class Loops(NamedTuple):
     """The shape of a kernel. Loop 0 is the slowest."""
 
-    count: int
+    depth: int
     inputs: tuple[Subscript | None, ...]
     """None is an argument that is passed as it is."""
     outputs: tuple[Subscript, ...]
@@ -130,13 +130,13 @@ class Elementwise:
             return name if subscript is None else f"{name}[{parts or '()'}]"
 
         function, index = fresh(self.name), fresh("i")
-        counters = [index] if loops.count == 1 else [fresh(f"i{k}") for k in range(loops.count)]
+        counters = [index] if loops.depth == 1 else [fresh(f"i{k}") for k in range(loops.depth)]
         outputs = [fresh(f"out{k if loops.is_tuple else ''}") for k in range(len(loops.outputs))]
-        body = [f"{', '.join(counters)} = {index}"] if loops.count in (2, 3) else []
-        if loops.count > 3:
+        body = [f"{', '.join(counters)} = {index}"] if loops.depth in (2, 3) else []
+        if loops.depth > 3:
             rest = fresh("rest")
             body.append(f"{counters[0]}, {rest}, {counters[-1]} = {index}")
-            for k in range(loops.count - 2, 0, -1):
+            for k in range(loops.depth - 2, 0, -1):
                 length = f"{outputs[0]}.shape[{loops.outputs[0].index(k)}]"
                 body.append(f"{counters[k]}, {rest} = {rest} % {length}, {rest} // {length}")
         given = ", ".join(

@@ -14,17 +14,19 @@ from hetmem._api import whole
 from hetmem._api.allocation import Allocation
 from hetmem._api.broadcasting import Shape
 from hetmem._api.buffer import Buffer
+from hetmem._api.graph import Graph
 from hetmem._api.vectorized import Vectorized, vectorize
 from hetmem._api.whole import Home
 from hetmem._errors import UnsupportedError
 from hetmem._kernel.language import function
+from hetmem.backend import DeviceInfo
 from hetmem.ops import _views
 from hetmem.ops._views import DType
 
 Step = Callable[[Any, Any], Any]
 NUMBERS, TIMES = "biufc", "mM"
 INDEX = np.dtype(np.intp)
-_LARGEST = {"f": 8, "c": 16}
+_FLOAT32 = np.dtype(np.float32)
 
 
 @function
@@ -35,26 +37,34 @@ def same(v: Any, _: Any) -> Any:
 class Call:
     """Its methods are used in this order: the checks, `expect`, those that queue work, `finish`."""
 
+    _home = Home.HOST
+    _out: Any = None
+    _result: Any = None
+
     def __init__(self, name: str, queue: Any) -> None:
         self.name, self.queue = name, whole.resolve(queue)
-        self.info = whole.engines(self.queue)[0].info
-        self.is_graph = whole.is_graph(self.queue)
-        self._home = Home.HOST
+        self.is_graph = isinstance(self.queue, Graph)
         self._inputs: list[Any] = []
-        self._out: Any = None
-        self._result: Any = None
+
+    @property
+    def info(self) -> DeviceInfo:
+        return whole.engines(self.queue)[0].info
 
     def array(self, value: Any, label: str, kinds: str = NUMBERS) -> Any:
         """An argument as a view."""
-        array = whole.computed(whole.array_of(value, label, self.queue), label)
-        dtype = array.dtype
-        if dtype.kind not in kinds or dtype.itemsize > _LARGEST.get(dtype.kind, dtype.itemsize):
+        if type(value) is Buffer:  # which needs no converting
+            value.__hetmem__.check_open()
+            self._home = Home.DEVICE
+        else:
+            array = whole.computed(whole.array_of(value, label, self.queue), label)
+            value, self._home = whole.viewable(array), max(self._home, array.home)
+        dtype = value.dtype
+        if dtype.kind not in kinds or dtype.char in "gG":
             raise TypeError(
                 f"`{self.name}` cannot take {label} of dtype {dtype}. Convert it first."
             )
-        self._home = max(self._home, array.home)
-        self._inputs.append(whole.viewable(array))
-        return self._inputs[-1]
+        self._inputs.append(value)
+        return value
 
     def refuse_graph(self) -> None:
         if self.is_graph:
@@ -81,8 +91,7 @@ class Call:
 
     def common(self, dtype: DType, out: Any) -> DType:
         """The dtype to compute in. As in a reduction of NumPy's, an `out` may widen it."""
-        wanted = self.take_out(out)
-        if wanted is None:
+        if out is None or (wanted := self.take_out(out)) is None or wanted == dtype:
             return dtype
         numbers = {dtype.kind, wanted.kind} <= set(NUMBERS) and dtype.kind != "c"
         if not numbers and not np.can_cast(dtype, wanted, "same_kind"):
@@ -109,7 +118,7 @@ class Call:
         shape, final, order = self._like
         if self._out is None and dtype == final:
             if self.is_graph or self._home is Home.DEVICE:
-                self._result = self.scratch(shape, dtype, order, fill)
+                self._result = whole.new_buffer(self.queue, shape, dtype, order, fill)
             else:
                 self._result = whole.new_array(shape, dtype, Home.HOST, self.queue, order).value
                 if fill is not None:
@@ -185,7 +194,7 @@ def native(dtype: DType) -> DType:
 
 def accumulator(dtype: DType) -> DType:
     """float16 is added up in float32, and rounded once."""
-    return np.dtype(np.float32) if dtype == np.float16 else dtype
+    return _FLOAT32 if dtype.char == "e" else dtype
 
 
 @cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from hetmem.ops._views import DType, blocks, geometry, is_one_run, retyped
 New = Callable[[DType, Any], Any]
 """Makes an array of totals, given its dtype and what it starts as."""
 
+_identity = cache(identity)
 _INT64 = np.dtype(np.int64)
 _NOWHERE = np.iinfo(np.int64).max
 _LOW_HALF = (1 << 32) - 1
@@ -146,9 +147,7 @@ def _best(call: Call, side: _Side, x: Any, axes: Shape, new: New, last: New) -> 
     """`last` makes room for the values themselves, and `new` for what they are made from."""
     dtype = native(x.dtype)
 
-    def worst(dtype: DType) -> Any:
-        return identity(side.combine.__name__, dtype)
-
+    worst = partial(_identity, side.combine.__name__)
     if dtype.kind == "c":  # ordered by their real parts, and then by their imaginary parts
         part = np.finfo(dtype).dtype
         real, imaginary = new(part, worst(part)), new(part, worst(part))

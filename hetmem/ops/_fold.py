@@ -12,7 +12,7 @@ from hetmem._api.broadcasting import Geometry, Nest, Shape, nest
 from hetmem._kernel.language import Kernel, function, kernel
 from hetmem.ops import _views
 from hetmem.ops._call import Call
-from hetmem.ops._views import DType
+from hetmem.ops._views import Arrangement, DType, arrangement
 
 Term = Callable[[Any, Any, Any], Any]
 """A helper that gives what an element adds to its total.
@@ -53,40 +53,52 @@ def _kernel(combine: Any, term: Term, rank: int, kept: Shape) -> Kernel:
     return reduce
 
 
-class _Loops(NamedTuple):
+class _Launch(NamedTuple):
     nest: Nest
-    kept: Shape
-    """The loops that move through the totals."""
-    of_totals: tuple[Shape, ...]
-    """For each of those, the totals' axes."""
+    reduce: Kernel | None
+    """None if there are more loops than a launch has axes."""
+    of_x: Arrangement
+    of_totals: Arrangement
     steps: dict[str, int]
     """The kernel's keywords that say how far each loop moves a position, if several do."""
 
 
 @lru_cache(maxsize=256)
-def layout_of(geometry: Geometry, axes: Shape) -> tuple[Shape, Shape]:
-    """The totals' shape, and the order of their axes, which follows the array's as in NumPy."""
+def _totals_of(geometry: Geometry, axes: Shape) -> tuple[Shape, Shape, int]:
+    """Their shape; their axes' order, which follows the array's; and the elements in each."""
     shape = geometry[0]
     kept = [axis for axis in range(len(shape)) if axis not in axes]
-    order = nest(shape, (geometry,)).order
-    return tuple(shape[k] for k in kept), tuple(kept.index(k) for k in order if k in kept)
+    order = tuple(kept.index(k) for k in nest(shape, (geometry,)).order if k in kept)
+    return tuple(shape[k] for k in kept), order, prod(shape[k] for k in axes)
 
 
 @lru_cache(maxsize=256)
-def _loops(
-    geometry: Geometry, axes: Shape, totals: Shape, positions: bool, longest_first: bool
-) -> _Loops:
-    """`totals` has their strides."""
-    shape = geometry[0]
+def _plan(
+    x: Geometry,
+    axes: Shape,
+    totals: Geometry,
+    combine: Any,
+    term: Term,
+    positions: bool,
+    turn: bool,
+) -> _Launch:
+    """With `turn`, the longest loop comes first."""
+    shape = x[0]
     others = [axis for axis in range(len(shape)) if axis not in axes]
-    to_totals = tuple(totals[others.index(k)] if k in others else 0 for k in range(len(shape)))
+    to_totals = tuple(totals[1][others.index(k)] if k in others else 0 for k in range(len(shape)))
     to_position = _views.strides_in(shape, axes if positions else ())
-    found = nest(shape, (geometry, (shape, to_totals), (shape, to_position)), 1)
-    found = found.longest_first() if longest_first else found
-    kept = tuple(k for k, loop in enumerate(found.loops) if not set(loop) & set(axes))
-    of_totals = tuple(tuple(map(others.index, found.loops[k])) for k in kept)
-    steps = {f"s{k}": to_position[loop[-1]] for k, loop in enumerate(found.loops) if k not in kept}
-    return _Loops(found, kept, of_totals, steps if positions and len(steps) > 1 else {})
+    found = nest(shape, (x, (shape, to_totals), (shape, to_position)), 1)
+    found = found.longest_first() if turn else found
+    loops = found.loops
+    kept = tuple(k for k, loop in enumerate(loops) if not set(loop) & set(axes))
+    steps = {f"s{k}": to_position[loop[-1]] for k, loop in enumerate(loops) if k not in kept}
+    return _Launch(
+        found,
+        _kernel(combine, term, len(loops), kept) if len(loops) <= 3 else None,
+        arrangement(shape, loops),
+        arrangement(totals[0], tuple(tuple(map(others.index, loops[k])) for k in kept)),
+        steps if positions and len(steps) > 1 else {},
+    )
 
 
 def fold(
@@ -104,26 +116,26 @@ def fold(
 
     `combine` is a ufunc. `positions` says that the term uses them. `known` lies as `totals` does.
     """
-    if 0 in x.shape:
+    lies = _views.geometry(x)
+    if 0 in lies[0]:
         return totals
-    question = _views.geometry(x), axes, _views.geometry(totals)[1], positions
-    loops = _loops(*question, False)
-    if len(loops.nest.loops) > 3:  # more than a launch has
+    question = lies, axes, _views.geometry(totals), combine, term, positions
+    launch = _plan(*question, False)
+    if whole.streamable(launch.nest, x.dtype.itemsize, call.queue) is not launch.nest:
+        launch = _plan(*question, True)
+    if launch.reduce is None:
         others = [axis for axis in range(x.ndim) if axis not in axes]
         order = nest(totals.shape, (_views.geometry(totals),)).order
         x = call.dense(x, (*(others[k] for k in order), *axes))
         return fold(call, x, axes, totals, combine, term, positions=positions, known=known)
-    if whole.streamable(loops.nest, x.dtype.itemsize, call.queue) is not loops.nest:
-        loops = _loops(*question, True)
-    extent, views = loops.nest.lengths, [_views.arranged(x, loops.nest.loops)]
-    views += [_views.arranged(v, loops.of_totals) for v in (totals, known) if v is not None]
-    reduce = _kernel(combine, term, len(extent), loops.kept)
-    call.queue.parallel_for(extent, reduce, *views, **loops.steps)
+    views = launch.of_x.of(x), launch.of_totals.of(totals)
+    further = () if known is None else (launch.of_totals.of(known),)
+    call.queue.parallel_for(launch.nest.lengths, launch.reduce, *views, *further, **launch.steps)
     return totals
 
 
 def start(call: Call, x: Any, axes: Shape, dtype: DType) -> int:
     """Expect a result of `dtype` for a reduction over `axes`. Gives the elements in each total."""
-    shape, order = layout_of(_views.geometry(x), axes)
+    shape, order, count = _totals_of(_views.geometry(x), axes)
     call.expect(shape, dtype, order)
-    return prod([x.shape[axis] for axis in axes])
+    return count

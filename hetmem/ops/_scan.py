@@ -135,6 +135,9 @@ def _along(call: Call, x: Any, y: Any, axis: int) -> Any:
     """Put the running sums in `y`, which is dense, and return it."""
     if 0 in x.shape:
         return y
+    if x.ndim == 1:
+        scan(call, x, y)
+        return y
     shape = tuple(1 if k == axis else n for k, n in enumerate(x.shape))
     lines = nest(shape, tuple((shape, geometry(each)[1]) for each in (y, x)), 1).loops
     if len(lines) > 2:
@@ -157,23 +160,29 @@ def scan(call: Call, x: Any, y: Any) -> None:
         ((_, views),) = blocks(length, x, y)
         return _launch(call, tiled, *views)
     order = nest(x.shape, (geometry(x),)).order
-    offsets = call.scratch((*lines, length // width + 1), y.dtype, order, 0)
+    before_last = (length - 1) // width
+    offsets = call.scratch((*lines, before_last + 1), y.dtype, order, 0)
     parts = blocks(width, x, y)
-    fold(call, parts[0][1][0], (x.ndim,), offsets[..., 1:], np.add)
+    rows = parts[0][1][0]
+    rows = rows if len(parts) > 1 else rows[..., :before_last, :]
+    fold(call, rows, (x.ndim,), offsets[..., 1:], np.add)
     scan(call, offsets, offsets)
     for numbers, views in parts:
-        _launch(call, tiled, *views, offsets[..., numbers])
+        _launch(call, tiled, *views, offsets if len(parts) == 1 else offsets[..., numbers])
 
 
 def _launch(call: Call, tiled: bool, x: Any, y: Any, *offsets: Any) -> None:
     """A work-item or a group for each block, in the order of their memory."""
-    shape, last = x.shape[:-1], x.ndim - 1
-    loops = nest(shape, tuple((shape, geometry(v)[1][:last]) for v in (x, y, *offsets)), 1)
-    loops = whole.streamable(loops, x.shape[-1] * y.dtype.itemsize, call.queue)
-    views = [arranged(each, (*loops.loops, (last,))) for each in (x, y)]
-    views += [arranged(each, loops.loops) for each in offsets]
-    if tiled:
-        group = (*(1,) * len(loops.lengths), LANES)
-        call.queue.parallel_for((*loops.lengths, LANES), _cumsum_by_groups, *views, group=group)
+    views = [x, y, *offsets]
+    if x.ndim == 2:
+        lengths = x.shape[:1]
     else:
-        call.queue.parallel_for(loops.lengths, _cumsum_by_items, *views)
+        shape, last = x.shape[:-1], x.ndim - 1
+        found = nest(shape, tuple([(shape, geometry(each)[1][:last]) for each in views]), 1)
+        _, loops, lengths = whole.streamable(found, x.shape[-1] * y.dtype.itemsize, call.queue)
+        views = [arranged(each, loops + ((last,),) * (each.ndim > last)) for each in views]
+    if tiled:
+        group = (*(1,) * len(lengths), LANES)
+        call.queue.parallel_for((*lengths, LANES), _cumsum_by_groups, *views, group=group)
+    else:
+        call.queue.parallel_for(lengths, _cumsum_by_items, *views)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,19 +43,30 @@ def is_one_run(geometry: Geometry, order: Shape) -> bool:
     )
 
 
-def arranged(view: Any, groups: tuple[Shape, ...]) -> Any:
-    """With one axis for each group of axes. Any that is in no group must have length 1."""
-    axes, lengths = _arrangement(view.shape, groups)
-    view = view if axes is None else view.transpose(axes)
-    return view if view.shape == lengths else view.reshape(lengths)
+class Arrangement(NamedTuple):
+    """A transposition, and then a new shape. None leaves that step out."""
+
+    axes: Shape | None
+    shape: Shape | None
+
+    def of(self, view: Any) -> Any:
+        axes, shape = self
+        view = view if axes is None else view.transpose(axes)
+        return view if shape is None else view.reshape(shape)
 
 
 @lru_cache(maxsize=512)
-def _arrangement(shape: Shape, groups: tuple[Shape, ...]) -> tuple[Shape | None, Shape]:
+def arrangement(shape: Shape, groups: tuple[Shape, ...]) -> Arrangement:
+    """What makes one axis of each group of axes. Any that is in no group must have length 1."""
     axes = [axis for group in groups for axis in group]
-    rest = [axis for axis in range(len(shape)) if axis not in axes]
+    order = None if axes == sorted(axes) else (*axes, *sorted({*range(len(shape))} - {*axes}))
+    before = shape if order is None else tuple(shape[axis] for axis in order)
     lengths = tuple(prod(shape[axis] for axis in group) for group in groups)
-    return None if axes == sorted(axes) else (*axes, *rest), lengths
+    return Arrangement(order, None if lengths == before else lengths)
+
+
+def arranged(view: Any, groups: tuple[Shape, ...]) -> Any:
+    return arrangement(view.shape, groups).of(view)
 
 
 def blocks(width: int, *views: Any) -> list[tuple[slice, list[Any]]]:

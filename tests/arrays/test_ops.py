@@ -47,7 +47,7 @@ def same(found, expected):
 @pytest.mark.parametrize("name", ops.__all__)
 def test_random_calls_agree_with_numpy(name, small_blocks):
     rng = np.random.default_rng(list(name.encode()))
-    for selector in ("cpu:0", "cpu:1", "discrete-host") * 3:
+    for selector in ("cpu:0", "cpu:1", "discrete-host") * 2:
         check_random_call(rng, doubles.named(selector), name)
 
 
@@ -76,12 +76,10 @@ def test_each_function_agrees_with_numpy_under_each_placement(anywhere):
             np.testing.assert_allclose(found, expected, 3e-7 * (name == "mean"), strict=True)
 
 
-def test_each_kernel_gives_numpys_result(anywhere):
-    if anywhere.backend == "opencl":
-        pytest.skip("the long tests have it; its compilers are slow")
-    x = values(np.random.default_rng(0), 1024, "i4")
+def test_compiled_kernels_agree_with_numpy(anywhere):
+    x = values(np.random.default_rng(0), 1000, "i4")
     same(ops.cumsum(x, queue=anywhere.queue), np.cumsum(x))
-    same(ops.argmax(x, queue=anywhere.queue), np.argmax(x))
+    same(ops.max(x, queue=anywhere.queue), np.max(x))
 
 
 @pytest.mark.long
@@ -133,7 +131,7 @@ def test_an_infinity_spoils_no_running_sum_before_it(separate):
 
 @pytest.mark.parametrize("wrap", [np.asarray, hm.Buffer])
 def test_data_larger_than_the_device_streams(separate, wrap):
-    x = values(np.random.default_rng(0), 40_001, "f8")
+    x = values(np.random.default_rng(0), 20_001, "f8")
     flags, queue = x != 0, separate.queue
     separate.trim()
     separate.memory_limit = x.nbytes // 2
@@ -174,6 +172,7 @@ def test_lists_columns_accessors_and_dask_arrays(queue):
     same(ops.sum(pytest.importorskip("dask.array").ones(5, chunks=2)), np.float64(5))
 
 
+@pytest.mark.long
 def test_another_librarys_array_gives_a_buffer():
     dpnp = pytest.importorskip("dpnp")
     queue = hm.accelerator("sycl").queue

@@ -137,6 +137,16 @@ def test_calls_that_are_remembered_follow_lengths_and_types(queue):
         same(np.array(affine(hm.Buffer(view))), 2 * view + 1)
 
 
+def test_arrays_with_no_axes_are_remembered_apart(queue):
+    x, two = np.arange(6.0).reshape(2, 3), np.array(2.0)
+    for wrap in (np.asarray, hm.Buffer) * 2:
+        for a, b in [(x, two), (two, x), (x[0], two), (two, two), (x.T, two)]:
+            same(np.array(mix(wrap(a), wrap(b))), np.array(2 * a * b))
+        same(mix(wrap(two), two, out=np.empty(3)), np.full(3, 8.0))
+        with pytest.raises(ValueError, match="non-broadcastable"):
+            mix(wrap(x), two, out=np.empty(()))
+
+
 def test_defaults_keywords_and_arguments_that_go_whole(queue):
     @dataclasses.dataclass
     class Table:

@@ -70,6 +70,8 @@ class Name(Held):
         self._scope, self._cells = scope, cells
         self.shortcut = {} if rest or dotted in cells else scope
         """Its globals, if it is simply one of them."""
+        self.cell = cells.get(dotted)
+        """Its cell, if it is simply a variable of the closure."""
         self.fixed: Captured | None = None
         self.is_array = False
 
@@ -89,7 +91,7 @@ class Name(Held):
     def now(self) -> object:
         """Its value; or the last one, if the name or its owner is gone."""
         try:
-            return self.look_up()
+            return self.look_up() if self.cell is None else self.cell.cell_contents
         except Exception as error:  # an attribute can run any code
             raise_if_interrupt(error)
             return self.seen

@@ -39,6 +39,14 @@ def _to_come(code: CodeType, reached: int) -> Iterator[str]:
             yield from _to_come(constant, 0)
 
 
+def settle(function: Function, variables: set[str]) -> None:
+    """Let each launch see at a glance that these variables have kept their objects."""
+    for name in function.names.values():
+        if name.label in variables and name.cell is not None:
+            with suppress(ValueError):  # it has been deleted
+                name.shortcut = {name.label: name.cell.cell_contents}
+
+
 def release(function: Function, variables: set[str]) -> None:
     """Hold weakly the objects of which a function names only attributes."""
     named = {name.label for name in function.names.values() if name.is_array or name.fixed}
