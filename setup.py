@@ -18,9 +18,9 @@ LAUNCH_PATH = {
     "_placement": "history tuner",
     "_memory": "process regions validity ordering timeline series tasks pool storage operand "
     "tracker",
-    "_plan": "records",
+    "_plan": "records nodes",
     "_execute": "engine executor submit launch placing pipeline copying residency mover arrays "
-    "views lifetime access reports",
+    "views lifetime access reports recording graphs",
 }
 
 

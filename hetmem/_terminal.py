@@ -79,3 +79,21 @@ def progress(steps: int, silent_in_logs: bool = False) -> Iterator[Callable[...,
 
     with bar if errors.is_interactive else nullcontext():
         yield show
+
+
+@contextmanager
+def share_done(title: str) -> Iterator[Callable[[float], None]]:
+    """Give a function of the share that is done, for a bar. A log gets only the bar's last state."""
+    from rich.progress import Progress
+
+    bar = Progress(console=console(stderr=True), auto_refresh=False, redirect_stdout=False)
+    task, due = bar.add_task(title, total=1.0), 0.0
+
+    def show(share: float) -> None:
+        nonlocal due
+        bar.update(task, completed=share, refresh=(late := monotonic() > due))
+        due = monotonic() + _REDRAW_SECONDS if late else due
+
+    with bar:
+        yield show
+        show(1.0)

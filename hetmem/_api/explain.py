@@ -19,6 +19,7 @@ from hetmem._options import AUTO
 from hetmem._plan.kernels import Generated
 from hetmem._plan.recipe import make_recipe
 from hetmem._plan.records import Recipe, Slot
+from hetmem._plan.steps import Window
 
 
 def explain(
@@ -35,12 +36,10 @@ def explain(
     recipe = make_recipe(engine.target, engine.profile, form, lengths, group, placement, values)
     program, call = recipe.kernel.spec, _call_of(recipe, lengths, values)
     analysis = recipe.kernel.analyse(call)
-    obstacles, warnings = analysis.obstacles, (*program.warnings, *analysis.warnings)
+    warnings = (*program.warnings, *analysis.warnings)
     sections = {
         "Variables": [f"{name}: {kinds}" for name, kinds in program.names],
-        "Arrays": [
-            _array(slot, values[slot.position], obstacles.get(slot.first)) for slot in recipe.slots
-        ],
+        "Arrays": [_array(slot, values[slot.position]) for slot in recipe.slots],
         "Reductions": [_reduction(each) for each in analysis.reductions],
         "Checks in the kernel": list(dict.fromkeys(_checks(recipe))) or ["none"],
         "Certain fault": [recipe.fault] if recipe.fault else [],
@@ -52,9 +51,9 @@ def explain(
     return "\n".join([*lines, "", "Source:", _source(recipe, call, values)])
 
 
-def _array(slot: Slot, operand: Operand, obstacle: ir.Line | None) -> str:
+def _array(slot: Slot, operand: Operand) -> str:
     what = f"{operand.dtype}{list(operand.shape)}"
-    return f"{slot.name}: {what}, {_mode(slot.usage)}; {_streaming(slot, obstacle)}"
+    return f"{slot.name}: {what}, {_mode(slot.usage)}; {_streaming(slot)}"
 
 
 def _reduction(reduction: Reduction) -> str:
@@ -71,13 +70,14 @@ def _mode(usage: Usage) -> str:
     return "discard_write" if usage.overwrites else "read_write" if usage.reads else "write"
 
 
-def _streaming(slot: Slot, line: ir.Line | None) -> str:
-    halo = slot.usage.halo
-    if halo is not None:
-        rows = f", with the rows from {halo[0]:+} to {halo[1]:+} of the index"
-        return f"streams{rows if any(halo) else ''}"
-    if line is not None:
-        return f"does not stream, for its first subscript at line {line.number}: {line.text}"
+def _streaming(slot: Slot) -> str:
+    if (window := slot.window) is not None:
+        (rate, low, high), axis = window, slot.usage.axis
+        index = "the index" if rate == 1 else f"{rate} times the index"
+        rows = f", with the rows from {low:+} to {high + rate - 1:+} of {index}"
+        return f"streams{f' along axis {axis}' * bool(axis)}{rows * (window != Window())}"
+    if (line := slot.obstacle) is not None:
+        return f"does not stream, for its subscript at line {line.number}: {line.text}"
     if slot.writes and slot.facts.nbytes > slot.facts.itemsize:
         return "does not stream, since several work-items write one row"
     return "does not stream"

@@ -6,11 +6,12 @@ from typing import Any, NoReturn, Self
 
 from numpy.typing import DTypeLike
 
+from hetmem import _terminal
 from hetmem._api.buffer import Buffer
 from hetmem._api.event import Event
+from hetmem._api.graph_text import explain
 from hetmem._api.queue import After, Queue, _tasks_of
-from hetmem._errors import AccessError
-from hetmem._execute.graphs import Recording
+from hetmem._execute.graphs import Runner
 from hetmem._kernel.language import Kernel
 from hetmem._kernel.native import NativeKernel
 from hetmem._options import AUTO, Mode, Placement, ShapeLike, as_dtype, as_shape
@@ -20,25 +21,22 @@ _new = object.__new__
 
 
 class _Temporary(Buffer):
-    """A buffer that exists only while its graph runs."""
+    """A buffer that exists only while its graph runs. Its storage refuses all other work."""
 
     def _check_cpu_access(self, mode: Mode) -> None:
-        raise AccessError("this is a graph's temporary, which exists only while the graph runs.")
-
-    def _as_array(self) -> Any:
-        self._check_cpu_access("read")
+        self._storage.check_open()
 
     def __repr__(self) -> str:
         return f"<hetmem.Buffer {self._describe()}, a graph's temporary>"
 
 
-def _recording_for(queue: Queue) -> Recording:
+def _runner_for(queue: Queue) -> Runner:
     """All that a graph asks of its queue."""
     if not isinstance(queue, Queue):
         raise TypeError(
             f"Graph takes a Queue, not {type(queue).__name__}. For an accelerator, pass acc.queue."
         )
-    return Recording(queue._engine, queue._backlog)  # noqa: SLF001
+    return Runner(queue._engine, queue._backlog)  # noqa: SLF001
 
 
 class Graph:
@@ -48,7 +46,8 @@ class Graph:
     """
 
     def __init__(self, queue: Queue) -> None:
-        self.__hetmem__ = _recording_for(queue)
+        self.__hetmem__ = _runner_for(queue)
+        self._recording = self.__hetmem__.recording
 
     def parallel_for(
         self,
@@ -60,20 +59,20 @@ class Graph:
         **named: Any,
     ) -> None:
         """Record a launch. Its arguments are checked now, and its scalars are fixed."""
-        self.__hetmem__.launch(extent, kernel, args, named, group, placement)
+        self._recording.launch(extent, kernel, args, named, group, placement)
 
     def copy(self, src: Any, dst: Any) -> None:
         """Record a copy between arrays of equal shape and dtype."""
-        self.__hetmem__.copy(src, dst)
+        self._recording.copy(src, dst)
 
     def fill(self, dst: Any, value: Any) -> None:
         """Record the setting of every element of `dst` to one value."""
-        self.__hetmem__.fill(dst, value)
+        self._recording.fill(dst, value)
 
     def temporary(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
         """A buffer for this graph's calls alone. It starts each run with no contents."""
         made = _new(_Temporary)
-        made.__hetmem__ = self.__hetmem__.temporary(as_shape(shape), as_dtype(dtype))
+        made.__hetmem__ = self._recording.temporary(as_shape(shape), as_dtype(dtype))
         return made
 
     def run(self, after: After = (), progress: bool = False) -> Event:
@@ -82,11 +81,14 @@ class Graph:
         Plain arrays hold their results on return. With `progress`, it shows a bar and waits.
         """
         tasks = None if after is _NO_EVENTS else _tasks_of(after)
-        return Event(self.__hetmem__.run(tasks, bool(progress)))
+        if not progress:
+            return Event(self.__hetmem__.run(tasks, None))
+        with _terminal.share_done("graph") as show:
+            return Event(self.__hetmem__.run(tasks, show))
 
     def explain(self) -> str:
         """What is fused, what streams together, and what forces each break. Nothing runs."""
-        return self.__hetmem__.explain()
+        return explain(self.__hetmem__.schedule(), self.__hetmem__.engine.id)
 
     def __enter__(self) -> Self:
         return self
@@ -99,5 +101,5 @@ class Graph:
         raise TypeError("a Graph cannot be pickled. Pass the function that records it.")
 
     def __repr__(self) -> str:
-        recording = self.__hetmem__
+        recording = self._recording
         return f"<hetmem.Graph of {len(recording.calls)} calls on {recording.engine.id}>"

@@ -261,20 +261,24 @@ def fill(engine: Engine, backlog: Backlog, dst: object, value: Any, after: Any) 
         return job
 
 
+def check_copy(source: Operand, target: Operand) -> None:
+    if source.dtype != target.dtype:
+        raise TypeError(
+            f"src is {source.dtype} and dst is {target.dtype}, and a copy does "
+            "not convert. Use astype(), or a kernel."
+        )
+    if source.shape != target.shape:
+        raise ValueError(
+            f"src has shape {source.shape} and dst has {target.shape}. "
+            "Slice or reshape one to match."
+        )
+    target.check_writable("dst")
+
+
 def copy(engine: Engine, backlog: Backlog, src: object, dst: object, after: Any) -> Task:
     with gate():
         source, target = operand_of(src, engine, "src"), operand_of(dst, engine, "dst")
-        if source.dtype != target.dtype:
-            raise TypeError(
-                f"src is {source.dtype} and dst is {target.dtype}, and a copy does "
-                "not convert. Use astype(), or a kernel."
-            )
-        if source.shape != target.shape:
-            raise ValueError(
-                f"src has shape {source.shape} and dst has {target.shape}. "
-                "Slice or reshape one to match."
-            )
-        target.check_writable("dst")
+        check_copy(source, target)
         made: list[Any] = []
         try:
             apart = source.site is not None and target.home not in (None, engine)

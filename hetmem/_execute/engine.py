@@ -9,6 +9,7 @@ from hetmem._execute import checking
 from hetmem._execute.host import Copier
 from hetmem._execute.mover import Mover
 from hetmem._execute.reports import Reports
+from hetmem._kernel.forms import Form
 from hetmem._kernel.programs import Programs
 from hetmem._memory.pool import Pool, Site
 from hetmem._memory.storage import Space
@@ -47,6 +48,10 @@ class Engine(Space):
         self.reports = Reports(device, self.pool)
         self.forms: set[Any] = set()
         """Weak references to the kernels that have recipes for it."""
+        self.graphs: dict[object, Any] = {}
+        """The plans of the latest graphs, by their form."""
+        self.chains: Any = Form(())
+        """Holds the recipes of their chains, as a kernel holds its own."""
 
     def reachable(self, start: int, stop: int) -> Site | None:
         """Host memory that kernels can use as it is, because it is pinned and mapped already."""

@@ -78,6 +78,8 @@ class Operation(Job):
     parts: list[Task] | None = None
     """Its transfers and chunks that run on other timelines."""
     uploads: list[Task] | None = None
+    progress: Any = None
+    """Is told what share of its chunks are done."""
 
     def run(self) -> None:
         """Issue the commands. It has a claim, and may be called again if it has not `wrote`."""
@@ -221,7 +223,7 @@ class Operation(Job):
 
     def finish(self) -> None:
         super().finish()
-        self.parts = self.uploads = self.observer = None
+        self.parts = self.uploads = self.observer = self.progress = None
 
     def resume(self) -> None:
         began, backlog = perf_counter(), self.backlog
@@ -229,7 +231,7 @@ class Operation(Job):
         try:
             _issue(self, False)
         except BaseException as error:
-            _recover(self, _failure_of(error, False), False)
+            _recover(self, failure_of(error, False), False)
         if backlog is not None:
             backlog.issue_seconds = perf_counter() - began
 
@@ -468,7 +470,7 @@ def _await_recovery(job: Job | None, deadline: float = inf) -> None:
     )
 
 
-def _failure_of(error: BaseException, seen: bool) -> Failure:
+def failure_of(error: BaseException, seen: bool) -> Failure:
     if isinstance(error, HetmemError):
         return Failure(error, seen)
     text = f"the work was cut short by {type(error).__name__}: {error}".rstrip(": ")
@@ -479,7 +481,7 @@ def _recover_stranded(job: Operation, error: BaseException) -> None:
     THREAD.serves = True
     try:
         with gate():
-            interrupted, failure = is_interrupt(error), _failure_of(error, True)
+            interrupted, failure = is_interrupt(error), failure_of(error, True)
             if job.handed_on:
                 tasks.dispatch()
             else:

@@ -87,7 +87,7 @@ class Launch(Operation):
                     self, engine, slot, operand, self._pinned(k, operand), None, True
                 )
                 if slot.movable
-                else None
+                else slot.fixed
                 for k, (slot, operand) in enumerate(zip(slots, operands, strict=True))
             )
             self.thread = None
@@ -175,7 +175,7 @@ class Launch(Operation):
                     placing.situation_of(self, engine, slot, operand, pinned, refusal, False)
                 )
             else:
-                found.append(None)
+                found.append(slot.fixed)
             sites.append(site)
             settled = settled and site is not None
         situations: object = tuple(found)
@@ -227,7 +227,7 @@ class Launch(Operation):
 
         frame = self.frame if settled else self._place(commands, room)
         if recipe.reports and not self.reports:
-            self.reports = [self.engine.reports.take()]
+            self.reports = [self.engine.reports.take(recipe.reports)]
         if commands.chunked:
             pipeline.carry(self, self.engine, recipe, commands, frame, rows, self.reports)
         else:
@@ -312,12 +312,14 @@ class Launch(Operation):
                 if not slot.usage.overwrites:
                     residency.supply(self, operand, site, self._reason(slot))
                 if site.part is not None:
-                    frame = Frame(frame.extent, [*frame.values], frame.halos)
+                    frame = Frame(frame.extent, [*frame.values], frame.windows)
                     frame.values[slot.position] = residency.within(operand, site)
             elif site is not None:
                 continue
             elif not operand.nbytes:
                 sites[k] = engine.pool.allocate(1, "device")
+            elif slot.fixed is facts.SCRATCH:
+                sites[k] = engine.pool.allocate(operand.stop - operand.start, "device")
             elif k in commands.in_place:
                 sites[k] = self._share(k, slot, operand)
                 if tracked and not slot.usage.overwrites and _is_stale_on_host(operand):
@@ -384,7 +386,7 @@ class Launch(Operation):
         totals = (
             {}
             if not commands.chunked
-            else chunks.traffic(self.frame.extent, self.frame.values, self.frame.halos, rows)
+            else chunks.traffic(self.frame.extent, self.frame.values, self.frame.windows, rows)
         )
         for way, ends in enumerate((("host", device), (device, "host"))):
             for k, sizes in totals.items():

@@ -30,7 +30,9 @@ _FEW_RECTANGLES: Final = 64
 
 def bind(launch: Any) -> Any:
     """The driver's launch for what a formula gave."""
-    if len(launch) > 4:
+    if len(launch) != 4:
+        if len(launch) == 3:
+            return Series(launch[1], launch[2])
         return Series([*launch[5], launch[:4], *launch[6]], launch[4])
     try:
         return launch[0][0].bind(launch[1], launch[2], launch[3])

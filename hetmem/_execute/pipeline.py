@@ -59,7 +59,7 @@ def carry(
     reports: list[Report] | None,
 ) -> None:
     """Run to the end. `reports` is made as long as there are chunks in flight."""
-    extent, values, halos = frame.extent, frame.values, frame.halos
+    extent, values, windows = frame.extent, frame.values, frame.windows
     total: int = extent[0]
     chunks = commands.chunks
     count = -(-total // rows)
@@ -77,7 +77,7 @@ def carry(
     if steps is not None and (steps.commands is not commands or steps.rows != rows):
         steps = None
     scratch = (
-        steps.scratch if steps else evaluate(chunks.scratch, extent, values, halos, rows, depth)
+        steps.scratch if steps else evaluate(chunks.scratch, extent, values, windows, rows, depth)
     )
     ring_bytes: int = scratch[0]
     areas = scratch[1]
@@ -85,13 +85,13 @@ def carry(
     turns: list[_Turn] = []
     for turn in range(depth):
         if reports is not None and len(reports) <= turn:
-            reports.append(engine.reports.take())
+            reports.append(engine.reports.take(recipe.reports))
         report = None if reports is None else reports[turn]
         sites = [*(job.sites or ()), report]
         for k in commands.in_ring:
             sites[k] = ring
         for k in commands.relayed:
-            own = not turn or commands.passing[k].cut
+            own = not turn or not commands.passing[k].shared
             sites[k] = pool.allocate(areas[k][2], "device") if own else turns[0].sites[k]
         turns.append(_Turn(sites))
         turns[-1].report = report
@@ -106,6 +106,9 @@ def carry(
 
     copier = engine.copier
     address = 0 if ring is None else ring.origin
+    if ring is None and ring_bytes:
+        address = engine.mover.staging(job, ring_bytes)
+        steps = Steps(commands, rows, scratch, blocks)  # its chunks have the last run's addresses
     # A copy engine reads from memory faster than from the cores' caches.
     bypass_from = 1 << 20 if commands.relayed else _BYPASS_RING_FROM
     bypass_in = not engine.unified and ring_bytes >= bypass_from
@@ -117,10 +120,11 @@ def carry(
     careful = not engine.mover.keeps_bound
     in_turn = count > 1 and chunks.in_turn
     brief = not careful and recipe.operations is not None and recipe.operations < 1e8 * count
+    serial = count > 1 and bool(chunks.serial)
     launched: list[Any] = []
 
     for number in range(count + depth):
-        task, first = turns[number % depth], number * rows
+        task = turns[number % depth]
         if task.fence is not None:
             if in_turn and not careful:
                 task.reach(launched.pop(0), brief)
@@ -131,14 +135,16 @@ def carry(
             if task.report is not None and not recipe.prints:  # or what it printed would be lost
                 raise_fault(task.report)
             _copy_all(task.outward, copier, bypass_out)
+            if job.progress is not None:
+                job.progress((number + 1 - depth) / count)
         if number >= count:
             continue
         step: tuple[tuple[Any, ...], Any, Any, Any, tuple[Any, ...]]
         if number < len(steps.launches):
             step, bound = steps.launches[number]
         else:
-            place = (rows, number % depth, first, min(rows, total - first))
-            step = evaluate(chunks.chunk, extent, values, task.sites, halos, areas, address, *place)
+            place = (address, rows, number % depth, *chunks.place(number, total, rows))
+            step = evaluate(chunks.chunk, extent, values, task.sites, windows, areas, *place)
             bound = bind(step[2])
             if not careful and count <= _MOST_KEPT:
                 steps.launches.append((step, bound))
@@ -146,6 +152,8 @@ def carry(
         _copy_all(inward, copier, bypass_in)
         assert task.timeline is not None
         stream = task.timeline.stream
+        if serial and number:
+            task.call(stream.wait_for, turns[(number - 1) % depth].fence)
         if uploads:
             _transfer(task, engine, uploads)
         if launched and not careful:

@@ -131,7 +131,7 @@ def plan_for(
     key = situations
     if room >= 0 and not 0 < recipe.ample <= room:
         geometry = [(operand.shape, operand.strides) for operand in job.operands]
-        key = (situations, room, frame.extent, frame.halos, *geometry)
+        key = (situations, room, frame.extent, frame.windows, *geometry)
     plan = recipe.plans.get(key)
     if plan is None:
         problem = plans.problem_of(recipe, frame, situations, room if room >= 0 else 1 << 62)

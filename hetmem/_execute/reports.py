@@ -60,6 +60,42 @@ class Report(Site):
         self.used = True
         return self.code.fault(bytes(self.words))
 
+    def release(self) -> None:
+        self.code = None
+
+
+class _Several(Report):
+    """One report for each kernel of a chain that makes checks. Its `code` is a tuple of theirs."""
+
+    def __init__(self, parts: list[Report]) -> None:
+        first = parts[0]
+        super().__init__(
+            first.pool, first.span.memory, first.locks.memory, first.offset, first.keep
+        )
+        self.parts = parts
+        self.used = False
+
+    def prepare(self, task: Task, code: Any) -> None:
+        for k, part in enumerate(self.parts):
+            if code[k] is not None:  # else it has no items in this chunk
+                part.prepare(task, code[k])
+
+    def follow(self, task: Task) -> None:
+        for part in self.parts:
+            if part.code is not None:
+                part.follow(task)
+
+    def fault(self) -> Any:
+        """The first kernel's, since later ones may have faulted on its output."""
+        faults = [part.fault() for part in self.parts]
+        return next((each for each in faults if each is not None), None)
+
+    def release(self) -> None:
+        for part in self.parts:
+            part.used |= self.used
+            part.release()
+        self.used = False
+
 
 class Reports:
     """One device's. Their blocks are small, last as long as it does, and are not the pool's."""
@@ -68,8 +104,15 @@ class Reports:
         self._device = device
         self._pool = pool
         self._free: list[Report] = []
+        self._several: dict[int, list[Report]] = {}
 
-    def take(self) -> Report:
+    def take(self, count: int) -> Report:
+        """For a launch of which so many kernels make checks."""
+        if count > 1:
+            try:
+                return self._several.setdefault(count, []).pop()
+            except IndexError:
+                return _Several([self.take(1) for _ in range(count)])
         while True:
             try:
                 return self._free.pop()
@@ -77,8 +120,11 @@ class Reports:
                 self._grow()
 
     def give_back(self, report: Report) -> None:
-        report.code = None
-        self._free.append(report)
+        report.release()
+        if isinstance(report, _Several):
+            self._several[len(report.parts)].append(report)
+        else:
+            self._free.append(report)
 
     def _grow(self) -> None:
         kinds: Any = self._device.info.kinds

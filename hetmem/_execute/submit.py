@@ -47,47 +47,61 @@ def launch(
     with gate():
         lengths = lengths_of(extent, "extent")
         group = None if group is None else lengths_of(group, "group")
-        try:
-            flat: tuple[int, Any, Any, bool] | None = kernel.__hetmem__.flat
-        except AttributeError:
-            flat = None
-        fits = flat is not None and not named and len(args) == flat[0]
-        if flat is not None and fits and not (flat[3] and not flat[1].is_current()):
-            job = _launch(engine, backlog, lengths, flat[1], flat[2], args, group, placement, after)
+        form = None if named else flat_form(kernel, args)
+        if form is not None:
+            job = prepare(engine, lengths, form[1], form[2], args, group, placement, None)
             if job is not None:
-                return job
+                return start(job, form[1], placement, backlog, after)
 
-        binder = getattr(kernel, "__hetmem__", None)
-        if not isinstance(binder, Binder):
-            raise TypeError(f"{kernel!r} is not a kernel. Decorate the function with @hm.kernel.")
-        own = ["group"] if group is not None else []
-        own += ["placement"] if placement is not AUTO else []
-        own += ["after"] if after else []
-        form, args = binder.bind(args, named, own)
-        args = (*args, *form.hidden_arguments())
-        try:
-            job = _launch(engine, backlog, lengths, form, None, args, group, placement, after)
-        finally:
-            if form.prints:  # its log is a plain array, so the launch has ended
-                print(form.printed(len(lengths), *args[-2:]), end="", flush=True)
+        bound, args = bind(kernel, args, named, group, placement, after)
+        args = (*args, *bound.hidden_arguments())
+        job = prepare(engine, lengths, bound, None, args, group, placement, None)
         assert job is not None
-        return job
+        try:
+            return start(job, bound, placement, backlog, after)
+        finally:
+            if bound.prints:  # its log is a plain array, so the launch has ended
+                print(bound.printed(len(lengths), *args[-2:]), end="", flush=True)
 
 
-def _launch(
+def flat_form(kernel: Any, args: Any) -> Any:
+    """The kernel's `Binder.flat`, if that may take these arguments."""
+    try:
+        flat = kernel.__hetmem__.flat
+    except AttributeError:
+        return None
+    if flat is None or len(args) != flat[0] or (flat[3] and not flat[1].is_current()):
+        return None
+    return flat
+
+
+def bind(
+    kernel: Any, args: Any, named: Any, group: object, placement: object, after: object
+) -> tuple[Any, Any]:
+    """The form, and its arguments but for the hidden ones."""
+    binder = getattr(kernel, "__hetmem__", None)
+    if not isinstance(binder, Binder):
+        raise TypeError(f"{kernel!r} is not a kernel. Decorate the function with @hm.kernel.")
+    own = ["group"] if group is not None else []
+    own += ["placement"] if placement is not AUTO else []
+    own += ["after"] if after else []
+    return binder.bind(args, named, own)
+
+
+def prepare(
     engine: Engine,
-    backlog: Backlog,
     lengths: Any,
     form: Any,
     guessed: Any,
     args: tuple[Any, ...],
     group: object,
     placement: object,
-    after: Any,
-) -> Task | None:
-    """`guessed` is the form's recipes if only the number of arguments chose it. It may be wrong.
+    temporaries: Any,
+) -> Launch | None:
+    """Check a call, and find its recipe. A graph passes the storages of its `temporaries`.
 
-    The result is then None.
+    `guessed` is the form's recipes if only the number of arguments chose it. It may be wrong, and
+    the result is then None.
     """
     first: int = lengths[0] if lengths else 0
     signature: list[object] = [engine, group, placement, len(lengths), first.bit_length()]
@@ -113,8 +127,9 @@ def _launch(
                     value.owner = None  # a frame outlasts its call, and must not keep them
                 if value.home is not None and value.home is not engine:
                     raise _elsewhere(value, engine, form.labels[len(values)])
-                if value.storage is not None and value.storage.closed:
-                    value.storage.check_open()
+                storage = value.storage
+                if storage is not None and storage.closed and storage not in (temporaries or ()):
+                    storage.check_open()
             else:
                 kind = value if isinstance(value, LocalArray) else type(value)
         signature.append(kind)
@@ -133,20 +148,23 @@ def _launch(
     if frame is None:
         arguments: Any = (form, lengths, group, placement, values)
         recipe = make_recipe(engine.target, engine.profile, *arguments)
-        _remember(engine, form, key, recipe)
+        remember(engine, form, key, recipe)
         frame = recipe.frame(lengths, values)
         assert frame is not None
+    return Launch(engine, recipe, frame, arrays)
 
+
+def start(launch: Launch, form: Any, placement: object, backlog: Backlog, after: Any) -> Task:
+    recipe = launch.recipe
     if recipe.stale and not recipe.empty:
-        call = (lengths, form, values, group, placement, arrays)
-        return _with_snapshots(engine, backlog, recipe, call, after)
-    job = Operation([], []) if recipe.empty else Launch(engine, recipe, frame, arrays)
-    job.blocking = recipe.blocking
+        return _with_snapshots(launch, form, placement, backlog, after)
+    job = Operation([], []) if recipe.empty else launch
+    job.blocking = job.blocking or recipe.blocking
     try:
         submit(job, backlog, after)
     finally:
         if job.shares:
-            engine.pool.collect()  # the driver is to let go of the user's arrays at once
+            launch.engine.pool.collect()  # the driver is to let go of the user's arrays at once
     return job
 
 
@@ -208,7 +226,7 @@ def not_at_home(storage: Storage, engine: Engine) -> ValueError:
     )
 
 
-def _remember(engine: Engine, form: Any, key: object, recipe: Recipe) -> None:
+def remember(engine: Engine, form: Any, key: object, recipe: Recipe) -> None:
     """A kernel holds its own recipes, by signature and the newest first, so they go with it."""
     with LOCK:
         engine.forms.add(weakref.ref(form, engine.forms.discard))
@@ -217,7 +235,7 @@ def _remember(engine: Engine, form: Any, key: object, recipe: Recipe) -> None:
         form.recipes[key] = [recipe, *form.recipes.get(key, ())][:_MOST_RECIPES]
 
 
-class _Given:
+class Given:
     """An argument that has been described already."""
 
     def __init__(self, described: object) -> None:
@@ -233,11 +251,17 @@ def _holding(value: Any, arrays: object) -> Any:
     return twin
 
 
+def given(values: list[Any]) -> tuple[Any, ...]:
+    """A frame's values, as arguments again."""
+    return tuple([Given(v) if isinstance(v, (Operand, LocalArray)) else v for v in values])
+
+
 def _with_snapshots(
-    engine: Engine, backlog: Backlog, recipe: Recipe, call: Any, after: Any
-) -> Task | None:
+    launch: Launch, form: Any, placement: object, backlog: Backlog, after: Any
+) -> Task:
     """Inputs that overlap an output are read from copies, as in NumPy."""
-    extent, form, values, group, placement, arrays = call
+    engine, recipe, arrays = launch.engine, launch.recipe, launch.arrays
+    extent, values = launch.frame.extent, list(launch.frame.values)
     made: list[Any] = []
     try:
         for name, positions in recipe.stale:
@@ -249,8 +273,9 @@ def _with_snapshots(
                 # Placement does not apply to an allocation, and so not to its snapshot.
                 free = traits.source not in ("plain", "foreign", "follows")
                 values[position] = snapshot.but(traits.mode, "any" if free else traits.placement)
-        values = [_holding(value, arrays) for value in values]
-        args = tuple(_Given(v) if isinstance(v, Operand | LocalArray) else v for v in values)
-        return _launch(engine, backlog, extent, form, None, args, group, placement, after)
+        args = given([_holding(value, arrays) for value in values])
+        job = prepare(engine, extent, form, None, args, recipe.kernel.group, placement, None)
+        assert job is not None
+        return start(job, form, placement, backlog, after)
     finally:
         lifetime.close_all(made)

@@ -4,7 +4,7 @@ A launch goes `PythonForm.specialise` -> `analysis.analyse` -> `emit.generate` -
 Positions count a kernel's arguments from 0, leaving out the index.
 
 Extents, shapes, offsets, strides, origins and integer or bool scalars may be `symbolic.Int`s, and
-other scalars `symbolic.Opaque`. Of the results, only a halo, a grid and the fields are then traced.
+other scalars `symbolic.Opaque`. Of the results, only halos, rates, grids and fields are traced.
 """
 
 from __future__ import annotations
@@ -77,13 +77,17 @@ class Usage:
     """Whether every byte is surely written, with none of the old contents read."""
     halo: tuple[int, int] | None
     """(low, high) if the item whose index starts with i touches only the rows
-    (i + d) mod len(array), for low <= d <= high. None if the accesses do not follow the index."""
+    (rate * i + d) mod their number, for low <= d <= high. None if the accesses do not follow the
+    index."""
     touches: float | None
     """Element loads and stores over the whole launch, or None if that depends on the data."""
     sequential: bool
     """Whether neighbouring items touch the same element, or neighbours along the last axis."""
     wraps: bool = True
     """With a halo: False if no access needs the `mod`, as under a guard or a clamp."""
+    axis: int = 0
+    """With a halo: the axis whose positions are the rows."""
+    rate: int = 1
 
 
 @dataclass(frozen=True)
@@ -113,13 +117,15 @@ class ArrayLayout(NamedTuple):
     Element (r, c) is at `offset + r * strides[0] + c * strides[1]`, from a pointer aligned to
     `alignment`. Any of these may be negative, zero or misaligned for the dtype. When the block
     holds only some rows, `shape` is still the whole array's, and `origin` is the row at `offset`:
-    r stands for `(r - origin) % shape[0]`. Only rows that the launch touches are in the block.
+    on `axis`, r stands for `(r - origin) % shape[axis]`. Only the rows that the launch touches are
+    in the block.
     """
 
     offset: int
     strides: Shape
     origin: int | None = None
     alignment: int = 64
+    axis: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -126,6 +126,8 @@ class Line(NamedTuple):
     file: str
     number: int
     text: str
+    kernel: str = ""
+    """In a fused kernel, the name of the one that it came from."""
 
     def __str__(self) -> str:
         return f'File "{self.file}", line {self.number}\n    {self.text}'
@@ -258,6 +260,12 @@ class Element:
     offset: int = 0
     """The number's place in its element, in bytes. It may be misaligned."""
     inner: tuple[Subscript, ...] = ()
+    alias: str = ""
+    """In a fused kernel, what the one that it came from calls the array."""
+
+    @property
+    def label(self) -> str:
+        return self.alias or self.array.label
 
 
 @dataclass(frozen=True)
@@ -350,12 +358,12 @@ class Fail:
         numbers = [*map(str, values[: len(self.words) - 1]), ""]
         text = "".join(word + number for word, number in zip(self.words, numbers, strict=True))
         who = item[0] if len(item) == 1 else tuple(item)
-        return f"kernel `{kernel}`: work-item {who} {text}\n  {self.line}"
+        return f"kernel `{self.line.kernel or kernel}`: work-item {who} {text}\n  {self.line}"
 
 
 def out_of_bounds(element: Element, axis: int) -> Fail:
     """The fault of a bad subscript, whose values are the subscript and the axis's length."""
-    label = element.array.label
+    label = element.label
     where = f"axis {axis} of `{label}`" if axis < element.array.ndim else f"a field of `{label}`"
     advice = ". Guard the access with `if`, or make the extent smaller."
     words = "uses index ", f", which is out of bounds for {where}, of length ", advice

@@ -171,7 +171,8 @@ class Operand:
         return max(storage.standing, storage.standings.get(self.key, UNKNOWN))
 
     def check_open(self) -> None:
-        if self.storage is not None:
+        """For making views, which a graph's temporary has too."""
+        if self.storage is not None and not self.storage.is_temporary:
             self.storage.check_open()
 
     def check_writable(self, name: str) -> None:

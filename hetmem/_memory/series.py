@@ -1,4 +1,4 @@
-"""Driver launches that pass values to one another through their timeline's scratch memory."""
+"""Driver launches that go together, and may pass values through their timeline's scratch memory."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Series:
     def bound_on(self, timeline: Timeline) -> list[Any]:
         bound = self._bound.get(timeline)
         if bound is None:
-            scratch, bound = timeline.scratch(self._nbytes), []
+            scratch, bound = timeline.scratch(self._nbytes) if self._nbytes else None, []
             for compiled, groups, group, given in self._launches:
                 arguments = tuple([scratch if each is None else each for each in given])
                 bound.append(call_driver(compiled[0].bind, groups, group, arguments))

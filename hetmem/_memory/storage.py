@@ -94,6 +94,8 @@ class Storage:
 
     closed: bool = False
     released: bool = False
+    is_temporary: bool = False
+    """Whether it only names the bytes of a graph's temporary. It is `closed` to all other work."""
     mapped: bool = False
     """Whether the tracker's maps know it. Until they do, nothing else can overlap it, and it has
     no contents unless it is `EXCLUSIVE` where it is `resident`."""
@@ -164,6 +166,11 @@ class Storage:
         return region_of(self.layout)
 
     def check_open(self) -> None:
+        if self.is_temporary:
+            raise AccessError(
+                "this is a graph's temporary, which exists only while that graph runs. To keep "
+                "its contents, have the graph write or copy them to an array or a Buffer."
+            )
         if self.closed:
             if process.STATE.exiting:
                 process.check()  # exit has closed it under a daemon thread, which ends quietly

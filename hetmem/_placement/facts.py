@@ -41,6 +41,9 @@ situation = lru_cache(4096)(Situation)
 
 ON_DEVICE = Situation(settled="copy", keeps=True, stays=True, off_host=0)
 IN_PLACE = Situation(settled="zero_copy", keeps=True, stays=True, direct=True, off_device=0)
+SCRATCH = Situation(settled="copy", direct=True)
+"""A chain's temporary that is whole on the device. One that is `PASSING` is cut into chunks."""
+PASSING = Situation(settled="relayed", direct=True)
 
 
 def situated(array: Array, where: Situation) -> Array:

@@ -37,6 +37,8 @@ PLACEMENTS: dict[Route, Placement] = {
     "relayed": "stream",
 }
 _CUT: tuple[Route, ...] = ("staged", "relayed")
+_HALO_SHARE = 8
+"""A chain's chunk should be this many times as long as its halo."""
 
 
 class Array(NamedTuple):
@@ -78,6 +80,14 @@ class Array(NamedTuple):
     """Whether its rent, with that of the launches expected, has reached the price of moving it."""
     settled: Route | None = None
     """Where earlier launches left it, if nothing since calls for another choice."""
+    obstacle: str | None = None
+    """Why it cannot be cut, as words to follow its name."""
+    private: bool = False
+    """Whether it must be cut, since each chunk of a chain changes rows that others use."""
+    lags: bool = False
+    """Whether it is also read, so that a chunk goes back only after its neighbours have come."""
+    local: bool = False
+    """Whether it is a chain's temporary, which never moves."""
 
 
 class Problem(NamedTuple):
@@ -97,6 +107,10 @@ class Problem(NamedTuple):
     host_atomics: bool = True
     pins: bool = False
     """Whether sharing host memory pins and maps its pages, as a GPU needs and a CPU does not."""
+    launches: int = 1
+    """How many kernels each chunk goes through."""
+    rework: float = 0.0
+    """How many rows' worth of work both of two neighbouring chunks do."""
 
 
 class Choice(NamedTuple):
@@ -106,6 +120,8 @@ class Choice(NamedTuple):
     device_bytes: int
     pace: int = 0
     """If not 0, how many work-items are to run at a time."""
+    narrow: bool = False
+    """Whether the device holds one chunk at a time, which can then be larger."""
 
 
 def choose(problem: Problem, profile: Profile) -> list[Choice]:
@@ -122,7 +138,7 @@ def choose(problem: Problem, profile: Profile) -> list[Choice]:
         raise UnsupportedError(
             f"kernel `{problem.kernel}` cannot be streamed: the accesses to "
             f"{', '.join(f'`{array.name}`' for array in streamed)} do not follow the index. "
-            'Use placement="auto" or "copy".'
+            f'Use placement="auto" or "copy".{_obstacles(streamed)}'
         )
     found = _search(problem, profile, options)
     if found[0].seconds == inf:
@@ -133,22 +149,38 @@ def choose(problem: Problem, profile: Profile) -> list[Choice]:
             f"kernel `{problem.kernel}` needs {size_text(least)} on {problem.where}, which has "
             f"room for {size_text(problem.room)}, and for {size_text(problem.max_allocation)} in "
             f"one block. Raise memory_limit, free allocations, or {way_out}."
+            f"{_obstacles([array for array in problem.arrays if array.device_bytes])}"
         )
     best = found[0]
     repins = problem.pins and any(array.to_share and not array.stays for array in problem.arrays)
-    if problem.unified and not repins and all(route == "zero_copy" for route in best.routes):
+    routes = [r for array, r in zip(problem.arrays, best.routes, strict=True) if not array.local]
+    if problem.unified and not repins and all(route == "zero_copy" for route in routes):
         return [best]
     known = all(array.touches is not None for array in problem.arrays)
     limit = best.seconds * (CLOSE if known else CLOSE_IF_UNKNOWN)
     return [best, *[choice for choice in found[1:] if choice.seconds < limit][:MOST_RIVALS]]
 
 
+def _obstacles(arrays: Sequence[Array]) -> str:
+    """A line for each array that cannot be cut, the largest first."""
+    whole = sorted((a for a in arrays if a.row_bytes is None), key=lambda a: -a.nbytes)
+    return "".join(
+        f"\n  `{array.name}` ({size_text(array.nbytes)}) {array.obstacle}"
+        for array in whole
+        if array.obstacle
+    )
+
+
 def _options(array: Array, problem: Problem) -> list[Route]:
+    if array.local:
+        return ["copy" if array.row_bytes is None else "relayed"]
     in_place: list[Route] = [] if array.not_in_place else ["zero_copy"]
     cut: list[Route] = []
     if array.row_bytes is not None:
         stages = problem.stages_in_place and (problem.host_atomics or not array.atomic)
         cut = ["staged", "relayed"] if stages else ["relayed"]
+    if array.private:
+        return cut
     if array.placement in ("copy", "zero_copy"):
         return ["copy"] if array.placement == "copy" else in_place
     if array.placement == "stream" and cut and array.halo_rows < max(WIDE_HALO, problem.rows // 8):
@@ -238,10 +270,46 @@ def price(array: Array, profile: Profile) -> float:
     return 0.9 * moving_cost(array, profile)
 
 
+def _compute(problem: Problem, profile: Profile) -> float:
+    work = (problem.operations or 0) / 4 + sum(map(_traffic, problem.arrays))
+    return work / profile.device_rate
+
+
+def _overlap(problem: Problem, profile: Profile, cut: Sequence[tuple[Array, Route]]) -> float:
+    """The seconds that each boundary between two chunks costs, for its halos."""
+    halos = sum((a.row_bytes or 0) * a.halo_rows for a, _ in cut if not a.overwrites)
+    return halos / profile.upload_rate + _compute(problem, profile) * problem.rework / problem.rows
+
+
+def why_not_chained(problem: Problem, profile: Profile) -> str | None:
+    """Why a chain should rather be cut in two, or None if its halos are worth their cost."""
+
+    def leanest(array: Array) -> Route:
+        options = _options(array, problem) or ["copy"]
+        if "zero_copy" in options and (problem.unified or "relayed" not in options):
+            return "zero_copy"
+        return "relayed" if "relayed" in options and array.device_bytes else options[0]
+
+    routes = tuple(map(leanest, problem.arrays))
+    choice = estimate(problem, profile, routes)
+    if choice.seconds == inf:
+        return f"a chunk with its halos would not fit in {size_text(problem.room)}"
+    cut = [pair for pair in zip(problem.arrays, routes, strict=True) if pair[1] == "relayed"]
+    waste = _overlap(problem, profile, cut) * (ceil(problem.rows / choice.chunk_rows) - 1)
+    another = sum(
+        array.nbytes * (1 / profile.upload_rate + 1 / profile.download_rate)
+        for array, _ in cut
+        if array.writes or array.local
+    )
+    if problem.rework and waste > another:
+        return "a deeper halo would cost more than another pass"
+    return None
+
+
 def estimate(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> Choice:
-    serial = profile.launch_latency
+    serial = profile.launch_latency * (0.7 + 0.3 * problem.launches)
     packing = unpacking = upload = download = reading = writing = 0.0
-    compute = (problem.operations or 0) / (profile.device_rate * 4)
+    compute = _compute(problem, profile)
     whole = copies = 0
     too_large = False
     cut = []
@@ -257,7 +325,6 @@ def estimate(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> C
         if route in ("zero_copy", "staged"):
             reads, writes = _bus(array, problem.unified, profile)
             reading, writing = reading + reads, writing + writes
-        compute += _traffic(array) / profile.device_rate
         if route == "zero_copy" and array.to_share and not (problem.unified and array.stays):
             serial += profile.share_latency + array.to_share / profile.share_rate
         if route not in _CUT:
@@ -290,14 +357,22 @@ def estimate(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> C
     steady = max(packing + unpacking, kernel, both_ways(upload + reading, download + writing))
     if problem.unified:
         steady = stages
-    each = 0.3 * profile.launch_latency + 2 * copies * profile.copy_latency
-    rows = ceil(problem.rows / max(1, round(sqrt(max(stages - steady, 0) / each))))
-    rows, ring, fits = _fit(problem, cut, rows, problem.room - whole)
+    each = 0.3 * profile.launch_latency * problem.launches + 2 * copies * profile.copy_latency
+    overlap = _overlap(problem, profile, cut)
+    chunks = round(sqrt(max(stages - steady, 0) / (each + overlap * bool(problem.rework))))
+    wanted, room = ceil(problem.rows / max(1, chunks)), problem.room - whole
+    rows, ring, fits = _fit(problem, cut, wanted, room, DEPTH)
+    # Where halos would fill a good part of each chunk, fewer bytes are worth more than overlap.
+    cramped = rows < min(wanted, _HALO_SHARE * max(array.halo_rows for array, _ in cut))
+    narrow = problem.launches > 1 and (cramped or not fits)
+    if narrow:
+        rows, ring, fits = _fit(problem, cut, wanted, room, 1)
+        steady = max(steady, upload + kernel + download)
     chunks = ceil(problem.rows / rows)
-    halos = sum((array.row_bytes or 0) * array.halo_rows for array, _ in cut) * (chunks - 1)
     seconds = serial + steady + (stages - steady) / chunks + each * (chunks - 0.8)
-    seconds += halos / profile.upload_rate
-    return Choice(routes, rows, seconds if fits and not too_large else inf, whole + ring, pace)
+    seconds += overlap * (chunks - 1)
+    seconds = seconds if fits and not too_large else inf
+    return Choice(routes, rows, seconds, whole + ring, pace, narrow)
 
 
 def _pace(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> int:
@@ -318,24 +393,33 @@ def _pace(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> int:
 
 
 def _fit(
-    problem: Problem, cut: list[tuple[Array, Route]], rows: int, room: int
+    problem: Problem, cut: list[tuple[Array, Route]], rows: int, room: int, depth: int
 ) -> tuple[int, int, bool]:
-    """Rows for a chunk, near `rows`; the device memory that they take; and whether they fit."""
+    """Rows for a chunk, near `rows`; the device memory that they take; and whether they fit.
+
+    The device holds `depth` chunks of each array, but only one of a temporary.
+    """
     sizes = [(array.row_bytes or 1, array.halo_rows, route) for array, route in cut]
     relayed = [size for size in sizes if size[2] == "relayed"]
     staged = [size for size in sizes if size[2] == "staged"]
+    moving = [size for size, (array, _) in zip(sizes, cut, strict=True) if not array.local]
     halo = max(halo for _, halo, _ in sizes)
+    least = min(max(array.halo_rows * array.lags for array, _ in cut), problem.rows)
 
     def within(budget: int, some: list[tuple[int, int, Route]]) -> int:
         halos = sum(row * halo for row, halo, _ in some)
         return (budget - halos) // sum(row for row, _, _ in some) if some else problem.rows
 
+    def blocks(count: int) -> list[tuple[int, int, Route]]:
+        return relayed + [size for size in moving if size[2] == "relayed"] * (count - 1)
+
     rows = min(
-        rows, within(LARGEST_RING // DEPTH, sizes), *(within(LARGEST_SLOT, [s]) for s in sizes)
+        rows, within(LARGEST_RING // DEPTH, moving), *(within(LARGEST_SLOT, [s]) for s in sizes)
     )
-    rows = max(rows, halo)  # with fewer, most of what moves would be halo
+    # With fewer, most of what moves would be halo.
+    rows = max(rows, halo * (_HALO_SHARE // 2 if problem.rework else 1))
     most = min(
-        within(room * 7 // 8 // DEPTH - 256 * len(relayed), relayed),  # the pool rounds sizes up
+        within(room * 7 // 8 - 256 * len(blocks(depth)), blocks(depth)),  # the pool rounds sizes up
         within(LARGEST_RING // DEPTH, staged),
         *(within(problem.max_allocation, [size]) for size in relayed),
     )
@@ -345,12 +429,12 @@ def _fit(
         step *= 1024 if rows >= step * 16384 else 1  # keeps every chunk's start aligned
         even = ceil(problem.rows / ceil(problem.rows / rows) / step) * step
         rows = even if even <= most else rows // step * step
-    rows = min(rows, problem.rows)
+    rows = min(max(rows, least), problem.rows)
     slots = min(DEPTH, ceil(problem.rows / rows))
-    ring = slots * sum(row * (rows + halo) for row, halo, _ in relayed)
+    ring = sum(row * (rows + halo) for row, halo, _ in blocks(min(slots, depth)))
     on_host = slots * sum(row * (rows + halo) for row, halo, _ in staged)
     fits = ring <= room and on_host <= LARGEST_RING and rows * 16 >= min(halo, problem.rows)
-    return rows, ring, fits
+    return rows, ring, fits and (not least or rows <= most)
 
 
 def explain(problem: Problem, profile: Profile, choice: Choice) -> list[str]:

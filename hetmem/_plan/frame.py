@@ -42,27 +42,33 @@ def read_all(trace: Trace, source: str, numbers: Shape) -> Shape:
     return tuple(trace.read(f"{source}[{k}]", number) for k, number in enumerate(numbers))
 
 
+def read_shape(trace: Trace, source: str, operand: Operand) -> Shape:
+    return tuple(trace.read_length(f"{source}.shape[{k}]", n) for k, n in enumerate(operand.shape))
+
+
 def read_call(
     trace: Trace,
     extent: Shape,
     group: Shape | None,
     types: Sequence[ArgumentType],
     values: Sequence[Any],
+    frame: str = "",
 ) -> Call:
-    lengths = tuple(trace.read_length(f"extent[{k}]", n) for k, n in enumerate(extent))
+    """`frame` goes before the names, if they are attributes of a frame that a chain holds."""
+    lengths = tuple(trace.read_length(f"{frame}extent[{k}]", n) for k, n in enumerate(extent))
     shapes: dict[int, Shape] = {}
     scalars: dict[int, Any] = {}
     for p, (kind, value) in enumerate(zip(types, values, strict=True)):
         if isinstance(value, LocalArray):
             shapes[p] = value.shape
         elif isinstance(value, Operand) and not isinstance(kind, Alias):
-            axes = enumerate(value.shape)
-            shapes[p] = tuple(trace.read_length(f"values[{p}].shape[{k}]", n) for k, n in axes)
+            shapes[p] = read_shape(trace, f"{frame}values[{p}]", value)
     for p, (kind, value) in enumerate(zip(types, values, strict=True)):
         if isinstance(kind, ScalarType):
-            source = f"values[{p}]" if type(value) is int else f"int(values[{p}])"
+            name = f"{frame}values[{p}]"
+            source = name if type(value) is int else f"int({name})"
             counts = kind.dtype.kind in "biu"
-            scalars[p] = trace.read_scalar(source, int(value)) if counts else Opaque(f"values[{p}]")
+            scalars[p] = trace.read_scalar(source, int(value)) if counts else Opaque(name)
     return Call(extent=lengths, group=group, shapes=shapes, scalars=scalars)
 
 

@@ -32,6 +32,7 @@ from hetmem._kernel.contract import (
 from hetmem._kernel.emit import generate
 from hetmem._kernel.emit.tiling import tile
 from hetmem._kernel.frontend.calls import ONLY_IN_A_GROUP
+from hetmem._kernel.fusion import FusedForm
 from hetmem._kernel.native import NativeCode
 from hetmem._kernel.symbolic import Applied, Int, Opaque, estimate
 from hetmem._units import size_text
@@ -133,7 +134,11 @@ class Typed:
 
 class Generated(Typed):
     def __init__(
-        self, form: PythonForm, target: Target, types: tuple[ArgumentType, ...], call: Call
+        self,
+        form: PythonForm | FusedForm,
+        target: Target,
+        types: tuple[ArgumentType, ...],
+        call: Call,
     ) -> None:
         super().__init__(target, types, call)
         self.spec = spec = form.specialise(

@@ -1,4 +1,4 @@
-"""The calls that a graph records, and the temporaries that they may use."""
+"""The calls that a graph records, the views that they use, and the form that these make."""
 
 from __future__ import annotations
 
@@ -6,75 +6,99 @@ from typing import Any, Final
 
 from hetmem._memory.operand import Operand
 from hetmem._memory.storage import Storage
-from hetmem._memory.tracker import READS, WRITES
 from hetmem._options import AUTO
-from hetmem._plan.records import Frame, Recipe
 
 FIRST_TEMPORARY: Final = 1 << 60
 """Temporaries are named by addresses from here on, where no memory lies."""
-LAUNCH: Final = "launch"
-COPY: Final = "copy"
-FILL: Final = "fill"
 
 
 class Node:
-    """A checked launch, copy or fill.
+    """A checked launch, copy or fill. `operands` are its distinct arrays, each used in a mode.
 
-    Its `values` are as a frame's. A copy's are the source and the target, and a fill's are the
-    target and the element's bytes. `operands` are its distinct arrays, each used in a mode.
+    A copy or a fill has a recipe too, if a built-in kernel can do it within a chain.
     """
 
     form: Any = None
-    extent: Any = ()
-    group: Any = None
     placement: object = AUTO
-    recipe: Recipe | None = None
-    frame: Frame | None = None
+    recipe: Any = None
+    frame: Any = None
     arrays: list[Any] | None = None
     """The owners of its plain and foreign operands."""
+    transfer: Any = None
+    """For a copy, the source and the target. For a fill, the value and the target."""
+    log: Any = None
+    """Where its kernel prints, if it does."""
 
-    def __init__(
-        self, kind: str, values: list[Any], operands: list[Operand], modes: list[int]
-    ) -> None:
-        self.kind = kind
-        self.values = values
+    def __init__(self, operands: list[Operand], modes: list[int]) -> None:
         self.operands = operands
         self.modes = modes
 
     @property
     def name(self) -> str:
-        return self.kind if self.recipe is None else f"`{self.recipe.kernel.name}`"
+        if self.transfer is None:
+            return f"`{self.recipe.kernel.name}`"
+        return "a copy" if isinstance(self.transfer[0], Operand) else "a fill"
+
+    def alone(self) -> str | None:
+        """Why it runs with no other call, if it does."""
+        recipe = self.recipe
+        if recipe is None:
+            return f"{self.name} of such arrays is no kernel"
+        if recipe.kernel.is_native:
+            return f"{self.name} is native code"
+        if recipe.prints:
+            return f"{self.name} prints"
+        if recipe.fault is not None:
+            return f"{self.name} is sure to fault"
+        if recipe.stale:
+            return f"`{recipe.stale[0][0]}` of {self.name} overlaps an output"
+        return None
 
 
-def launch_node(
-    form: Any, placement: object, recipe: Recipe, frame: Frame, arrays: list[Any] | None
-) -> Node:
-    values = frame.values
-    node = Node(LAUNCH, values, [values[slot.position] for slot in recipe.slots], recipe.modes)
-    node.form, node.extent, node.group = form, frame.extent, recipe.kernel.group
-    node.placement, node.recipe, node.frame, node.arrays = placement, recipe, frame, arrays
-    return node
+class Views:
+    """The distinct views of some calls. Graphs with one `key` can share a plan."""
 
+    def __init__(self, nodes: list[Node]) -> None:
+        self.operands: list[Operand] = []
+        self.of_calls: list[list[int]] = []
+        """For each call, the number of each of its operands."""
+        numbers: dict[object, int] = {}
+        key: list[object] = []
+        for node in nodes:
+            own: list[int] = []
+            frame = node.frame
+            key.append(None if frame is None else (node.recipe, frame.extent, frame.windows))
+            key.append(node.transfer is None)
+            for operand in node.operands:
+                look: object = (operand.kind, operand.shape, operand.strides)
+                number = numbers.setdefault((operand.address, operand.storage, look), len(numbers))
+                if number == len(self.operands):
+                    self.operands.append(operand)
+                    key.append(look)
+                own.append(number)
+                key.append(number)
+            self.of_calls.append(own)
+        self._add_neighbours(key)
+        self.key: object = tuple(key)
 
-def copy_node(source: Operand, target: Operand) -> Node:
-    return Node(COPY, [source, target], [source, target], [READS, WRITES])
-
-
-def fill_node(target: Operand, element: bytes) -> Node:
-    return Node(FILL, [target, element], [target], [WRITES])
+    def _add_neighbours(self, key: list[object]) -> None:
+        """Add how the views lie to one another, where their ranges meet or share a storage."""
+        places: list[Any] = [(each.start, k) for k, each in enumerate(self.operands)]
+        places.sort()
+        stop, last = 0, -1
+        found: list[object] = [None] * len(places)
+        storages: dict[Storage | None, int] = {}
+        for _, k in places:
+            operand = self.operands[k]
+            distance = operand.start - self.operands[last].start if operand.start < stop else None
+            found[k] = None if distance is None else (last, distance)
+            stop, last = max(stop, operand.stop), k
+        for operand in self.operands:
+            key.append(storages.setdefault(operand.storage, len(storages)))
+            key.append(None if operand.storage is None else operand.storage.packed_bytes)
+            key.append(is_temporary(operand))
+        key += found
 
 
 def is_temporary(operand: Operand) -> bool:
-    return operand.storage is not None and operand.address >= FIRST_TEMPORARY
-
-
-def temporary_storage(address: int, shape: Any, dtype: Any) -> Storage:
-    """One in C order that only names its bytes. Each run gives it memory, if it needs any."""
-    step: int = dtype.itemsize
-    strides: list[int] = []
-    for length in reversed(shape):
-        strides.insert(0, step)
-        step *= length or 1
-    return Storage(
-        address, shape, tuple(strides), dtype, 0 if 0 in shape else step, None, "follows"
-    )
+    return operand.storage is not None and operand.storage.is_temporary

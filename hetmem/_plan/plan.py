@@ -14,28 +14,29 @@ from hetmem._placement.model import Array, Choice, Problem, Route
 from hetmem._placement.profile import Profile
 from hetmem._placement.tuner import Tuner
 from hetmem._placement.tuning import DEPTH, FIRST_TRIAL, PINNING_RATE
-from hetmem._plan.chunks import MOST_LAUNCHED, Chunks, Passing, reach, stored_shape
+from hetmem._plan.chunks import MOST_LAUNCHED, Chunks, Passing, reach, stored_shape, with_length
 from hetmem._plan.records import Commands, Frame, Plan, Recipe, Slot
+from hetmem._plan.slots import why_whole
+from hetmem._plan.steps import Window
 from hetmem._units import time_text
 
 Situations = Sequence[Situation | None]
 """One for each slot: None if its array is empty or another library's."""
 
 
-def facts_of(
-    slot: Slot, operand: Operand, halo: tuple[int, int] | None, scale: float, room: int
-) -> Array:
+def facts_of(slot: Slot, operand: Operand, window: Window | None, scale: float, room: int) -> Array:
     """`scale` is how many times more items the launch has than the one that was traced."""
     usage, shape, strides, size = slot.usage, operand.shape, operand.strides, operand.dtype.itemsize
-    stored = stored_shape(shape, strides)
+    stored, axis = stored_shape(shape, strides), usage.axis
     nbytes, row_bytes, halo_rows = prod(stored) * size, None, 0
-    if halo is not None and stored[:1] == shape[:1] != ():
-        row_bytes, halo_rows = prod(stored[1:]) * size, halo[1] - halo[0]
+    if window is not None and stored[axis] == shape[axis]:
+        row_bytes = prod(with_length(stored, axis, window.rate)) * size
+        halo_rows = max(0, -((window.low - window.high) // window.rate))
     if _spreads(operand):
         nbytes = operand.stop - operand.start
-        if row_bytes and not usage.wraps:
-            row_bytes = abs(strides[0]) or size
-            halo_rows += reach(shape[1:], strides[1:], size)[1] // row_bytes
+        if window and row_bytes and not usage.wraps:
+            row_bytes = (abs(strides[axis]) or size) * window.rate
+            halo_rows += reach(with_length(shape, axis, 1), strides, size)[1] // row_bytes
         elif 2 * nbytes <= room:  # rows that wrap cannot share bytes in a slot
             row_bytes = None
     steps = [abs(step) for count, step in zip(shape, strides, strict=True) if count > 1 and step]
@@ -54,6 +55,10 @@ def facts_of(
         row_bytes=row_bytes,
         halo_rows=halo_rows,
         device_bytes=0 if slot.keeps and operand.traits.source == "device" else nbytes,
+        obstacle=why_whole(slot),
+        private=slot.private,
+        lags=slot.private and slot.ways[0] is not None,
+        local=slot.fixed is not None,
     )
 
 
@@ -74,12 +79,12 @@ def reprice(recipe: Recipe, profile: Profile) -> None:
 
 
 def problem_of(recipe: Recipe, frame: Frame, situations: Situations, room: int) -> Problem:
-    extent, values, halos = frame.extent, frame.values, frame.halos
+    extent, values = frame.extent, frame.values
     target, group, scale = recipe.kernel.target, recipe.kernel.group, prod(extent) / recipe.items
     arrays, debts = [], []
-    for slot, halo, where in zip(recipe.slots, halos, situations, strict=True):
+    for slot, window, where in zip(recipe.slots, frame.windows, situations, strict=True):
         if where is not None:
-            array = facts_of(slot, values[slot.position], halo or slot.usage.halo, scale, room)
+            array = facts_of(slot, values[slot.position], window or slot.window, scale, room)
             arrays.append(facts.situated(array, where))
             debts.append(where.owes)
     return Problem(
@@ -95,6 +100,8 @@ def problem_of(recipe: Recipe, frame: Frame, situations: Situations, room: int) 
         stages_in_place=target.staging == "host",
         host_atomics=target.info.host_atomics,
         pins=target.info.type != "cpu",
+        launches=len(recipe.steps),
+        rework=recipe.rework,
     )
 
 
@@ -145,18 +152,21 @@ def commands_of(
     recipe: Recipe, plan: Plan, number: int, values: Sequence[Any], written: Mapping[int, Any]
 ) -> Commands:
     """`written` is for checked mode's interpreter, whose commands then serve one call only."""
-    routes, passing = routes_of(plan, number), []
+    routes, choice, passing = routes_of(plan, number), plan.choices[number], list[Any]()
     for slot, route, where in zip(recipe.slots, routes, plan.situations, strict=True):
-        passes = route not in (None, "zero_copy") and not (route == "copy" and where.keeps)
-        cut = route != "copy"
-        spread = passes and _spreads(values[slot.position]) and not recipe.kernel.is_native
+        if route in (None, "zero_copy") or (route == "copy" and (where.keeps or slot.fixed)):
+            passing.append(None)
+            continue
+        cut, lags = route != "copy", slot.facts.lags
+        spread = _spreads(values[slot.position]) and not recipe.kernel.is_native
         spread = spread and not (cut and slot.usage.wraps)
-        passing.append(Passing(cut, route != "staged", where.direct, spread) if passes else None)
-    key = (tuple(routes), tuple(passing), plan.choices[number].pace)
+        shared = not cut or choice.narrow or slot.fixed is not None
+        passing.append(Passing(cut, route != "staged", where.direct, spread, shared, lags))
+    key = (tuple(routes), tuple(passing), choice.pace)
     commands = None if written else recipe.commands.get(key)
     if commands is None:
-        chunks = Chunks(recipe.kernel, recipe.slots, *key, written)
-        commands = Commands(routes, passing, chunks, recipe.splits or any(passing))
+        chunks = Chunks(recipe, *key, written)
+        commands = Commands(recipe.slots, routes, passing, chunks, recipe.splits or any(passing))
     if not written:
         plan.commands[number] = commands = recipe.commands.setdefault(key, commands)
     return commands

@@ -9,9 +9,11 @@ from typing import Any
 from hetmem._kernel.binding import PythonForm
 from hetmem._kernel.contract import Alias, ArgumentType, Call
 from hetmem._kernel.forms import Form
+from hetmem._kernel.fusion import FusedForm
 from hetmem._kernel.native import NativeForm
-from hetmem._kernel.symbolic import Trace, estimate, value_of
+from hetmem._kernel.symbolic import Int, Trace, estimate, value_of
 from hetmem._memory.layout import Shape
+from hetmem._memory.operand import Operand
 from hetmem._memory.tracker import READS, WRITES
 from hetmem._options import AUTO, Placement, check_option
 from hetmem._placement.profile import Profile
@@ -21,6 +23,7 @@ from hetmem._plan.kernels import Generated, Native, Target, Typed
 from hetmem._plan.plan import facts_of, reprice
 from hetmem._plan.records import Recipe
 from hetmem._plan.slots import check_use, find_aliases, guard_overlaps, make_slot
+from hetmem._plan.steps import Step, Window
 
 _MOST_ITEMS = 1 << 48
 _BRIEF_OPERATIONS = 1e8
@@ -42,7 +45,7 @@ def make_recipe(
     def typed(types: tuple[ArgumentType, ...], call: Call) -> Typed:
         if isinstance(form, NativeForm):
             return Native(form.code, target, types, call)
-        assert isinstance(form, PythonForm)
+        assert isinstance(form, PythonForm | FusedForm)
         return Generated(form, target, types, call)
 
     trace, types = Trace("extent, values"), tuple(map(type_of, values))
@@ -73,24 +76,38 @@ def make_recipe(
     recipe.blocking = any(each.source in ("plain", "foreign") for each in traits)
     recipe.foreign = any(each.source == "foreign" for each in traits)
     recipe.fault = analysis.fault
-    recipe.reports = target.info.dialect is not None and not code.is_native
-    recipe.reports &= bool(analysis.checks) or target.checked
+    checks = bool(analysis.checks) or target.checked
+    recipe.reports = int(checks and target.info.dialect is not None and not code.is_native)
+    recipe.steps = [Step(code, tuple((slot.first, k, None) for k, slot in enumerate(slots)))]
     recipe.prints = form.prints
     recipe.empty = not all(call.extent)
     recipe.splits = not code.is_native and prod(call.extent) > MOST_LAUNCHED
     recipe.items, recipe.operations = estimate(prod(call.extent)) or 1, analysis.operations
+    varying = (s.window if any(isinstance(n, Int) for n in s.window or ()) else None for s in slots)
+    recipe.fits = trace.compile(tuple(varying))
+    for slot in slots:
+        slot.window = slot.window and Window(*map(value_of, slot.window))
+        slot.obstacle = analysis.obstacles.get(slot.first)
+    complete(recipe, [values[slot.position] for slot in slots], profile)
+    return recipe
+
+
+def is_light(recipe: Recipe) -> bool:
+    """Whether it is known to do so little that an interrupt can wait for it."""
+    return recipe.operations is not None and recipe.operations < _BRIEF_OPERATIONS
+
+
+def complete(recipe: Recipe, operands: Sequence[Operand], profile: Profile) -> None:
+    """Work out what follows from a recipe's slots, and from their operands in the traced call."""
+    target, traits = recipe.kernel.target, [operand.traits for operand in operands]
     compiled = target.info.dialect is not None and not target.checked
-    recipe.brief = compiled and (analysis.operations or _BRIEF_OPERATIONS) < _BRIEF_OPERATIONS
+    recipe.brief = compiled and (recipe.operations or _BRIEF_OPERATIONS) < _BRIEF_OPERATIONS
     most = sum(1 << each.size_class for each in traits)
     if most <= min(_PLANNED_EXACTLY, target.info.limits.max_allocation):
         recipe.ample = 0 if any(t.order == "overlapping" for t in traits) else 4 * most + (1 << 16)
-    for slot in slots:
-        slot.facts = facts_of(slot, values[slot.position], slot.usage.halo, 1.0, 1 << 62)
+    for slot, operand in zip(recipe.slots, operands, strict=True):
+        slot.facts = facts_of(slot, operand, slot.window, 1.0, 1 << 62)
     reprice(recipe, profile)
-    recipe.fits = trace.compile(tuple(slot.halo if slot.halo_varies else None for slot in slots))
-    for slot in slots:
-        slot.halo = None
-    return recipe
 
 
 def _check_extent(extent: Shape, group: Shape | None) -> None:

@@ -19,9 +19,17 @@ class Slot:
     """One distinct array of a launch."""
 
     usage: Any = None
-    """The kernel's `Usage`, for the call that was traced. With no `halo`, it cannot be cut."""
-    halo: Any = None
-    halo_varies: bool = False
+    """The kernel's `Usage`, for the call that was traced. `window` stands for its halo."""
+    window: Any = None
+    """The `Window` of rows that a chunk holds, for that call. None if it cannot be cut."""
+    obstacle: Any = None
+    """The `ir.Line` of a subscript that prevents a window."""
+    ways: Any = None
+    """In a chain, the windows that go into a chunk and come out of it. Either may be None."""
+    private: bool = False
+    """Whether each chunk needs a copy of its own, since it changes rows that others use."""
+    fixed: object = None
+    """The situation of a temporary that exists only in this launch's scratch memory."""
     placement: Placement = "auto"
     note: str = ""
     """The reason for its placement, if that is always the same."""
@@ -60,14 +68,17 @@ class Slot:
 class Commands:
     """One way to run a launch, as formulas in the frame's numbers. `chunks` has the details."""
 
-    def __init__(self, routes: list[Any], passing: list[Any], chunks: Any, chunked: bool) -> None:
+    def __init__(
+        self, slots: list[Slot], routes: list[Any], passing: list[Any], chunks: Any, chunked: bool
+    ) -> None:
         self.routes = routes
         """For each slot. So too for `passing`."""
         self.passing = passing
         self.in_ring = [k for k, each in enumerate(passing) if each and not each.to_device]
         """The slots that kernels use in the ring. Those that are `relayed` go on to the device."""
         self.relayed = [k for k, each in enumerate(passing) if each and each.to_device]
-        self.kept = [k for k, route in enumerate(routes) if route == "copy" and not passing[k]]
+        whole = [k for k, route in enumerate(routes) if route == "copy" and not passing[k]]
+        self.kept = [k for k in whole if slots[k].fixed is None]
         """The slots that kernels use in a replica."""
         self.in_place = [k for k, route in enumerate(routes) if route == "zero_copy"]
         self.chunks = chunks
@@ -131,14 +142,14 @@ class Steps:
 
 
 class Frame:
-    """One call's numbers: its extent, its `values` as `frame` describes them, and its halos."""
+    """One call's numbers: its extent, its `values` as `frame` describes them, and its windows."""
 
     steps: Steps | None = None
 
-    def __init__(self, extent: Any, values: list[Any], halos: Any) -> None:
+    def __init__(self, extent: Any, values: list[Any], windows: Any) -> None:
         self.extent = extent
         self.values = values
-        self.halos = halos
+        self.windows = windows
 
     def is_of(self, extent: Any, values: list[Any]) -> bool:
         """Whether a call of its signature has the same numbers, and the same storages."""
@@ -160,7 +171,8 @@ class Frame:
 class Recipe:
     """What a kernel does with its arguments, for all the calls of one signature that `fits` takes.
 
-    `fits` gives the slots' halos, or None.
+    `fits` gives the slots' windows where they vary, or None. A chain's values are its slots'
+    operands, and then the frames of its kernels' calls.
     """
 
     fits: Any = None
@@ -170,8 +182,8 @@ class Recipe:
     empty: bool = False
     fault: str | None = None
     """The message of a fault that is certain, so that nothing runs."""
-    reports: bool = False
-    """Whether its kernel makes checks, and so needs somewhere to report."""
+    reports: int = 0
+    """How many of its kernels make checks, and so need somewhere to report."""
     prints: bool = False
     brief: bool = False
     """Whether it is known to end so soon that an interrupt can wait for it."""
@@ -181,6 +193,10 @@ class Recipe:
     """With this much room, one plan serves all its calls. If 0, plans are for exact sizes."""
     items: int = 1
     operations: float | None = None
+    steps: Any = ()
+    """The `Step` of each of its kernels."""
+    rework: float = 0.0
+    """How many rows' worth of a chain's work both of two neighbouring chunks do."""
 
     def __init__(self, kernel: Any, slots: list[Slot], modes: list[int], stale: list[Any]) -> None:
         self.kernel = kernel
@@ -201,10 +217,10 @@ class Recipe:
         for frame in self._frames:
             if frame.is_of(extent, values):
                 return frame
-        halos = self.fits(extent, values)
-        if halos is None:
+        windows = self.fits(extent, values)
+        if windows is None:
             return None
-        frame = Frame(extent, values, halos)
+        frame = Frame(extent, values, windows)
         if self.stale or (self.foreign and _holds_arrays(values)):
             return frame
         if len(self._frames) < _MOST_FRAMES:

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from hetmem._errors import AccessError, UnsupportedError
 from hetmem._kernel.contract import Call, Usage
-from hetmem._kernel.symbolic import Int, Trace, estimate, value_of
+from hetmem._kernel.symbolic import Trace, estimate
 from hetmem._memory import regions
 from hetmem._memory.layout import Layout, is_c_contiguous
 from hetmem._memory.operand import Operand
@@ -20,6 +20,7 @@ from hetmem._placement.tuning import HABIT
 from hetmem._plan.frame import read_host, read_packed, type_of
 from hetmem._plan.kernels import Typed
 from hetmem._plan.records import Slot
+from hetmem._plan.steps import Window
 from hetmem._units import size_text
 
 
@@ -79,7 +80,7 @@ def make_slot(
     usage: Usage,
     placement: Placement,
 ) -> Slot:
-    """One array, which the kernel knows under one name or several."""
+    """One array, which the kernel knows under one name or several. Its window is still traced."""
     first, traits = positions[0], {p: values[p].traits for p in positions}
     modes = {each.mode for each in traits.values()}
     if modes == {"discard_write"}:
@@ -96,15 +97,17 @@ def make_slot(
     slot.placement = cast(Placement, next(declared, placement).replace("any", "auto"))
     slot.movable = operand.nbytes > 0 and source != "foreign"
 
-    halo = usage.halo
-    if halo is not None and slot.movable:
-        estimate(halo[1] - halo[0])
+    if usage.halo is not None:
+        low, high = usage.halo
+        window = Window(usage.rate, low, high + 1 - usage.rate)
+        if slot.movable:
+            estimate(high - low), estimate(usage.rate)
         # Two chunks must not write back the same row.
-        if usage.writes and (halo[0] != halo[1] or (usage.wraps and call.extent[0] > shape[0])):
-            halo = None
-    slot.halo_varies = any(isinstance(end, Int) for end in halo or ())
-    slot.halo = halo
-    slot.usage = replace(usage, halo=halo and (value_of(halo[0]), value_of(halo[1])))
+        goes_round = usage.writes and usage.wraps
+        goes_round = goes_round and usage.rate * call.extent[0] > shape[usage.axis]
+        if not (goes_round or (usage.writes and window.high > window.low)):
+            slot.window = window
+    slot.usage = replace(usage, halo=None, rate=1)
 
     slot.keeps = operand.storage is not None and source != "in_place"
     if slot.movable and (kernel.is_native or usage.atomic):
@@ -131,6 +134,15 @@ def make_slot(
     elif fixed and source != "plain":
         slot.note, slot.placement = "an allocation stays where its kind puts it", "auto"
     return slot
+
+
+def why_whole(slot: Slot) -> str | None:
+    """What keeps an array from being cut, to follow its name. None if no subscript does."""
+    if (line := slot.obstacle) is not None:
+        return f"has a subscript that does not follow the index, at line {line.number}: {line.text}"
+    if slot.window is None and slot.writes:
+        return "has rows that several work-items write"
+    return None
 
 
 def _misfit(kernel: Typed, layout: Layout) -> str | None:

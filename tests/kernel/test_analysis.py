@@ -101,6 +101,21 @@ def test_a_halo_is_as_tight_as_the_accesses(body, halo, wraps):
     assert (usages[1].halo, usages[1].wraps) == ((0, 0), False)
 
 
+@pytest.mark.parametrize(
+    ("body", "rate", "halo"),
+    [
+        ("y[i] = x[2 * i] + x[2 * i + 1]", 2, (0, 1)),
+        ("for k in range(4):;     y[i] += x[4 * i + k]", 4, (0, 3)),
+        ("y[i] = x[max(2 * i - 1, 0)] + x[min(2 * i + 2, len(x) - 1)]", 2, (-1, 2)),
+        ("y[i] = x[2 * i] + x[3 * i]", 1, None),
+        ("y[i] = x[2 * i] + x[i]", 1, None),
+    ],
+)
+def test_a_subscript_may_follow_a_multiple_of_the_index(body, rate, halo):
+    usage = analysed(body, extent=(100,), x=(400,), y=(100,)).usages[0]
+    assert (usage.rate, usage.halo) == (rate, halo)
+
+
 def test_rows_follow_an_index_that_is_rebuilt_from_the_group():
     body = "j = hm.group_id() * hm.group_size() + hm.local_id(); if j < n:;     y[j] = 1"
     usage = analysed(body, extent=(1024,), group=(256,)).usages[1]
@@ -158,7 +173,12 @@ def test_deeply_nested_counting_loops_are_analysed():
 class Toucher(Writer):
     def subscript(self):
         near = self.pick("r", "r", "r", "r - 1", "r + 1", "j", self.names[-1], self.number())
-        return f"{near}, {self.pick('c', 'c', '0', '-1', self.names[-1], self.number(1))}"
+        scaled = self.pick("2 * r", "2 * r - 1", "3 * r + c", "min(2 * r + 1, n)", "(2 * r) % n")
+        parts = [
+            self.pick(*[near] * 7, scaled),
+            self.pick("c", "c", "0", "-1", self.names[-1], self.number(1)),
+        ]
+        return ", ".join(parts[:: self.pick(*[1] * 9, -1)])
 
     def touch(self):
         store, load = f"y[{self.subscript()}] = 1", f"v = x[{self.subscript()}]"
@@ -178,7 +198,7 @@ class Recorder:
     def _element(self, key):
         if not all(-n <= k < n for k, n in zip(key, self.shape, strict=True)):
             return None
-        self.rows.add((self.item[0], key[0]))
+        self.rows.add((self.item[0], key))
         return self.item, (key[0] % self.shape[0], key[1] % self.shape[1])
 
     def __getitem__(self, key):
@@ -209,8 +229,11 @@ def check_claims(source, extent, group, shapes, n, data, claims):
             assert len({element for _, element in array.written}) == length * width, context
         if usage.halo is not None:
             claims["halo"] += 1
-            low, high = usage.halo
-            for first, row in array.rows:
+            claims["scaled"] += usage.rate > 1
+            claims["later"] += usage.axis > 0
+            (low, high), length = usage.halo, array.shape[usage.axis]
+            for item, key in array.rows:
+                first, row = usage.rate * item, key[usage.axis]
                 assert (row - first - low) % length <= high - low, context
                 assert usage.wraps or low <= row % length - first <= high, context
 
@@ -227,6 +250,7 @@ def test_no_claim_about_a_random_kernel_is_false():
         data = np.array([pick(-2, 0, 1, 5) for _ in range(5)], np.int32)
         check_claims(source, extent, group, shapes, pick(1, 2, 3, rows), data, claims)
     assert claims["overwrites"] > 15 and claims["halo"] > 150
+    assert claims["scaled"] > 5 and claims["later"] > 5
 
 
 @pytest.mark.parametrize(

@@ -408,7 +408,7 @@ def test_explain_says_what_a_launch_would_be(acc):
     for words in (
         "v: int64, then float",
         "x: float32[100], read; streams, with the rows from -1 to -1",
-        "table: float32[7], read; does not stream, for its first subscript at line 3",
+        "table: float32[7], read; does not stream, for its subscript at line 3",
         "y: float32[100], discard_write; streams",
         "axis 0 of `table`, at line 3",
         "interprets" if acc.backend == "cpu" else "k_k_kernel(",

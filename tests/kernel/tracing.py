@@ -53,15 +53,17 @@ class Traced:
         ir.check_scalars(self.spec, call.scalars)
         analysis = analyse(self.spec, call)
         for usage in analysis.usages.values():
-            plain = [value for name, value in vars(usage).items() if name != "halo"]
+            plain = [value for name, value in vars(usage).items() if name not in ("halo", "rate")]
             assert {type(value) for value in plain} <= {bool, int, float, type(None)}
 
         def with_halos(*halos):
             pairs = zip(analysis.usages.items(), halos, strict=True)
-            usages = {p: dataclasses.replace(usage, halo=halo) for (p, usage), halo in pairs}
+            usages = {
+                p: dataclasses.replace(u, halo=halo, rate=rate) for (p, u), (halo, rate) in pairs
+            }
             return dataclasses.replace(analysis, usages=usages)
 
-        result = Applied(with_halos, *(usage.halo for usage in analysis.usages.values()))
+        result = Applied(with_halos, *((u.halo, u.rate) for u in analysis.usages.values()))
         self.sources.append(trace.source(result))
         return result
 
@@ -73,8 +75,9 @@ class Traced:
                 tuple(trace.read(f"layouts[{p}][1][{k}]", n) for k, n in enumerate(strides)),
                 None if origin is None else trace.read(f"layouts[{p}][2]", origin),
                 alignment,
+                axis,
             )
-            for p, (offset, strides, origin, alignment) in layouts.items()
+            for p, (offset, strides, origin, alignment, axis) in layouts.items()
         }
         first, rows = trace.read("first", first), trace.read_length("rows", rows)
         code = generate(self.spec, self.info, call, Options(layouts=layouts, **self.options))

@@ -22,7 +22,9 @@ class Integers:
     def __init__(self, lengths: Sequence[int]) -> None:
         self.symbols: list[Symbol] = []
         self.index = ZERO
-        """The first part of the work-item's index."""
+        """The first part of the work-item's index, times the survey's rate."""
+        self.clamped: list[Form] = []
+        """The values that were clamped or wrapped, and do not follow `index`."""
         self._lengths = lengths
 
     def new(self, symbol: Symbol) -> Form:
@@ -48,6 +50,7 @@ class Integers:
         reaches = a_facts.reach(a, self.index), b_facts.reach(b, self.index)
         pace = max(a_facts.pace(a), b_facts.pace(b))
         if not (reaches[0].follows or reaches[1].follows):
+            self.clamped += (a, b)
             return self.between(bounds, pace)
         # A wrap that is written as a condition shows only modulo the array's length.
         moduli = {reach.modulus for reach in reaches} - {0}
@@ -143,6 +146,7 @@ class Integers:
         if low // divisor == high // divisor:
             return a.plus(Form((), low // divisor * divisor), -1)
         reach = facts.reach(a, self.index)
+        self.clamped += () if reach.follows else (a,)
         kept = reach.wrapped(divisor) if reach.follows and reach.modulus % divisor == 0 else None
         return self.between((0, divisor - 1), facts.pace(a), kept)
 
@@ -154,6 +158,7 @@ class Integers:
         p, q = facts.bounds(a), facts.bounds(b)
         x, y = facts.reach(a, self.index), facts.reach(b, self.index)
         reach = None
+        self.clamped += () if x.follows or y.follows else (a, b)
         if (x.follows or y.follows) and not (x.modulus or y.modulus):
             reach = Reach(pick(x.low, y.low), pick(x.high, y.high), 0, True)
         pace = max(facts.pace(a), facts.pace(b))

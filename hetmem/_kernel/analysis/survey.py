@@ -61,9 +61,12 @@ class Access(NamedTuple):
 
 
 class Survey:
-    """One walk over a kernel. All that it finds is true of every launch that fits `given`."""
+    """One walk over a kernel. All that it finds is true of every launch that fits `given`.
 
-    def __init__(self, program: ir.Program, given: Given) -> None:
+    It follows the values that stay near `rate` times the index.
+    """
+
+    def __init__(self, program: ir.Program, given: Given, rate: int = 1) -> None:
         self.accesses: list[Access] = []
         self.failures: list[tuple[ir.Fail, int]] = []
         """The faults that may happen, each with the number of accesses before it."""
@@ -82,6 +85,7 @@ class Survey:
         self._inputs: dict[ir.Expression, Form] = {}
         items = float(prod(most for _, most in given.extent))
         self._place_items()
+        self.integers.index = self.index[0].times(rate)
         facts = Facts(self.integers.symbols, {})
         self._body(program.body, Path(facts, {}, [{}], (), items))
 
@@ -126,7 +130,6 @@ class Survey:
             self._inputs[ir.Coordinate("index", axis)] = index
         self._inputs.update(self.coordinates.items())
         self.index = [self._inputs[ir.Coordinate("index", axis)] for axis in range(len(extent))]
-        integers.index = self.index[0]
 
     # Expressions.
 

@@ -28,7 +28,8 @@ class Storage(NamedTuple):
     unit_axis: int | None
     small: bool
     """Whether 32 bits hold its lengths, and the distance between any two elements."""
-    rotated: bool
+    rotated: int | None
+    """The axis of which its block may hold only some rows."""
     constant_bytes: int | None
     """None in global memory. In constant memory its size, or 0 if the dialect need not know."""
     strides: tuple[int | None, ...] = ()
@@ -47,7 +48,8 @@ class Storage(NamedTuple):
         whole = size > 0 and all(stride % size == 0 for stride in strides)
         alignment = gcd(*strides, layout.offset, layout.alignment, size, 8)
         small = span < (size if whole and _is_plain(dtype, alignment) else 1) << 31
-        return cls(alignment, whole, unit_axis, small, layout.origin is not None, constant_bytes)
+        rotated = None if layout.origin is None else layout.axis
+        return cls(alignment, whole, unit_axis, small, rotated, constant_bytes)
 
 
 def _wanted_alignment(dtype: ir.DType) -> int:
@@ -229,25 +231,25 @@ class Memory:
             lambda c, f, r, layouts: layouts[position].strides[axis] // unit,
         ).code
 
-    def _row(self, array: ir.Array, row: Text) -> Text:
+    def _row(self, array: ir.Array, axis: int, row: Text) -> Text:
         """Where a row lies in a block that may hold only some."""
         position = array.position
-        if position is None or array.space == "local" or not self._storage[position].rotated:
+        if position is None or array.space == "local" or self._storage[position].rotated != axis:
             return row
         origin = self._values.field(
             f"origin_{position}",
             row.dtype,
-            lambda c, f, r, layouts: (layouts[position].origin or 0) % (c.shapes[position][0] or 1),
+            lambda c, f, r, held: (held[position].origin or 0) % (c.shapes[position][axis] or 1),
         )
-        return self.from_end(Text(f"{row.code} - {origin.code}", row.dtype), self.length(array, 0))
+        shifted = Text(f"{row.code} - {origin.code}", row.dtype)
+        return self.from_end(shifted, self.length(array, axis))
 
     def _distance(self, element: ir.Element, positions: Sequence[Text]) -> str:
         """What goes between the brackets of a typed array, or else a number of bytes."""
         array = element.array
         if self._rows(array):
             return "][".join(position.code for position in positions)
-        if array.ndim:
-            positions = [self._row(array, positions[0]), *positions[1:]]
+        positions = [self._row(array, axis, each) for axis, each in enumerate(positions)]
         strides = [self._stride(array, axis) for axis in range(array.ndim)]
         strides += [str(inner.stride) for inner in element.inner]
         terms = [

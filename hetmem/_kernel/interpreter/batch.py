@@ -156,7 +156,7 @@ class Batch:
         array = element.array
         seen = self.pick(indices[array.space in self.owners :], lanes, lane)
         inner = f"[...]{seen[array.ndim :]}" if element.inner else ""
-        return f"{array.label}{seen[: array.ndim] or '[()]'}{inner}"
+        return f"{element.label}{seen[: array.ndim] or '[()]'}{inner}"
 
     def out_of_bounds(
         self, field: Field, element: ir.Element, indices: Sequence[Value], lanes: Lanes

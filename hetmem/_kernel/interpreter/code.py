@@ -86,15 +86,15 @@ class _Interpreted:
             call.group if program.uses_groups and call.group else (1,) * program.rank,
             (first, first + rows),
             tuple([call.shapes[position] for position in self._arrays]),
-            tuple([layouts[position][:3] for position in self._positions]),
+            tuple([(*layouts[p][:3], layouts[p].axis) for p in self._positions]),
             tuple([call.scalars[argument.position] for argument in program.arguments]),
         )
 
     def encode(self, *fields: Any) -> bytes:
         extent, group, span, shapes, layouts, scalars = fields
         places = [
-            (int(offset), _ints(strides), None if origin is None else int(origin))
-            for offset, strides, origin in layouts
+            (int(offset), _ints(strides), None if origin is None else int(origin), axis)
+            for offset, strides, origin, axis in layouts
         ]
         packed = [
             ir.convert(argument.dtype, value).tobytes()

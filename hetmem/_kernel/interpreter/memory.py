@@ -23,6 +23,7 @@ class Storage(NamedTuple):
     offset: int
     strides: tuple[int, ...]
     origin: int | None = None
+    axis: int = 0
 
 
 class Field:
@@ -34,24 +35,29 @@ class Field:
         self._block = storage.block
         self._offset = storage.offset + element.offset
         self._origin = storage.origin if self.shape else None
+        self._axis = storage.axis
         self._native = element.stored.newbyteorder("=")
         # NumPy misbehaves on a bool whose byte is not 0 or 1.
         self._stored = np.dtype("u1") if element.stored == ir.BOOL else element.stored
-        held = self.shape if self._origin is None else (self._rows_held(), *self.shape[1:])
+        held = list(self.shape)
+        if self._origin is not None:
+            held[self._axis] = self._rows_held()
         self.view = (
             self._strided(held, 0, self._strides) if all(held) else np.empty(held, self._stored)
         )
 
     def _rows_held(self) -> int:
         """How many rows from the origin lie wholly in the block."""
-        spans = [(n - 1) * s for n, s in zip(self.shape[1:], self._strides[1:], strict=True)]
+        spans = [(n - 1) * s for n, s in zip(self.shape, self._strides, strict=True)]
+        del spans[self._axis]
         before = self._offset + sum(span for span in spans if span < 0)
         end = self._offset + sum(span for span in spans if span > 0) + self._stored.itemsize
-        after, step = len(self._block) - end, self._strides[0]
+        after, step = len(self._block) - end, self._strides[self._axis]
         if before < 0 or after < 0:
             return 0
-        further = (after if step > 0 else before) // abs(step) if step else self.shape[0]
-        return min(self.shape[0], further + 1)
+        length = self.shape[self._axis]
+        further = (after if step > 0 else before) // abs(step) if step else length
+        return min(length, further + 1)
 
     def _strided(self, shape: Sequence[int], offset: int, strides: Sequence[int]) -> Array:
         return np.ndarray(shape, self._stored, self._block, self._offset + offset, strides)
@@ -70,7 +76,7 @@ class Field:
             length = self.shape[axis]
             if low < -length or high >= length:
                 return None
-            origin = (self._origin or 0) if axis == 0 else 0
+            origin = (self._origin or 0) if axis == self._axis else 0
             shift = (low - origin) % length - low
             if high + shift >= self.view.shape[axis]:
                 return None
@@ -83,10 +89,10 @@ class Field:
         """Subscripts for `view`, which itself refuses those that are out of bounds."""
         dense = [box.dense(index, lanes) for index in indices]
         if self._origin is not None:
-            length = self.shape[0]
-            if dense[0].min() < -length or dense[0].max() >= length:
+            length, rows = self.shape[self._axis], dense[self._axis]
+            if rows.min() < -length or rows.max() >= length:
                 raise IndexError
-            dense[0] = (dense[0] - self._origin) % length
+            dense[self._axis] = (rows - self._origin) % length
         return tuple(dense)
 
     def load(self, box: Box, lanes: Lanes, indices: Sequence[Value]) -> Value:
