@@ -83,7 +83,7 @@ def progress(steps: int, silent_in_logs: bool = False) -> Iterator[Callable[...,
 
 @contextmanager
 def share_done(title: str) -> Iterator[Callable[[float], None]]:
-    """Give a function of the share that is done, for a bar. A log gets only the bar's last state."""
+    """Give a function of the share that is done, for a bar. A log gets only its last state."""
     from rich.progress import Progress
 
     bar = Progress(console=console(stderr=True), auto_refresh=False, redirect_stdout=False)

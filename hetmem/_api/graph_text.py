@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import groupby
 
 from hetmem._execute.graphs import Schedule, Work
+from hetmem._plan.fusing import Group
+from hetmem._plan.nodes import Node
 from hetmem._plan.records import Slot
 from hetmem._plan.slots import why_whole
 
@@ -31,15 +34,19 @@ def _manner(work: Work) -> str:
     return f"{kernels} stream together, over {_count(work.stage.extent[0], 'row')}"
 
 
+def _kernel(group: Group, node: Node) -> str:
+    if group.form is None:
+        return node.name
+    held = "a temporary" if group.registers == 1 else f"{group.registers} temporaries"
+    registers = f", with {held} in registers" if group.registers else ""
+    return f"{node.name}, fused from {len(group.members)} calls{registers}"
+
+
 def _details(schedule: Schedule, work: Work) -> Iterator[str]:
     members = work.stage.members
-    for k in members:
-        group, line = schedule.groups[k], schedule.kernels[k].name
-        if group.form is not None:
-            line += f", fused from {len(group.members)} calls"
-            plural = "a temporary" if group.registers == 1 else f"{group.registers} temporaries"
-            line += f", with {plural} in registers" * bool(group.registers)
-        yield line
+    for line, alike in groupby(_kernel(schedule.groups[k], schedule.kernels[k]) for k in members):
+        times = len(list(alike))
+        yield line if times == 1 else f"{line}, {times} times"
     for apart in dict.fromkeys(schedule.groups[k].apart for k in members):
         if apart is not None and apart != work.stage.ended:
             yield f"not fused: {apart}"
@@ -51,9 +58,10 @@ def _details(schedule: Schedule, work: Work) -> Iterator[str]:
 
 
 def _array(slot: Slot) -> str:
+    name = f"`{slot.name}` of {slot.user}" if slot.user else f"`{slot.name}`"
     if slot.window is None:
         why = why_whole(slot)
-        return f"`{slot.name}` is placed whole{f': it {why}' if why else ''}"
+        return f"{name} is placed whole{f': it {why}' if why else ''}"
     what = "exists a chunk at a time" if slot.fixed else "can be cut into chunks"
     halo = slot.facts.halo_rows
-    return f"`{slot.name}` {what}" + f", with a halo of {_count(halo, 'row')}" * bool(halo)
+    return f"{name} {what}" + f", with a halo of {_count(halo, 'row')}" * bool(halo)

@@ -128,10 +128,7 @@ def _owners(nodes: list[Node]) -> list[Any] | None:
 
 
 def _has_temporaries(node: Node) -> bool:
-    for operand in node.operands:
-        if is_temporary(operand):
-            return True
-    return False
+    return any(is_temporary(operand) for operand in node.operands)
 
 
 class _Join(Operation):

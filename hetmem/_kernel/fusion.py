@@ -163,12 +163,10 @@ class _Joiner:
             return ir.Leave(f"{self._prefix}end")
         if isinstance(node, ir.Length) and (number := self._register(node.array)) is not None:
             return self._length(number, node.axis)
-        if isinstance(node, ir.Load | ir.Store):
-            if (number := self._register(node.element.array)) is not None:
-                held = self._registers[number]
-                return (
-                    held if isinstance(node, ir.Load) else ir.Assign(held, self._copy(node.value))
-                )
+        array = node.element.array if isinstance(node, ir.Load | ir.Store) else None
+        if array is not None and (number := self._register(array)) is not None:
+            held = self._registers[number]
+            return held if isinstance(node, ir.Load) else ir.Assign(held, self._copy(node.value))
         changed = {field.name: self._copy(getattr(node, field.name)) for field in fields(node)}
         if isinstance(node, ir.Variable | ir.Array | ir.Block | ir.Leave):
             changed["name"] = self._prefix + node.name

@@ -288,10 +288,9 @@ class Chain:
                 array.held = rows.hull(array.held)
                 array.needed = rows.hull(array.needed) if touch.slot.usage.reads else array.needed
         for array in self._arrays:
-            storage = array.operand.storage
-            if array.private and storage is not None and not is_temporary(array.operand):
-                if resident or storage.residence != "follows":
-                    raise BreakError(f"{array.writers[0].name} stays whole where it is")
+            storage = None if is_temporary(array.operand) else array.operand.storage
+            if array.private and storage and (resident or storage.residence != "follows"):
+                raise BreakError(f"{array.writers[0].name} stays whole where it is")
             if (
                 array.held
                 and (array.held.high - array.held.low) * self.extent[1]
@@ -353,7 +352,9 @@ class Chain:
         overwrites = len(first) == 1 and array.is_overwritten_by(first[0])
         counts: list[Any] = [usage.touches for usage in usages]
         scales = (_scale(touch.node) for touch in array.touches)
-        slot = Slot(number, number, parts[0].name, bool(array.writers), deque(maxlen=HABIT))
+        named = min(array.touches, key=lambda touch: touch.node.transfer is not None)
+        slot = Slot(number, number, named.slot.name, bool(array.writers), deque(maxlen=HABIT))
+        slot.user = named.node.name
         slot.usage = Usage(
             reads=not overwrites and any(usage.reads for usage in usages),
             writes=slot.writes,

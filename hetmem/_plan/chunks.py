@@ -277,11 +277,12 @@ class Chunks:
         assert passing is not None
         (offset, shape, strides, _), nbytes = self._room(k, layout, window, rows)
         usage, axis, (first, count, before, after) = slot.usage, slot.usage.axis, place
-        origin = start = length = 0
+        start = length = 0
         if passing.cut:
             length = layout.shape[axis]
-            held = runs_within(*window.of(first, count), length, usage.wraps)
-            origin = start = held[0][0]
+            start, stop = window.of(first, count)
+            held = runs_within(start, stop, length, usage.wraps)
+            start = held[0][0]
 
         def way(part: Window | None, fields: list[tuple[int, int]]) -> _Way:
             runs, low, high = [(shape, 0, 0)], 0, nbytes
@@ -312,7 +313,7 @@ class Chunks:
         inward, outward = slot.ways or (window, window)
         rotated = passing.cut and (shape[axis] < length or rows < total or start)
         return (
-            ArrayLayout(offset, strides, origin if rotated else None, axis=axis),
+            ArrayLayout(offset, strides, start if rotated else None, axis=axis),
             way(inward, [(0, size)] * enters),
             # The gaps in a record may be other fields, which are not ours to write back.
             way(outward, runs_of(layout.dtype) * leaves),

@@ -114,16 +114,17 @@ def gather(
                 late += waiting[count:]
                 break
             if not use.conflicts(passed):
-                follows, found = use.conflicts(held), None
-                if strangers or follows or use.touched & held.touched:
-                    if (found := obstacle([*run, call])) is None:
-                        run.append(call)
-                        # What was passed over as unrelated may now turn out to feed the run.
-                        for part in _feeding(use, early, uses):
-                            if obstacle(sorted(run + part)) is None:
-                                run, early = sorted(run + part), [k for k in early if k not in part]
-                        held = together(run, uses)
-                        continue
+                follows = use.conflicts(held)
+                related = strangers or follows or use.touched & held.touched
+                found = obstacle([*run, call]) if related else None
+                if related and found is None:
+                    run.append(call)
+                    # What was passed over as unrelated may now turn out to feed the run.
+                    for part in _feeding(use, early, uses):
+                        if obstacle(sorted(run + part)) is None:
+                            run, early = sorted(run + part), [k for k in early if k not in part]
+                    held = together(run, uses)
+                    continue
                 if not follows:
                     early.append(call)
                     continue

@@ -24,6 +24,8 @@ class Slot:
     """The `Window` of rows that a chunk holds, for that call. None if it cannot be cut."""
     obstacle: Any = None
     """The `ir.Line` of a subscript that prevents a window."""
+    user: str = ""
+    """In a chain, the kernel whose `name` for it this is."""
     ways: Any = None
     """In a chain, the windows that go into a chunk and come out of it. Either may be None."""
     private: bool = False

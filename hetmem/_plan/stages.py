@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hetmem._memory.operand import Operand
 from hetmem._placement import facts, model
-from hetmem._placement.profile import Profile
+from hetmem._placement.profile import Profile, first_guess
 from hetmem._placement.tuning import LARGEST_SLOT, WORTH_CALIBRATING
 from hetmem._plan.chain import Area, BreakError, Chain
 from hetmem._plan.flow import Flow, Use, gather, together
@@ -139,14 +139,16 @@ class Planner:
         local, shares = self._temporaries(members), self._target.info.shares_host_memory
         recipe = chain.recipe(local, self._profile)
         frame = Frame(chain.extent, [*chain.operands(local)], (None,) * len(recipe.slots))
-        situations = [
+        situations: list[Any] = [
             facts.situation(slot.placement, not_in_place=slot.misfit if shares else "it is apart")
             if slot.movable
             else slot.fixed
             for slot in recipe.slots
         ]
         problem = problem_of(recipe, frame, situations, self._room)
-        return model.why_not_chained(problem, self._profile)
+        # An interpreter stands in for a device, so its own speed should not shape the plan.
+        usual = first_guess(self._target.info.type, self._target.unified)
+        return model.why_not_chained(problem, self._profile if self._target.info.dialect else usual)
 
     def _chain(self, members: Sequence[int], cut: bool, resident: bool) -> Chain:
         nodes, uses = [self._nodes[k] for k in members], [self._uses[k] for k in members]

@@ -183,7 +183,9 @@ class Program:
 
     def call_affine(self):
         x, shape = self._input()
-        self._launch(shape, affine, self._of(x), self._of(self._output(shape)), self.random.random())
+        self._launch(
+            shape, affine, self._of(x), self._of(self._output(shape)), self.random.random()
+        )
 
     def call_blend(self):
         x, shape = self._input()
@@ -254,7 +256,9 @@ class Program:
             ]
         )
         numbers = x, x, self._output((rows, columns), partly=True)
-        views = (self._of(k, lambda a, key=key: a[key]) for k, key in zip(numbers, keys, strict=True))
+        views = (
+            self._of(k, lambda a, key=key: a[key]) for k, key in zip(numbers, keys, strict=True)
+        )
         self._launch(extent, blend, *views)
 
     def call_in_groups(self):
@@ -338,7 +342,9 @@ def _array(stack, target, queue, acc, data, shape, dtype, kind):
         return values.copy("F" if kind == "fortran" else "C")
     if kind == "wrapped":
         return stack.enter_context(hm.Buffer(values))
-    new = acc.allocate(shape, dtype) if kind == "allocation" else hm.Buffer(shape=shape, dtype=dtype)
+    new = (
+        acc.allocate(shape, dtype) if kind == "allocation" else hm.Buffer(shape=shape, dtype=dtype)
+    )
     queue.copy(values, stack.enter_context(new))
     return new
 
@@ -348,7 +354,7 @@ def check(acc, seed):
     program = Program(seed)
     pick = program.random
     limit = pick.choice([None, 1, 1, 2, 3, 6])
-    limit = limit and max(2048, limit * program.rows * program.columns * pick.choice([2, 4]))
+    limit = limit and max(4096, limit * program.rows * program.columns * pick.choice([2, 4]))
     runs, least = pick.choice([1, 1, 2]), pick.choice([0, stages.WORTH_CALIBRATING])
     try:
         expected, _ = program.outcome(acc, False, None, runs)
