@@ -298,7 +298,11 @@ class Launch(Operation):
         moving = [k for k in commands.kept if sites[k] is None]
         if moving:
             storages = {operands[k].storage for k in range(len(slots)) if routes[k] == "copy"}
-            whole = sum(storage.packed_bytes for storage in storages if storage) <= room
+            needed = sum(storage.packed_bytes for storage in storages if storage)
+            if commands.chunked and self.plan is not None:  # its chunks need room too
+                needed += self.plan.choices[self.choice].device_bytes
+                needed -= sum(operands[k].nbytes for k in commands.kept)
+            whole = needed <= room
             with LOCK:  # so that none is evicted to make room for another
                 for k in moving:
                     sites[k] = residency.existing_replica(operands[k], engine)
