@@ -1,4 +1,4 @@
-"""A stream of uint8 HxWx3 frames, blurred and histogrammed through aligned zero-copy memory."""
+"""A stream of uint8 HxWx3 frames. The host makes each while the device filters the one before."""
 
 import numpy as np
 
@@ -28,24 +28,30 @@ def blur_with_numpy(frame):
 
 
 def main(acc):
-    camera = np.random.default_rng(0)
-    frame = hm.empty((HEIGHT, WIDTH, 3), "uint8", on=acc)  # Pinned and page-aligned.
-    blurred = hm.empty_like(frame, on=acc)
+    camera, shape = np.random.default_rng(0), (HEIGHT, WIDTH, 3)
     placement = "zero_copy" if acc.supports_cpu_shared_memory else "copy"
     counts, expected_counts = np.empty((3, 256), "int32"), np.zeros((3, 256), "int64")
+    # Two of each, pinned and page-aligned. As buffers, they let a launch return at once.
+    frames, blurred = ([hm.Buffer(hm.empty(shape, "uint8", on=acc)) for _ in "ab"] for _ in "ab")
 
     # Atomics are slow across a bus, so the histogram stays in device memory.
     with acc.allocate(counts.shape, counts.dtype, cpu_access="none") as histogram:
         acc.queue.fill(histogram, 0)
-        for _ in range(FRAMES):
-            frame[...] = camera.integers(256, size=frame.shape, dtype="uint8")
-            with hm.trace(forbid_copies=placement == "zero_copy"):
-                acc.queue.parallel_for(
-                    (HEIGHT, WIDTH), blur_and_count, frame, blurred, histogram, placement=placement
-                )
-            expected = blur_with_numpy(frame)
-            np.testing.assert_array_equal(blurred, expected)
-            expected_counts += [np.bincount(plane.ravel(), minlength=256) for plane in expected.T]
+        for number in range(FRAMES + 1):
+            now, last = number % 2, (number - 1) % 2
+            if number < FRAMES:
+                with frames[now].access("discard_write") as pixels:  # The device has the other.
+                    pixels[...] = camera.integers(256, size=shape, dtype="uint8")
+                arguments = frames[now], blurred[now], histogram
+                with hm.trace(forbid_copies=placement == "zero_copy"):
+                    acc.queue.parallel_for(
+                        shape[:2], blur_and_count, *arguments, placement=placement
+                    )
+            if number > 0:
+                expected = blur_with_numpy(np.asarray(frames[last]))
+                with blurred[last].access("read") as pixels:  # This waits for that frame alone.
+                    np.testing.assert_array_equal(pixels, expected)
+                expected_counts += [np.bincount(p.ravel(), minlength=256) for p in expected.T]
         acc.queue.copy(histogram, counts)
 
     np.testing.assert_array_equal(counts, expected_counts)

@@ -13,7 +13,7 @@ import hetmem as hm
 
 FOLDER = Path(__file__).parent.parent / "examples"
 EXAMPLES = [path for path in sorted(FOLDER.glob("*.py")) if path.stem != "dpnp_fft"]
-SMALLER = {"first_steps": {"size": 1 << 16}}
+SMALLER = {"first_steps": {"size": 1 << 16}, "out_of_core": {"shape": (512, 64)}}
 
 
 def run_example(path, acc):

@@ -11,7 +11,7 @@ from hetmem._bench.case import DATA, Arena
 from hetmem._bench.internals import calibrate
 from hetmem._bench.workloads import GRAIN, WORKLOADS
 
-from . import compiler, copies, placement, process, programs, rows, textbook
+from . import compiler, copies, graphs, placement, process, programs, rows, textbook
 from .sheet import Sheet
 
 TARGETS = {
@@ -20,7 +20,8 @@ TARGETS = {
         *(copies.roundtrip, programs.launch, copies.layouts, copies.limit, compiler.kernels),
         *(compiler.checks, rows.short_axes, programs.everyday, programs.cg, placement.learning),
         *(process.interrupt, copies.cpu_runtime, process.footprint, programs.flat),
-        *(process.first_use, textbook.textbook, placement.grid),
+        *(graphs.graph_chain, graphs.graph_sweeps, graphs.graph_fusion, graphs.graph_launches),
+        *(graphs.graph_map, process.first_use, textbook.textbook, placement.grid),
     )
 }
 

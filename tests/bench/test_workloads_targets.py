@@ -25,6 +25,11 @@ def targets(tmp_path, *arguments):
     [
         *[(name, "cpu:1") for name in ("roundtrip", "layouts", "limit", "flat", "footprint")],
         *[(name, "cpu:0") for name in ("cpu_runtime", "launch")],
+        *[
+            pytest.param(name, "cpu:1", marks=pytest.mark.long)
+            for name in TARGETS
+            if "graph" in name
+        ],
     ],
 )
 def test_a_target_gives_checked_figures(tmp_path, monkeypatch, name, selector):
