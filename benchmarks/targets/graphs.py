@@ -1,4 +1,4 @@
-"""Targets for graphs: a streamed chain, repeated sweeps, fusion, small launches, and memory maps."""
+"""Targets for graphs: a chain, repeated sweeps, fusion, small launches, and memory maps."""
 
 import tempfile
 from argparse import Namespace

@@ -102,6 +102,7 @@ def has_doubles(queue: Any) -> bool:
 
 def array_of(value: Any, name: str, queue: Any) -> Array:
     """Anything that NumPy or a kernel takes as an array. `queue` may be None."""
+    given = value
     if type(value) is not np.ndarray:
         ours = getattr(value, "__hetmem__", None)
         if isinstance(ours, Operand):
@@ -117,6 +118,8 @@ def array_of(value: Any, name: str, queue: Any) -> Array:
             return _described(value, _imported(value, name, resolve(queue)), True)
     if type(value) is not np.ndarray or value.dtype.kind not in "biufc":
         value = host_array(value, name)
+    if is_graph(queue) and not isinstance(given, np.ndarray | np.generic | int | float | complex):
+        queue.__hetmem__.recording.follow(value, lambda: array_of(given, name, None).value, name)
     return Array(value, value.shape, value.strides, value.dtype, value.flags.writeable, Home.HOST)
 
 

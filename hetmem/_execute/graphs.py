@@ -18,6 +18,7 @@ from hetmem._memory.storage import Storage
 from hetmem._memory.tasks import Backlog, Task
 from hetmem._memory.timeline import Failure
 from hetmem._memory.tracker import WRITES
+from hetmem._placement.facts import SCRATCH
 from hetmem._plan.flow import Flow, Use, together
 from hetmem._plan.fusing import Group, fuse
 from hetmem._plan.nodes import Node, Views, is_temporary
@@ -29,11 +30,16 @@ _MOST_PLANS: Final = 128
 class Work:
     """A stage, with one graph's arrays. `node` does what `calls` would do one by one."""
 
+    latest: Launch | None = None
+    """Its last run, if it is a chain with temporaries in scratch memory."""
+
     def __init__(self, stage: Any, node: Node, calls: list[Node]) -> None:
         self.stage = stage
         self.node = node
         self.calls = calls
         self.has_temporaries = _has_temporaries(node)
+        chain = stage.recipe
+        self.has_scratch = chain is not None and any(s.fixed is SCRATCH for s in chain.slots)
 
 
 class Schedule:
@@ -165,19 +171,20 @@ class _Run:
     def submit(self, work: Work) -> None:
         self.job = None
         try:
-            self._submit(work.node, work.has_temporaries)
+            self._submit(work.node, work.has_temporaries, work.latest)
+            work.latest = self.job if work.has_scratch else None
             return
         except (OutOfMemoryError, UnsupportedError, AccessError):
             if len(work.calls) == 1 or self.has_written():
                 raise
         for node in work.calls:  # what cannot be placed together may yet be placed apart
-            self._submit(node, _has_temporaries(node))
+            self._submit(node, _has_temporaries(node), None)
 
     def has_written(self) -> bool:
         job = self.job
         return job is not None and (job.wrote or job.recipe.fault is not None)
 
-    def _submit(self, node: Node, has_temporaries: bool) -> None:
+    def _submit(self, node: Node, has_temporaries: bool, latest: Launch | None) -> None:
         engine, backlog, after, frame = self.engine, self.backlog, self.after, node.frame
         if node.transfer is not None:
             source, target = given([self._real(value) for value in node.transfer])
@@ -198,6 +205,11 @@ class _Run:
             assert job is not None
             job.arrays = node.arrays
         self.job = job
+        if latest is not None and latest.issued and (sites := latest.sites) is not None:
+            # Or a loop that never waits would take more memory at each run.
+            scratch = zip(sites, node.recipe.slots, strict=True)
+            job.inherited = [site if slot.fixed is SCRATCH else None for site, slot in scratch]
+            after = [*(after or ()), latest]
         if self.progress is not None:
             job.progress, job.blocking = self.progress, True
         try:

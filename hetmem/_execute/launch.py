@@ -53,6 +53,8 @@ class Launch(Operation):
     changes: bool = False
     """Whether it changes where any data is valid."""
     measured: float = 0.0
+    inherited: list[Site | None] | None = None
+    """The sites of an earlier run of its chain, which it follows, and whose scratch it may use."""
     reports: list[Report] | None = None
     """One for each stream that it uses, if its kernel makes checks."""
 
@@ -77,6 +79,7 @@ class Launch(Operation):
             self.engine.reports.give_back(self.reports.pop())
         super().finish()
         self.frame, self.arrays, self.pinned = _NO_FRAME, None, None  # the event may outlive them
+        self.inherited = None
 
     def vet(self) -> None:
         engine, slots, operands = self.engine, self.recipe.slots, self.operands
@@ -323,7 +326,8 @@ class Launch(Operation):
             elif not operand.nbytes:
                 sites[k] = engine.pool.allocate(1, "device")
             elif slot.fixed is facts.SCRATCH:
-                sites[k] = engine.pool.allocate(operand.stop - operand.start, "device")
+                earlier = self.inherited[k] if self.inherited else None
+                sites[k] = earlier or engine.pool.allocate(operand.stop - operand.start, "device")
             elif k in commands.in_place:
                 sites[k] = self._share(k, slot, operand)
                 if tracked and not slot.usage.overwrites and _is_stale_on_host(operand):

@@ -8,10 +8,11 @@ import numpy as np
 
 from hetmem._errors import OutOfMemoryError
 from hetmem._execute import copying, lifetime
-from hetmem._execute.arrays import operand_of
+from hetmem._execute.arrays import operand_of, plain
 from hetmem._execute.engine import Engine
 from hetmem._execute.launch import Launch
 from hetmem._execute.submit import bind, flat_form, given, lengths_of, prepare
+from hetmem._memory.layout import as_ndarray
 from hetmem._memory.operand import Operand, whole_of
 from hetmem._memory.storage import Storage
 from hetmem._memory.tracker import READS, WRITES
@@ -43,6 +44,7 @@ class Recording:
         """The user's objects, so that no buffer is collected."""
         self._unsteady: list[tuple[int, Any, Any]] = []
         """The number of each, a function that checks it again, and that function's arguments."""
+        self._copies: list[tuple[Any, Any, str]] = []
 
     def temporary(self, shape: Any, dtype: Any) -> Operand:
         storage = lifetime.new_storage(shape, dtype, "follows", (None, self._free))
@@ -178,7 +180,20 @@ class Recording:
         self._held.append(held)
         self.version += 1
 
+    def follow(self, array: Any, convert: Any, name: str) -> None:
+        """If `convert` gave this array as a copy, have each run bring the copy up to date."""
+        if array.size and not np.may_share_memory(array, convert()):
+            self._copies.append((as_ndarray(plain(array).layout, array), convert, name))
+
     def refresh(self) -> None:
+        for array, convert, name in self._copies:
+            now = convert()
+            if (now.shape, now.dtype) != (array.shape, array.dtype):
+                raise ValueError(
+                    f"{name} was {array.dtype}{list(array.shape)} when the graph recorded it, and "
+                    f"is now {now.dtype}{list(now.shape)}. Record a new graph."
+                )
+            array[...] = now
         for number, check, arguments in self._unsteady:
             node = check(self.calls[number], *arguments)
             if node is not self.calls[number]:

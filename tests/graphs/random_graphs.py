@@ -131,7 +131,7 @@ class Program:
         self._latest = self._new((self.rows, self.columns), kind="plain")
         self.streams = pick.random() < 0.15
         makers = [getattr(self, name) for name in dir(self) if name.startswith("call_")]
-        makers = pick.sample(makers, pick.choice([2, 4, len(makers)])) + [self.call_clamped]
+        makers = [*pick.sample(makers, pick.choice([2, 4, len(makers)])), self.call_clamped]
         for _ in range(pick.randint(2, 9)):
             pick.choice(makers)()
         shape = self.arrays[self._latest][0]

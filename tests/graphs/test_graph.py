@@ -11,8 +11,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hetmem as hm
+from hetmem import ops
 from hetmem._plan.stages import Planner
-from tests.graphs.kernels import floats, gather, scale, smooth, smoothed, three_kernels
+from tests.graphs.kernels import floats, gather, scale, smoothed, three_kernels
 from tests.runtime import doubles
 
 
@@ -104,6 +105,33 @@ def test_each_run_sees_the_present_contents_and_the_recorded_scalars(queue):
     column[0], gain[...], table, pieces.loc[0, "b"] = 5, 2, np.arange(4.0), 9
     graph.run()
     assert y.tolist() == [100, 41, 62, 83] and both.tolist() == [[1, 9], [2, 4]]
+
+
+def test_functions_of_whole_arrays_convert_their_arguments_at_each_run(queue):
+    items, column, total = [1, 2, 3], pd.Series([10, 20, 30], dtype="Int64"), np.zeros((), "i8")
+    graph = hm.Graph(queue)
+    ops.sum(hm.vectorize(multiply)(items, column, queue=graph), out=total, queue=graph)
+    items[0], column[2] = 5, 0
+    graph.run()
+    assert total == 90
+    items.append(4)
+    with pytest.raises(ValueError, match=r"`a` was int64\[3\] when the graph recorded it"):
+        graph.run()
+
+
+def multiply(a, b):
+    return a * b
+
+
+def test_runs_that_are_queued_together_share_their_scratch_memory(discrete):
+    x, y = hm.Buffer(floats(4096)), hm.Buffer(shape=4096, dtype="f4")
+    graph = three_kernels(hm.Graph(discrete.queue), x, y)
+    graph.run().wait()
+    peak = discrete.memory_stats().peak
+    for _ in range(20):
+        graph.run()
+    assert discrete.memory_stats().peak == peak == 3 * x.nbytes
+    assert_array_equal(y, np.sqrt(smoothed(2 * floats(4096))))
 
 
 def test_calls_may_be_added_between_runs(queue):

@@ -132,6 +132,24 @@ def test_a_function_a_stencil_and_a_sum_read_a_memory_map_once(discrete, tmp_pat
     assert total == (t - np.vstack([t[:1], t[:-1]]) // 2).sum()
 
 
+@hm.vectorize
+def less(a, b):
+    return a - b
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.parametrize("name", ["sum", "max", "mean", "any", "argmin", "cumsum"])
+def test_ops_take_temporaries_that_are_larger_than_the_device(discrete, name, axis):
+    x = (np.arange(512 * 64) * 7919 % 1009).reshape(512, 64)
+    expected = getattr(np, name)(x - 5, axis=axis)
+    discrete.memory_limit, graph = x.nbytes // 4, hm.Graph(discrete.queue)
+    result = getattr(ops, name)(less(x, 5, queue=graph), axis=axis, queue=graph)
+    graph.copy(result, found := np.empty_like(expected))
+    up, _ = moved(graph, x.nbytes)
+    assert_array_equal(found, expected)
+    assert up < 1.1 or name in ("argmin", "cumsum"), graph.explain()
+
+
 @pytest.mark.parametrize(("share", "passes"), [(None, 1), (4, 2)])
 def test_what_follows_a_reduction_starts_the_next_stage(discrete, share, passes):
     @hm.kernel
