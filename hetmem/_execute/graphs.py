@@ -38,6 +38,8 @@ class Work:
         self.node = node
         self.calls = calls
         self.has_temporaries = _has_temporaries(node)
+        self.frees: list[Storage] = []
+        """The temporaries that no later stage uses."""
         chain = stage.recipe
         self.has_scratch = chain is not None and any(s.fixed is SCRATCH for s in chain.slots)
 
@@ -63,6 +65,11 @@ class Schedule:
             node = nodes[0] if stage.recipe is None else _chained(stage, nodes, views)
             own = [calls[call] for k in stage.members for call in self.groups[k].members]
             self.works.append(Work(stage, node, own))
+        if recording.temporaries:
+            last = {o.storage: w for w in self.works for call in w.calls for o in call.operands}
+            for named in recording.temporaries:
+                if named in last:
+                    last[named].frees.append(named)
 
     def _stages(self, engine: Engine, calls: list[Node], views: Views) -> list[Any]:
         if CHECKED:
@@ -235,12 +242,9 @@ class _Run:
         address = value.address - named.address + storage.address
         return Operand(address, value.shape, value.strides, value.dtype, storage)
 
-    def release(self, later: list[Work]) -> None:
-        """Free the temporaries that no later stage uses."""
-        needed = {o.storage for work in later for node in work.calls for o in node.operands}
-        for named in list(self.made):
-            if named not in needed:
-                lifetime.close(self.made.pop(named))
+    def release(self, temporaries: list[Storage]) -> None:
+        for named in temporaries:
+            lifetime.close(self.made.pop(named, None))
 
     def abandon(self, works: list[Work], error: BaseException) -> None:
         """Earlier stages have changed their outputs, so those of these must not pass for right."""
@@ -282,13 +286,13 @@ class Runner:
                     run.submit(work)
                     number += 1
                     if run.made:
-                        run.release(works[number:])
+                        run.release(work.frees)
                     if show is not None:
                         show(number / len(works))
             except BaseException as error:
                 if run.tasks or run.has_written():
                     run.abandon(works[number:], error)
-                run.release([])
+                run.release(list(run.made))
                 raise
             if len(run.tasks) == 1:
                 return run.tasks[0]

@@ -346,7 +346,8 @@ def estimate(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> C
         shared = up * profile.in_place_read_rate + down * profile.in_place_write_rate
         return max(up, down, shared / profile.in_place_duplex_rate)
 
-    bus = both_ways(reading, writing)
+    # In a chain, one kernel reads across the bus and a later one writes.
+    bus = both_ways(reading, writing) if problem.launches == 1 else reading + writing
     kernel = max(compute, bus) + 0.1 * min(compute, bus)  # the two never overlap wholly
     pace = _pace(problem, profile, routes) if min(reading, writing) > 8 * compute else 0
     if not cut:

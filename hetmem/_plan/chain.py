@@ -214,10 +214,12 @@ class Chain:
         for seed in range(len(nodes)):
             if seed in rates:
                 continue
-            found, pending = {seed: Fraction(1)}, [seed]
+            found, pending, seen = {seed: Fraction(1)}, [seed], set[_Array]()
             for step in pending:
                 for array, touch in self._by_step[step]:
-                    for other in array.touches if array.cut else ():
+                    others = array.touches if array.cut and array not in seen else ()
+                    seen.add(array)
+                    for other in others:
                         assert touch.window and other.window
                         rate = found[step] * touch.window.rate / other.window.rate
                         if other.step not in found:

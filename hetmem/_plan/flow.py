@@ -102,13 +102,10 @@ def gather(
     """
     waiting = list(calls)
     while waiting:
-        if strangers and obstacle(waiting[:LONGEST]) is None:  # the usual case, in one step
-            yield waiting[:LONGEST], None if len(waiting) <= LONGEST else TOO_LONG
-            del waiting[:LONGEST]
-            continue
-        run, early, late = waiting[:1], list[int](), list[int]()
-        ended, held, passed = None, uses[waiting[0]], _NO_USE
-        for count, call in enumerate(waiting[1:], 1):
+        opening = _opening(waiting, uses, obstacle, strangers)
+        run, early, late = waiting[:opening], list[int](), list[int]()
+        ended, held, passed = None, together(run, uses), _NO_USE
+        for count, call in enumerate(waiting[opening:], opening):
             use = uses[call]
             if len(late) + len(early) >= _LOOK_AHEAD:
                 late += waiting[count:]
@@ -141,6 +138,27 @@ def gather(
         yield from gather(first, uses, obstacle, strangers)
         yield run, ended
         waiting = sorted(late)
+
+
+def _opening(calls: list[int], uses: Sequence[Use], obstacle: Obstacle, strangers: bool) -> int:
+    """How many of the first calls can run together. It searches, since each question is costly."""
+    most, held = 1, uses[calls[0]]
+    for call in calls[1:LONGEST]:
+        if not (strangers or uses[call].touched & held.touched or uses[call].conflicts(held)):
+            break
+        most, held = most + 1, _both(held, uses[call])
+    good = 1
+    while good < most:
+        trial = min(2 * good, most)
+        if obstacle(calls[:trial]) is not None:
+            break
+        good = trial
+    else:
+        return good
+    while trial - good > 1:
+        middle = (good + trial) // 2
+        good, trial = (middle, trial) if obstacle(calls[:middle]) is None else (good, middle)
+    return good
 
 
 _NO_USE = Use((), (), 0, 0)
