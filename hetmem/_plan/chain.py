@@ -10,31 +10,24 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from math import gcd, lcm, prod
+from math import lcm, prod
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from hetmem._kernel.contract import Usage
-from hetmem._memory import regions
-from hetmem._memory.layout import Layout
 from hetmem._memory.operand import Operand
 from hetmem._memory.tracker import READS, WRITES
 from hetmem._placement import facts
 from hetmem._placement.profile import Profile
 from hetmem._placement.tuning import HABIT
-from hetmem._plan.chunks import MOST_LAUNCHED, reach, with_length
+from hetmem._plan.areas import Area, Array, BreakError, Touch, arrays_of
+from hetmem._plan.chunks import MOST_LAUNCHED
 from hetmem._plan.flow import LONGEST, TOO_LONG, Flow, Use
 from hetmem._plan.kernels import Target
 from hetmem._plan.nodes import Node, is_temporary
 from hetmem._plan.recipe import complete
 from hetmem._plan.records import Recipe, Slot
 from hetmem._plan.slots import why_whole
-from hetmem._plan.steps import Inset, Step, Window
-
-
-class BreakError(Exception):
-    """The calls make no chain. Its text says why."""
+from hetmem._plan.steps import Step, Window
 
 
 class Joined(NamedTuple):
@@ -47,97 +40,6 @@ class Joined(NamedTuple):
     is_native: bool = False
 
 
-class Area(NamedTuple):
-    """What a slot holds: one of the graph's views, or some words from an offset in that."""
-
-    view: int
-    offset: int = 0
-    words: int = 0
-    word: np.dtype[Any] | None = None
-    writable: bool = True
-
-    def operand(self, views: Sequence[Operand], local: bool = False) -> Operand:
-        """A `local` one has no storage, since it is in the chain's scratch memory."""
-        view = views[self.view]
-        if self.word is None and not local:
-            return view
-        layout = view.layout
-        if self.word is not None:
-            layout = Layout(
-                view.address + self.offset, (self.words,), (self.word.itemsize,), self.word
-            )
-        made = Operand(*layout, None if local else view.storage, writable=self.writable)
-        made.borrowed = view.borrowed
-        if local:
-            made.offset = made.address - made.start
-        return made
-
-
-class _Touch(NamedTuple):
-    """One kernel's use of one view."""
-
-    step: int
-    node: Node
-    slot: Slot
-    view: int
-    window: Window | None
-    """The rows that a range of its items touches: of the view, and then of the slot."""
-    inset: Inset | None = None
-
-    @property
-    def name(self) -> str:
-        return f"`{self.slot.name}` of {self.node.name}"
-
-    @property
-    def operand(self) -> Operand:
-        operand: Operand = self.node.frame.values[self.slot.position]
-        return operand
-
-
-class _Array:
-    """What becomes a slot: one view, or several in a row of words."""
-
-    axis = 0
-    cut = False
-    rate = 0
-    held: Window | None = None
-    needed: Window | None = None
-    """The rows whose values matter, at the point that the backward pass has reached."""
-    owned: Window | None = None
-    """The rows that a chunk writes back."""
-
-    def __init__(self, area: Area, operand: Operand, touches: list[_Touch]) -> None:
-        self.area, self.operand, self.touches = area, operand, touches
-        self.writers = [touch for touch in touches if touch.slot.writes]
-        self.wraps = any(touch.slot.usage.wraps for touch in touches)
-
-    @property
-    def length(self) -> int:
-        return int(self.operand.shape[self.axis])
-
-    @property
-    def private(self) -> bool:
-        """Whether each chunk needs a copy of its own, since it changes rows that others use."""
-        return bool(self.writers) and self.cut and self.held != self.owned
-
-    @property
-    def is_round(self) -> bool:
-        """Whether going round the end of any of its views is going round its own."""
-        spans = (
-            t.inset.strides[t.inset.axis] * t.operand.shape[t.inset.axis]
-            for t in self.touches
-            if t.inset
-        )
-        return all(span == self.operand.nbytes for span in spans)
-
-    def is_local(self, local: Collection[int]) -> bool:
-        return all(touch.view in local for touch in self.touches)
-
-    def is_overwritten_by(self, touch: _Touch) -> bool:
-        whole = touch.operand.nbytes == self.operand.nbytes
-        return bool(touch.slot.usage.overwrites and whole)
-
-
 class Chain:
     """Raises `BreakError`. With `resident`, no buffer may be taken off the device to be cut."""
 
@@ -147,7 +49,7 @@ class Chain:
         self._nodes, self._cut, self._views = nodes, cut, flow.views
         if len(nodes) > LONGEST:
             raise BreakError(TOO_LONG)
-        touches: dict[int, list[_Touch]] = {}
+        touches: dict[int, list[Touch]] = {}
         for step, (node, use) in enumerate(zip(nodes, uses, strict=True)):
             if (alone := node.alone()) is not None:
                 raise BreakError(alone)
@@ -157,11 +59,9 @@ class Chain:
                 node.recipe.slots, use.views, node.frame.windows, strict=True
             ):
                 window = (window or slot.window) if cut and slot.movable else None
-                touches.setdefault(view, []).append(_Touch(step, node, slot, view, window))
-        self._arrays = [
-            array for views in _meeting(touches, flow) for array in _arrays(views, touches, flow)
-        ]
-        self._by_step: list[list[tuple[_Array, _Touch]]] = [[] for _ in nodes]
+                touches.setdefault(view, []).append(Touch(step, node, slot, view, window))
+        self._arrays = arrays_of(touches, flow)
+        self._by_step: list[list[tuple[Array, Touch]]] = [[] for _ in nodes]
         for array in self._arrays:
             _check_placements(array)
             for touch in array.touches:
@@ -214,7 +114,7 @@ class Chain:
         for seed in range(len(nodes)):
             if seed in rates:
                 continue
-            found, pending, seen = {seed: Fraction(1)}, [seed], set[_Array]()
+            found, pending, seen = {seed: Fraction(1)}, [seed], set[Array]()
             for step in pending:
                 for array, touch in self._by_step[step]:
                     others = array.touches if array.cut and array not in seen else ()
@@ -347,7 +247,7 @@ class Chain:
         made.ample *= not self._cut
         return made
 
-    def _slot(self, number: int, array: _Array, local: Collection[int]) -> Slot:
+    def _slot(self, number: int, array: Array, local: Collection[int]) -> Slot:
         parts = [touch.slot for touch in array.touches]
         usages: list[Usage] = [part.usage for part in parts]
         first = [touch for touch in array.touches if touch.step == array.touches[0].step]
@@ -394,95 +294,14 @@ def _scale(node: Node) -> float:
     return float(prod(node.frame.extent) / node.recipe.items)
 
 
-def _why_whole(touch: _Touch) -> str:
+def _why_whole(touch: Touch) -> str:
     if touch.inset is not None and touch.slot.window is not None:
         return f"the index does not go along the slowest axis of {touch.name}, one of several views"
     return f"{touch.name} {why_whole(touch.slot) or 'is used whole'}"
 
 
-def _check_placements(array: _Array) -> None:
+def _check_placements(array: Array) -> None:
     asked = {touch.slot.placement: touch for touch in array.touches}
     asked.pop("auto", None)
     if len(asked) > 1:
         raise BreakError(" and ".join(t.name for t in asked.values()) + " differ in placement")
-
-
-def _meeting(views: Collection[int], flow: Flow) -> list[list[int]]:
-    """The views, in sets that share no byte with one another."""
-    parts: list[list[int]] = []
-    for view in views:
-        met = [part for part in parts if any(flow.meets(view, other) for other in part)]
-        parts = [part for part in parts if part not in met]
-        parts.append([*(other for part in met for other in part), view])
-    return parts
-
-
-def _arrays(views: list[int], touches: dict[int, list[_Touch]], flow: Flow) -> list[_Array]:
-    """One array for views that meet, or if they are only read, perhaps one for each."""
-    operands = [flow.views[view] for view in views]
-    found = sorted((touch for view in views for touch in touches[view]), key=lambda t: t.step)
-    written = any(touch.slot.writes for touch in found)
-    if len(views) > 1 and (area := _cover(views, operands, found)) is not None:
-        operand = area.operand(flow.views)
-        insets = [_inset(touch, flow.views[touch.view], operand) for touch in found]
-        if written or _go_together(found, insets, operand):
-            return [_Array(area, operand, insets)]
-    elif len(views) > 1 and written:
-        other = next(touch for touch in found if touch.view != found[0].view)
-        raise BreakError(f"{found[0].name} and {other.name} are views that overlap in part")
-    return [_Array(Area(view), flow.views[view], touches[view]) for view in views]
-
-
-def _cover(views: list[int], operands: list[Operand], found: list[_Touch]) -> Area | None:
-    """The words from the views' first byte to their last, if all of them are the chain's to use."""
-    first = operands[0]
-    start, stop = min(each.start for each in operands), max(each.stop for each in operands)
-    if any(
-        each.storage is not first.storage or each.site is not None or each.traits.mode == "constant"
-        for each in operands
-    ):
-        return None
-    written = any(touch.slot.writes for touch in found)
-    gaps = list(regions.span(start, stop))
-    for each in operands:
-        if each.dense and (each.writable or not written):
-            regions.paint(gaps, each.region, lambda _: None)
-    if gaps and not is_temporary(first):
-        return None
-    steps = (
-        step for each in operands for n, step in zip(each.shape, each.strides, strict=True) if n > 1
-    )
-    places = (each.address - start for each in operands)
-    word = gcd(8, *(each.dtype.itemsize for each in operands), *steps, *places)
-    for touch in found:
-        if touch.slot.usage.atomic and word < touch.operand.dtype.itemsize:
-            return None
-    writable = all(each.writable for each in operands) or written
-    return Area(
-        views[0], start - first.address, (stop - start) // word, np.dtype(f"u{word}"), writable
-    )
-
-
-def _inset(touch: _Touch, view: Operand, words: Operand) -> _Touch:
-    axis, window, word = touch.slot.usage.axis, touch.window, words.dtype.itemsize
-    strides = tuple(step * (n > 1) for n, step in zip(view.shape, view.strides, strict=True))
-    inset = Inset(view.address - words.address, strides, axis, None)
-    if window is None or strides[axis] <= 0:
-        return touch._replace(window=None, inset=inset)
-    step, row = strides[axis], with_length(view.shape, axis, 1)
-    below, span = reach(row, strides, view.dtype.itemsize)
-    if span > step and (touch.slot.writes or span > 64 * step):
-        return touch._replace(window=None, inset=inset)
-    low = inset.offset - below + window.low * step
-    high = max(low, inset.offset - below + (window.high - 1) * step + span)
-    rows = Window(window.rate * step // word, low // word, high // word)
-    return touch._replace(window=rows, inset=inset._replace(window=window))
-
-
-def _go_together(found: list[_Touch], insets: list[_Touch], words: Operand) -> bool:
-    """Whether views that are only read move fewer bytes as one."""
-    if all(touch.window is None for touch in found):
-        return True
-    windows = [touch.window for touch in insets if touch.window and not touch.slot.usage.wraps]
-    lows = [window.low for window in windows]
-    return len(windows) == len(found) and 64 * (max(lows) - min(lows)) <= words.shape[0]

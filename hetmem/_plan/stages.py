@@ -11,7 +11,8 @@ from hetmem._memory.operand import Operand
 from hetmem._placement import facts, model
 from hetmem._placement.profile import Profile, first_guess
 from hetmem._placement.tuning import LARGEST_SLOT, WORTH_CALIBRATING
-from hetmem._plan.chain import Area, BreakError, Chain
+from hetmem._plan.areas import Area, BreakError
+from hetmem._plan.chain import Chain
 from hetmem._plan.flow import Flow, Use, gather, together
 from hetmem._plan.kernels import Target
 from hetmem._plan.nodes import Node, is_temporary
