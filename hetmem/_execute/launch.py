@@ -53,6 +53,8 @@ class Launch(Operation):
     changes: bool = False
     """Whether it changes where any data is valid."""
     measured: float = 0.0
+    inherited: list[Site | None] | None = None
+    """The sites of an earlier run of its chain, which it follows, and whose scratch it may use."""
     reports: list[Report] | None = None
     """One for each stream that it uses, if its kernel makes checks."""
 
@@ -77,6 +79,7 @@ class Launch(Operation):
             self.engine.reports.give_back(self.reports.pop())
         super().finish()
         self.frame, self.arrays, self.pinned = _NO_FRAME, None, None  # the event may outlive them
+        self.inherited = None
 
     def vet(self) -> None:
         engine, slots, operands = self.engine, self.recipe.slots, self.operands
@@ -87,7 +90,7 @@ class Launch(Operation):
                     self, engine, slot, operand, self._pinned(k, operand), None, True
                 )
                 if slot.movable
-                else None
+                else slot.fixed
                 for k, (slot, operand) in enumerate(zip(slots, operands, strict=True))
             )
             self.thread = None
@@ -175,7 +178,7 @@ class Launch(Operation):
                     placing.situation_of(self, engine, slot, operand, pinned, refusal, False)
                 )
             else:
-                found.append(None)
+                found.append(slot.fixed)
             sites.append(site)
             settled = settled and site is not None
         situations: object = tuple(found)
@@ -227,7 +230,7 @@ class Launch(Operation):
 
         frame = self.frame if settled else self._place(commands, room)
         if recipe.reports and not self.reports:
-            self.reports = [self.engine.reports.take()]
+            self.reports = [self.engine.reports.take(recipe.reports)]
         if commands.chunked:
             pipeline.carry(self, self.engine, recipe, commands, frame, rows, self.reports)
         else:
@@ -298,7 +301,11 @@ class Launch(Operation):
         moving = [k for k in commands.kept if sites[k] is None]
         if moving:
             storages = {operands[k].storage for k in range(len(slots)) if routes[k] == "copy"}
-            whole = sum(storage.packed_bytes for storage in storages if storage) <= room
+            needed = sum(storage.packed_bytes for storage in storages if storage)
+            if commands.chunked and self.plan is not None:  # its chunks need room too
+                needed += self.plan.choices[self.choice].device_bytes
+                needed -= sum(operands[k].nbytes for k in commands.kept)
+            whole = needed <= room
             with LOCK:  # so that none is evicted to make room for another
                 for k in moving:
                     sites[k] = residency.existing_replica(operands[k], engine)
@@ -312,12 +319,15 @@ class Launch(Operation):
                 if not slot.usage.overwrites:
                     residency.supply(self, operand, site, self._reason(slot))
                 if site.part is not None:
-                    frame = Frame(frame.extent, [*frame.values], frame.halos)
+                    frame = Frame(frame.extent, [*frame.values], frame.windows)
                     frame.values[slot.position] = residency.within(operand, site)
             elif site is not None:
                 continue
             elif not operand.nbytes:
                 sites[k] = engine.pool.allocate(1, "device")
+            elif slot.fixed is facts.SCRATCH:
+                earlier = self.inherited[k] if self.inherited else None
+                sites[k] = earlier or engine.pool.allocate(operand.stop - operand.start, "device")
             elif k in commands.in_place:
                 sites[k] = self._share(k, slot, operand)
                 if tracked and not slot.usage.overwrites and _is_stale_on_host(operand):
@@ -384,7 +394,7 @@ class Launch(Operation):
         totals = (
             {}
             if not commands.chunked
-            else chunks.traffic(self.frame.extent, self.frame.values, self.frame.halos, rows)
+            else chunks.traffic(self.frame.extent, self.frame.values, self.frame.windows, rows)
         )
         for way, ends in enumerate((("host", device), (device, "host"))):
             for k, sizes in totals.items():
