@@ -23,6 +23,9 @@ COMPARISONS: dict[str, Callable[..., Any]] = {
     "greater": operator.gt,
     "greater_equal": operator.ge,
 }
+TICKS: ir.DType = np.dtype("timedelta64[ns]")
+ON_TICKS: dict[str, np.ufunc] = {"nat_add": np.add, "nat_maximum": np.maximum}
+"""The operations that are these functions of `TICKS`."""
 
 
 def cast(value: Any, dtype: ir.DType) -> Any:
@@ -76,6 +79,10 @@ def _elementwise(function: Callable[[float], float]) -> Callable[[Any], Any]:
     return lambda x: np.asarray(each(x), ir.FLOAT64).astype(x.dtype)[()]
 
 
+def _on_ticks(function: np.ufunc) -> Callable[[Any, Any], Any]:
+    return lambda a, b: function(a.view(TICKS), b.view(TICKS)).view(ir.INT64)
+
+
 _SPECIAL: dict[str, Callable[..., Any]] = {
     # On scalars, operators are ten times quicker than the ufuncs that they stand for.
     "add": operator.add,
@@ -87,6 +94,7 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     "bitwise_xor": operator.xor,
     **COMPARISONS,
     "power": _power,
+    **{name: _on_ticks(function) for name, function in ON_TICKS.items()},
     "complex": _complex,
     "bits": lambda x: x.view(f"u{x.itemsize}"),
     "from_bits": lambda x: x.view(f"f{x.itemsize}"),

@@ -70,6 +70,9 @@ OPERATIONS: dict[str, int] = {  # name: number of operands
     # Integers. A count that is negative, or the width or more, shifts every bit out.
     "left_shift": 2,
     "right_shift": 2,
+    # int64, as `add` and `maximum` of timedelta64: the least integer is NaT, and so gives NaT.
+    "nat_add": 2,
+    "nat_maximum": 2,
     # Bool, integers and floats. The result is bool.
     "equal": 2,
     "not_equal": 2,

@@ -123,6 +123,64 @@ def test_every_kind_of_number(acc):
         np.testing.assert_array_equal(found, wanted)
 
 
+@hm.function
+def counted(s, value):
+    s[1, 2] += 1
+    return value
+
+
+FORMS = [
+    "s[0] = s[0] + x[i]",
+    "s[0, :] = np.maximum(s[0], x[i])",
+    "s[0, 0], s[0, 1] = min(s[0, 0], x[i, 0]), s[0, 1] + 1",
+    "s[0, 0] = max(s[0, 0], x[i, 0], x[i, 1] + 1)",
+    "s += x[i]",
+    "s[0, 0] += counted(s, x[i, 0])",
+    "g = hm.rng(1, i); s[0, 0] += sum(g.integers(0, 9) for _ in range(3)) * np.float32(1)",
+    "row = s[0] if x[i, 0] > 4 else s[1]; row[1] += x[i, 1]",
+    "either = s if x[i, 0] > 4 else t; either[0, 1] += x[i, 1]",
+    "for k in range(2): u[2 * k] += x[i, k]; u[2 * k + 1] = max(u[2 * k + 1], x[i, k])",
+    "record['v'][0] += x[i]; record[0]['n'] += 1",
+    "single += x[i, 0]",
+]
+
+
+@pytest.mark.parametrize("line", FORMS)
+def test_other_ways_to_write_an_update(line):
+    source = f"def generated(i, x, s, t, u, record, single):\n    {line}\n"
+    function = define(source)
+    function.__globals__["counted"] = counted
+    args = [np.random.default_rng(4).integers(0, 9, (50, 3)).astype("float32")]
+    args += [np.ones(shape, "float32") for shape in ((2, 3), (2, 3), 4)]
+    args += [np.ones(1, [("n", "uint8"), ("v", "float32", 3)]), np.ones((), "float32")]
+    expected = looped(kernel := hm.kernel(function), 50, *args)
+    # The reference takes its items in step, so an update that is no reduction is surely lost.
+    hm.accelerator("cpu:0").queue.parallel_for(50, kernel, *args)
+    assert [each.tobytes() for each in args] == [each.tobytes() for each in expected]
+
+
+def test_a_group_function_may_give_the_value(acc):
+    kernel, s = kernel_of("s[0] += x[i] / hm.group_sum(x[i])"), np.ones(1, "float32")
+    acc.queue.parallel_for(64, kernel, np.ones(64, "float32"), s, group=16)
+    assert s[0] == 5
+
+
+def test_dates_and_durations_treat_nat_as_the_loop_does(acc):
+    kernel = kernel_of(
+        "s[0] += x[i]; s[1] -= x[i]",
+        "s[2] = max(s[2], x[i]); s[3] = min(s[3], x[i])",
+        "s[4] = np.maximum(s[4], x[i]); s[5] = np.minimum(s[5], x[i])",
+        "for k in range(2): dates[k] += x[i]",
+        parameters="x, s, dates",
+    )
+    for start, odd in ((3, 0), (3, "NaT"), ("NaT", 0)):
+        x, s = np.arange(-200, 400).astype("m8[s]"), np.array([start] * 6, "m8[ms]")
+        x[77], dates = odd, np.array(["2020-01-01", "NaT"], "M8[s]")
+        expected = looped(kernel, 600, x, s, dates)
+        acc.queue.parallel_for(600, kernel, x, s, dates)
+        assert [s.tolist(), dates.tolist()] == [each.tolist() for each in expected[1:]]
+
+
 def test_nan_and_the_sign_of_zero_are_the_loops(acc):
     kernel = kernel_of(
         "s[0] = max(s[0], x[i])",
@@ -190,6 +248,14 @@ RACES = {
     "s[0] += 0.5": "several work-items",
     "s[0] += x[i]; x[i] = s[0]": "several work-items",
     "s[0] += x[i]; s[0] *= 2": "several work-items",
+    "s[0] = np.int8(s[0] + x[i])": "several work-items",
+    "s[0] = max(np.uint64(s[0]), np.uint64(i))": "several work-items",
+    "s[0], s[0] = s[0] + 1, s[0] + 2": "several work-items",
+    "t = s[0]; t += x[i]; s[0] = t": "several work-items",
+    "a = s if x[i] > 9 else x; a[0] = max(a[0], 3)": "several work-items",
+    "if x[i] > 9: x[s[0]] = i; s[0] += 1": "several work-items",
+    "if i: s[i] += 1; s[i - 1] -= 1": "several work-items",
+    "for j in range(i + 1, min(len(s), 64)): s[j] += 1": "several work-items",
 }
 HARMLESS = [
     "s[i] += x[i]",
@@ -198,6 +264,12 @@ HARMLESS = [
     "hm.atomic_add(s, x[i], 1)",
     "s[0] += x[i]; x[i] = s[1]",
     "s[0] += x[i]; s[1] *= 2",
+    "if i == x[3]: s[0] = s[0] * 2 + 1",
+    "if i % 64 == 0 and x[i] >= 0: s[0] = s[0] * 2 + 1",
+    "if hm.atomic_add(s, 1, 1) == 9: s[0] = s[0] * 2 + 1",
+    "if i % 2 == 0: s[i] += 1; s[i + 1] += 1",
+    "if i < 32: s[2 * i] += 1; s[2 * i + 1] += 1",
+    "for j in range(i, len(s), 64): s[j] += 1",
 ]
 
 

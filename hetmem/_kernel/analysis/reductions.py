@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from hetmem._kernel import ir
-from hetmem._kernel.analysis.affine import Facts, Form, Interval, hull, meet
+from hetmem._kernel.analysis.affine import Facts, Form, Interval, Symbol, hull, meet
 from hetmem._kernel.analysis.bounds import lengths_of
+from hetmem._kernel.analysis.collisions import (
+    crowds,
+    is_data,
+    is_data_or_choice,
+    neighbours_meet,
+    plain,
+    span,
+)
 from hetmem._kernel.analysis.dependence import dependence
 from hetmem._kernel.analysis.survey import Access, Given, Survey
-from hetmem._kernel.analysis.updates import Update, updates_of, widest
+from hetmem._kernel.analysis.updates import EXTREMES, Update, updates_of, widest
 from hetmem._kernel.contract import Call, Shape
-from hetmem._kernel.symbolic import value_of
+from hetmem._kernel.symbolic import gcd
 
 _MOST_FOR_ATOMICS = 64
 """Atomics that move about among more elements seldom collide, so copies would only cost."""
+_MOST_RIVALS = 4
+"""With how many updates of its array each is compared, so that long kernels stay quick."""
 _MEMORY = "memory"
 _OWN = ("local", "private")
 """The spaces in which one subscript can name different elements for different work-items."""
@@ -77,7 +89,7 @@ class Sharing:
 
     def __init__(self, program: ir.Program, survey: Survey, call: Call) -> None:
         self._program, self._survey, self._call = program, survey, call
-        writes = {id(a.element): a for a in survey.accesses if a.use != "load"}
+        self._writes = writes = {id(a.element): a for a in survey.accesses if a.use != "load"}
         self._accesses = {
             update: writes[id(update.statement.element)]
             for update in updates_of(program)
@@ -100,16 +112,21 @@ class Sharing:
     def warnings(self) -> tuple[tuple[str, ir.Line], ...]:
         """These hold for the very launch, and add no guard to its trace."""
         reduced = {update for reduction in self.reductions for update in reduction.updates}
+        rest = [a for u, a in self._accesses.items() if a.use != "atomic" and u not in reduced]
         found = []
-        for update, access in self._accesses.items():
-            if access.use == "atomic" or update in reduced:
-                continue
-            element = access.element
+        for access in rest:
             if self._follows_data(access):
-                found.append((_FROM_DATA.format(element.array.label), element.line))
-            elif self._crowds(access):
-                found.append((_SHARED.format(element.array.label), element.line))
-        return tuple(found)
+                found.append((_FROM_DATA, access.element))
+            elif self._is_raced(access, rest):
+                found.append((_SHARED, access.element))
+        known = {id(access.element) for access in self._accesses.values()}
+        for access in self._survey.accesses:
+            element = access.element
+            if access.use == "store" and element.array.space == "global":
+                roundabout = id(element) not in known and self._crowds(access, is_data_or_choice)
+                if roundabout and self._carries_old(self._stores[id(element)], access):
+                    found.append((_SHARED, element))
+        return tuple((text.format(each.array.label), each.line) for text, each in found)
 
     def window(self, reduction: Reduction, first: int, rows: int) -> Window:
         accesses = [self._accesses[update] for update in reduction.updates]
@@ -143,6 +160,8 @@ class Sharing:
         }
         accesses = [a for a in self._survey.accesses if a.element.array is element.array]
         for each in updates:  # which grows
+            between = (self._writes[id(e)] for e in each.between if id(e) in self._writes)
+            alone &= not any(self._may_meet(self._accesses[each], other) for other in between)
             for access in accesses:
                 other = like.get(id(access.element))
                 if other not in updates and self._may_meet(self._accesses[each], access):
@@ -152,13 +171,14 @@ class Sharing:
 
     def _may_meet(self, a: Access, b: Access) -> bool:
         x, y = a.element, b.element
-        if not (x.inner or y.inner) and (
-            x.offset + x.stored.itemsize <= y.offset or y.offset + y.stored.itemsize <= x.offset
-        ):
+        first, last = meet(_bytes(x), _bytes(y))
+        if first > last:
             return False
         axes = len(a.subscripts) if _field(x) == _field(y) else x.array.ndim
         boxes = zip(self._box(a, a.path.facts)[:axes], self._box(b, b.path.facts), strict=False)
-        return all(low <= high for low, high in (meet(*pair) for pair in boxes))
+        if not all(low <= high for low, high in (meet(*pair) for pair in boxes)):
+            return False
+        return not any(_interleave(a, b, axis) for axis in range(axes))
 
     def _box(self, access: Access, facts: Facts) -> list[Interval]:
         """The subscripts' bounds, counted from the start, and within the array."""
@@ -202,9 +222,13 @@ class Sharing:
             boxes = zip(*(self._box(a, a.path.facts) for a in accesses), strict=True)
             if prod(high - low + 1 for low, high in map(_hull, boxes)) > _MOST_FOR_ATOMICS:
                 return []
-        dtype = widest(*(update.value.dtype for update in updates if update.value is not None))
-        assert updates[0].operation is not None
-        return [Reduction(tuple(updates), updates[0].operation, dtype, frozenset(kept), fixed)]
+        operation = updates[0].operation
+        dtypes = [update.value.dtype for update in updates if update.value is not None]
+        dtype = widest(*dtypes)
+        if operation in EXTREMES and not all(np.can_cast(each, dtype) for each in dtypes):
+            return []  # signed and unsigned values have no order in common
+        assert operation is not None
+        return [Reduction(tuple(updates), operation, dtype, frozenset(kept), fixed)]
 
     # What subscripts are made from.
 
@@ -242,6 +266,11 @@ class Sharing:
         return {node.counter for node in ir.walk(*self._program.body) if isinstance(node, ir.For)}
 
     @cached_property
+    def _stores(self) -> dict[int, ir.Store]:
+        nodes = ir.walk(*self._program.body)
+        return {id(node.element): node for node in nodes if isinstance(node, ir.Store)}
+
+    @cached_property
     def _results(self) -> set[ir.Variable | None]:
         nodes = ir.walk(*self._program.body)
         return {node.result for node in nodes if isinstance(node, ir.Atomic | ir.Collective)}
@@ -257,21 +286,42 @@ class Sharing:
             data |= not free and _MEMORY in self._made_from(node, counters=False)
             used.update(symbol for symbol, _ in form.terms)
         others = Form(tuple((symbol, 1) for symbol in self._symbols if symbol not in used))
-        return data and _span(access.path.facts, others) > 1
+        return data and span(access.path.facts, others) > 1
 
-    def _crowds(self, access: Access) -> bool:
-        """Whether more work-items surely get here than there are elements that they can name."""
-        facts = access.path.facts
-        elements = prod(_span(facts, form) for form in access.subscripts)
-        for region in access.path.regions:
-            if all(len(terms) == 1 and facts.symbols[terms[0][0]].free for terms in region):
-                limits = {terms[0][0]: _numbers(bounds) for terms, bounds in region.items()}
-                spans = {s: _numbers(facts.symbols[s].bounds) for s in (*limits, *self._symbols)}
-                spans = {s: meet(span, limits.get(s, span)) for s, span in spans.items()}
-                items = prod(spans[s][1] - spans[s][0] + 1 for s in self._symbols)
-                if all(low <= high for low, high in spans.values()) and items > elements:
-                    return True
-        return False
+    def _is_raced(self, access: Access, rivals: Sequence[Access]) -> bool:
+        """Whether work-items surely share its element, with nothing to order them."""
+        if self._crowds(access, is_data):
+            return True
+        field = _field(access.element)
+        like = [other for other in rivals if _field(other.element) == field][:_MOST_RIVALS]
+        return self._unordered and any(neighbours_meet(access, b, self._symbols) for b in like)
+
+    def _crowds(self, access: Access, ignored: Callable[[Symbol], bool]) -> bool:
+        """An element that is the same for all items is shared, whichever of them data lets by."""
+        single = all(span(access.path.facts, form) == 1 for form in access.subscripts)
+        return crowds(access, self._symbols, ignored if single and self._unordered else None)
+
+    @cached_property
+    def _unordered(self) -> bool:
+        """Whether no barrier, and no result of an atomic, lets work-items take turns."""
+        return not (dependence(self._program).has_barriers or self._results - {None})
+
+    def _carries_old(self, store: ir.Store, access: Access) -> bool:
+        """Whether a load of its element goes into its value, by way of any loops and branches."""
+        sources, field = dependence(self._program).sources, _field(access.element)
+        found: set[int] = set()
+        pending = [store.value]
+        while pending:
+            for node in ir.walk(pending.pop()):
+                if isinstance(node, ir.Variable | ir.Element) and id(node) not in found:
+                    found.add(id(node))
+                    pending += sources.get(node, ()) if isinstance(node, ir.Variable) else ()
+        return any(
+            id(load.element) in found
+            and _field(load.element) == field
+            and list(map(plain, load.subscripts)) == list(map(plain, access.subscripts))
+            for load in self._survey.accesses
+        )
 
 
 def windows(
@@ -285,13 +335,21 @@ def windows(
 def _tells_apart(form: Form, paths: Sequence[Facts]) -> bool:
     """Whether the element gives away each symbol, as a number does its digits."""
     low, high = _hull(facts.bounds(form) for facts in paths)
-    span = 0
+    reach = 0
     for symbol, step in sorted(form.terms, key=lambda term: abs(term[1])):
-        if abs(step) <= span:
+        if abs(step) <= reach:
             return False
         least, most = _hull(facts.bounds(Form(((symbol, 1),))) for facts in paths)
-        span += abs(step) * (most - least)
+        reach += abs(step) * (most - least)
     return low >= 0 or high < 0
+
+
+def _interleave(a: Access, b: Access, axis: int) -> bool:
+    """Whether their subscripts leave different remainders, as `2 * r` and `2 * r + 1` do."""
+    x, y = a.subscripts[axis], b.subscripts[axis]
+    if not (x.terms or y.terms) or a.path.facts.bounds(x)[0] < 0 or b.path.facts.bounds(y)[0] < 0:
+        return False
+    return (x.constant - y.constant) % gcd(*(step for _, step in (*x.terms, *y.terms))) != 0
 
 
 def _hull(intervals: Iterable[Interval]) -> Interval:
@@ -301,18 +359,14 @@ def _hull(intervals: Iterable[Interval]) -> Interval:
     return found
 
 
+def _bytes(element: ir.Element) -> Interval:
+    """The first and the last that it may touch, within its record."""
+    first, last = element.offset, element.offset + element.stored.itemsize - 1
+    for _, length, stride in element.inner:
+        reach = (length - 1) * stride
+        first, last = first + min(reach, 0), last + max(reach, 0)
+    return first, last
+
+
 def _field(element: ir.Element) -> object:
     return element.array, element.offset, element.stored, [inner[1:] for inner in element.inner]
-
-
-def _numbers(bounds: Interval) -> Interval:
-    return value_of(bounds[0]), value_of(bounds[1])
-
-
-def _span(facts: Facts, form: Form) -> int:
-    """At most how many values a sum takes. It works on plain numbers, and so adds no guard."""
-    span = 1
-    for symbol, step in form.terms:
-        low, high = _numbers(facts.known.get(((symbol, 1),)) or facts.symbols[symbol].bounds)
-        span += abs(value_of(step)) * (high - low)
-    return span

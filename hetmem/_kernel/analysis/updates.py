@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 from functools import reduce
+from itertools import takewhile
 from math import inf
 from weakref import WeakKeyDictionary
 
@@ -13,11 +14,12 @@ import numpy as np
 from hetmem._kernel import ir
 from hetmem._kernel.analysis.dependence import dependence
 
-_FARTHEST = 64
-"""How many statements before its store an old value is looked for."""
+_MOST_STEPS = 64
+"""Through how many temporaries an old value is followed."""
 _DEEPEST = 12
-"""How deep two subscripts are compared. With `_FARTHEST`, it bounds the work for each store."""
-_COMMUTATIVE = frozenset({"multiply", *ir.UPDATES.values()})
+"""How deep two subscripts are compared. With `_MOST_STEPS`, it bounds the work for each store."""
+_COMMUTATIVE = frozenset({"multiply", "nat_add", "nat_maximum", *ir.UPDATES.values()})
+EXTREMES = ("minimum", "maximum")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,8 @@ class Update:
     operation: str | None = None
     value: ir.Expression | None = None
     """Its dtype is the one in which the two are combined."""
+    between: tuple[ir.Element, ...] = ()
+    """What is written to its array between its load and its store. None may be its own element."""
 
 
 _found: WeakKeyDictionary[ir.Program, tuple[Update, ...]] = WeakKeyDictionary()
@@ -47,6 +51,7 @@ def identity(operation: str, dtype: ir.DType) -> bool | int | float | complex:
     zero = {"f": -0.0, "c": complex(-0.0, -0.0)}.get(dtype.kind, 0)
     ones = -1 if dtype.kind == "i" else most
     values = {"multiply": 1, "minimum": most, "maximum": least, "bitwise_and": ones}
+    values["nat_maximum"] = least + 1
     value: bool | int | float | complex = dtype.type(values.get(operation, zero)).item()
     return value
 
@@ -64,7 +69,6 @@ def widest(*dtypes: ir.DType) -> ir.DType:
 def _find(program: ir.Program) -> tuple[Update, ...]:
     nodes = list(ir.walk(*program.body))
     uses = Counter(map(id, nodes))
-    loaded = {node.element.array for node in nodes if isinstance(node, ir.Load)}
     bodies = [program.body]
     for node in nodes:
         if isinstance(node, ir.If):
@@ -73,69 +77,113 @@ def _find(program: ir.Program) -> tuple[Update, ...]:
             bodies.append(node.body)
     found = []
     for body in bodies:
-        for number, node in enumerate(body):
-            if not isinstance(node, ir.Store | ir.Atomic) or node.element.array.space != "global":
-                continue
-            if isinstance(node, ir.Atomic):
+        trail = _Trail(program)
+        for node in body:
+            if isinstance(node, ir.Atomic) and node.element.array.space == "global":
                 if node.result is None and node.operation in ir.UPDATES:
                     found.append(Update(node, (), (), ir.UPDATES[node.operation], node.value))
-            elif node.element.array in loaded:
-                before = body[max(number - _FARTHEST, 0) : number]
-                found += _Matcher(program, node, before).updates(uses)
+            elif isinstance(node, ir.Store) and node.element.array in trail.loaded_by(node.value):
+                found += _Matcher(node, trail).updates(uses)
+            trail.add(node)
     return tuple(found)
 
 
-class _Matcher:
-    """Looks at one store, through the temporaries that the statements `before` it assign."""
+class _Trail:
+    """What the statements so far of one body have done. A *time* is a statement's number."""
 
-    def __init__(self, program: ir.Program, store: ir.Store, before: ir.Body) -> None:
-        self._store, sources = store, dependence(program).sources
-        self._temporaries: dict[ir.Variable, ir.Assign] = {}
-        """Those whose expression would still give the same value at the store."""
-        changed: set[object] = set()
-        for node in reversed(before):
-            if isinstance(node, ir.Assign) and len(sources[node.target]) == 1:
-                inputs = (n.array if isinstance(n, ir.Element) else n for n in _inputs(node.value))
-                if changed.isdisjoint(inputs):
-                    self._temporaries[node.target] = node
-            for part in ir.walk(node):
-                if isinstance(part, ir.Store | ir.Atomic):
-                    changed.add(part.element.array)
-                if isinstance(part, ir.Atomic | ir.Collective):
-                    changed.add(part.result)
-                elif isinstance(part, ir.Assign):
-                    changed.add(part.target)
-                elif isinstance(part, ir.Barrier):
-                    changed.update(array for array in program.arrays if array.space != "private")
+    def __init__(self, program: ir.Program) -> None:
+        self._sources = dependence(program).sources
+        self._shared = [array for array in program.arrays if array.space != "private"]
+        self._now = 0
+        self._loaded: dict[ir.Variable, set[ir.Array]] = {}
+        self.temporaries: dict[ir.Variable, tuple[int, ir.Assign]] = {}
+        """The variables that have only this assignment, and its time."""
+        self.changed: dict[object, int] = {}
+        """The last time for each variable and array."""
+        self.writes: dict[ir.Array, list[tuple[int, ir.Element]]] = {}
+
+    def loaded_by(self, value: ir.Expression) -> set[ir.Array]:
+        """The global arrays whose elements go into a value, directly or through temporaries."""
+        found: set[ir.Array] = set()
+        for node in _inputs(value):
+            if isinstance(node, ir.Variable):
+                found.update(self._loaded.get(node, ()))
+            elif node.array.space == "global":
+                found.add(node.array)
+        return found
+
+    def add(self, node: ir.Statement) -> None:
+        self._now += 1
+        if isinstance(node, ir.Assign) and len(self._sources[node.target]) == 1:
+            self.temporaries[node.target] = self._now, node
+            self._loaded[node.target] = self.loaded_by(node.value)
+        for part in ir.walk(node):
+            if isinstance(part, ir.Store | ir.Atomic):
+                self.changed[part.element.array] = self._now
+                self.writes.setdefault(part.element.array, []).append((self._now, part.element))
+            if isinstance(part, ir.Atomic | ir.Collective):
+                self.changed[part.result] = self._now
+            elif isinstance(part, ir.Assign):
+                self.changed[part.target] = self._now
+            if isinstance(part, ir.Barrier):
+                self.changed.update(dict.fromkeys(self._shared, self._now))
+
+
+class _Matcher:
+    """Looks at one store, through the temporaries that the statements before it assign."""
+
+    def __init__(self, store: ir.Store, trail: _Trail) -> None:
+        self._store, self._trail = store, trail
+        self._fresh: dict[ir.Variable, bool] = {}
         self._carries: dict[ir.Variable, bool] = {}
         self._loads: dict[int, ir.Element] = {}
 
     def updates(self, uses: Counter[int]) -> list[Update]:
         """None or one. `uses` counts the places of each node in the kernel, by its `id`."""
-        store = self._store
+        store, trail = self._store, self._trail
         if not self._has_old(store.value):
             return []
-        steps = tuple(self._temporaries[name] for name, old in self._carries.items() if old)
-        loads = tuple(self._loads.values())
+        timed = [trail.temporaries[name] for name, old in self._carries.items() if old]
+        steps, loads = tuple(step for _, step in timed), tuple(self._loads.values())
+        since = min((time for time, _ in timed), default=inf)
+        writes = reversed(trail.writes.get(store.element.array, []))
+        between = tuple(element for _, element in takewhile(lambda w: w[0] > since, writes))
         own = Counter(map(id, ir.walk(store, *steps)))
         private = (store.element, *loads, *(step.target for step in steps))
         found = self._match() if all(own[id(node)] == uses[id(node)] for node in private) else None
-        return [Update(store, loads, steps, *(found or (None, None)))]
+        return [Update(store, loads, steps, *(found or (None, None)), between)]
+
+    def _is_fresh(self, variable: ir.Variable) -> bool:
+        """Whether it is a temporary whose expression, the old value aside, is the same by now."""
+        trail = self._trail
+        if variable in trail.temporaries and variable not in self._fresh:
+            time, step = trail.temporaries[variable]
+            self._fresh[variable] = False  # a subscript may lead back here
+            self._fresh[variable] = all(
+                trail.changed.get(node, 0) < time
+                if isinstance(node, ir.Variable)
+                else trail.changed.get(node.array, 0) < time or self._is_target(node)
+                for node in _inputs(step.value)
+            )
+        return self._fresh.get(variable, False)
 
     def _has_old(self, value: ir.Expression) -> bool:
-        found = False
+        found, array = False, self._store.element.array
         for node in _inputs(value):
             if isinstance(node, ir.Element):
                 if self._is_target(node):
                     self._loads[id(node)], found = node, True
-            elif node in self._temporaries:
-                if node not in self._carries:
-                    self._carries[node] = self._has_old(self._temporaries[node].value)
-                found |= self._carries[node]
+                continue
+            new = node not in self._carries and len(self._carries) < _MOST_STEPS
+            if new and array in self._trail.loaded_by(node) and self._is_fresh(node):
+                self._carries[node] = False  # so that it counts, while those under it are followed
+                self._carries[node] = self._has_old(self._trail.temporaries[node][1].value)
+            found |= self._carries.get(node, False)
         return found
 
     def _is_target(self, element: ir.Element) -> bool:
-        return self._same(element, self._store.element, _DEEPEST)
+        target = self._store.element
+        return element.array is target.array and self._same(element, target, _DEEPEST)
 
     def _same(self, a: ir.Node, b: ir.Node, depth: int) -> bool:
         if a is b:
@@ -149,14 +197,15 @@ class _Matcher:
         )
 
     def _inlined(self, node: ir.Node) -> ir.Node:
-        while isinstance(node, ir.Variable) and node in self._temporaries:
-            node = self._temporaries[node].value
+        while isinstance(node, ir.Variable) and self._is_fresh(node):
+            node = self._trail.temporaries[node][1].value
         return node
 
     def _bare(self, node: ir.Node) -> ir.Node:
-        """Without the casts that keep a number's kind."""
+        """Without the casts that keep a number's kind, and as many bits as the element has."""
+        stored = self._store.element.stored
         while isinstance(node := self._inlined(node), ir.Cast):
-            if _kind(node.dtype) != _kind(node.value.dtype):
+            if _kind(node.dtype) != _kind(node.value.dtype) or _bits(node.dtype) < _bits(stored):
                 break
             node = node.value
         return node
@@ -181,6 +230,9 @@ class _Matcher:
         terms = self._terms(node, name) if name in _COMMUTATIVE else None
         if not terms:
             return None
+        stored = self._store.element.stored
+        if name in EXTREMES and not all(np.can_cast(stored, term.dtype) for term in terms):
+            return None  # the old value is compared as a number of the other signedness
         dtype = widest(*(term.dtype for term in terms))
         terms = [converted(term, dtype) for term in terms]
         return name, reduce(lambda a, b: ir.Operation(name, (a, b), dtype), terms)
@@ -202,8 +254,8 @@ class _Matcher:
     def _extreme(self, node: ir.Select) -> tuple[str, ir.Expression] | None:
         """Python's `min` or `max` of floats. They pass over a NaN, which compares as false."""
         sides = node.then, node.otherwise
-        old, value = sides if self._is_old(node.then) else sides[::-1]
-        if not self._is_old(old) or self._has_old(value) or value.dtype.kind != "f":
+        old, value = sides if self._has_old(node.then) else sides[::-1]
+        if self._has_old(value) or value.dtype.kind != "f":
             return None
         for test, name in (("greater", "maximum"), ("less", "minimum")):
             pair = self._operands(node.condition, test)
@@ -213,10 +265,23 @@ class _Matcher:
             ):
                 value = converted(value, dtype := widest(value.dtype, ir.FLOAT32))
                 nothing = ir.Constant(identity(name, dtype), dtype)
-                return name, ir.Select(
-                    ir.Operation("isnan", (value,), ir.BOOL), nothing, value, dtype
-                )
+                value = ir.Select(ir.Operation("isnan", (value,), ir.BOOL), nothing, value, dtype)
+                return self._beside_extreme(old, name, value)
         return None
+
+    def _beside_extreme(
+        self, node: ir.Node, name: str, value: ir.Expression
+    ) -> tuple[str, ir.Expression] | None:
+        """`node` is the old value; or `max(m[k], a)`, in `max(m[k], a, b)`."""
+        if self._is_old(node):
+            return name, value
+        inner = self._bare(node)
+        found = self._extreme(inner) if isinstance(inner, ir.Select) else None
+        if found is None or found[0] != name:
+            return None
+        dtype = widest(found[1].dtype, value.dtype)
+        both = converted(found[1], dtype), converted(value, dtype)
+        return name, ir.Operation(name, both, dtype)
 
     def _beside_part(self, node: ir.Node, name: str, part: str) -> ir.Expression | None:
         """The other operand, if this operation has that part of the old value for one."""
@@ -269,6 +334,11 @@ def _head(node: ir.Node) -> object:
     if isinstance(node, ir.Element):
         return node.array, node.stored, node.offset, [inner[1:] for inner in node.inner]
     return type(node), getattr(node, "name", ""), getattr(node, "dtype", None)
+
+
+def _bits(dtype: ir.DType) -> int:
+    """Of a number, or of each part of a complex one."""
+    return dtype.itemsize * (4 if dtype.kind == "c" else 8)
 
 
 def _kind(dtype: ir.DType) -> str:

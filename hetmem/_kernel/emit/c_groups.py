@@ -10,15 +10,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from string import Template
-from typing import Literal
 
 from hetmem._kernel import ir
 from hetmem._kernel.emit.c_memory import spaced
 from hetmem._kernel.emit.c_numbers import INT32, Numbers, Text
-
-Combiner = Literal[
-    "add", "multiply", "minimum", "maximum", "bitwise_and", "bitwise_or", "bitwise_xor"
-]
 
 _ON_BOOLS = {
     **dict.fromkeys(("add", "maximum"), "bitwise_or"),
@@ -99,7 +94,7 @@ class Groups:
         sizes = [max(dtype.itemsize, INT32.itemsize) for dtype in dtypes]
         return _RESULT_BYTES + most_items * max(sizes) if sizes else 0
 
-    def combine(self, operation: Combiner, value: Text, running: bool = False) -> Text:
+    def combine(self, operation: str, value: Text, running: bool = False) -> Text:
         """An expression that gives each item the group's total, or the total up to its own value.
 
         The value is a bool, an integer, a float32 or a float64. Minimum and maximum keep NaN. It

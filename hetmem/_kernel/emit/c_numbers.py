@@ -63,6 +63,8 @@ _BODIES = {
     },
     "i": _INTEGER
     | {
+        "nat_add": "return $EITHER_IS_NAT ? (a < b ? a : b) : hm_add_$D(a, b);",
+        "nat_maximum": "return $EITHER_IS_NAT ? (a < b ? a : b) : a > b ? a : b;",
         "absolute": "return a < 0 ? hm_negative_$D(a) : a;",
         "floor_divide": """if (b == 0 || b == -1) return hm_multiply_$D(a, b);
     return ($T)(a / b - (a % b != 0 && (a < 0) != (b < 0)));""",
@@ -164,6 +166,7 @@ class Numbers:
             U=self.type(ir.unsigned(size)),
             W=self.type(ir.unsigned(max(size, 4))),
             BITS=8 * size,
+            EITHER_IS_NAT="(hm_uint64)(a < b ? a : b) == (hm_uint64)1 << 63",
             f=self._suffix(dtype),
             INFINITY="0x7f800000u" if size == 4 else "(hm_uint64)0x7ff0000000000000u",
         )

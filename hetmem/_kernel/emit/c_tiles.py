@@ -231,7 +231,7 @@ class TiledWriter(Writer):
                     self._say(f"{total} = {totals.combined(total, other)};")
             where = self._each_lane(1)
         elif part.joined:
-            joined = self._joiner.combine(part.reduction.operation, Text(total, totals.dtype))  # type: ignore[arg-type]
+            joined = self._joiner.combine(part.reduction.operation, Text(total, totals.dtype))
             self._say(f"{total} = {joined.code};")
             where = self._braces(f"if ({self._dialect.local_id[0]} == 0)")
         elif scheme.serial:

@@ -254,7 +254,10 @@ def _declare(
     return View.of(builder.declare(space, label, element, lengths), element)
 
 
-_NOT_NUMPY = ("erf", "erfc", "tgamma", "lgamma", "real", "imag", "complex", "bits", "from_bits")
+_NOT_NUMPY = (
+    *("erf", "erfc", "tgamma", "lgamma", "real", "imag", "complex"),
+    *("bits", "from_bits", "nat_add", "nat_maximum"),
+)
 _UFUNCS = {
     **{name: name for name in (*ir.OPERATIONS, *formulas.REAL) if name not in _NOT_NUMPY},
     "deg2rad": "radians",

@@ -241,6 +241,12 @@ def _extreme(name: str, builder: Builder, /, *values: Value) -> Value:
         return calls.extreme(name, builder, *items)
     best, *others = (choices.held(builder, item, copy=False) for item in items)
     for other in others:
+        if isinstance(best, Time) and isinstance(other, Time) and choices.are_alike(best, other):
+            unit = choices.common_unit(best, other)
+            assert unit is not None
+            pair = (times.convert(builder, each, unit) for each in (best, other))
+            best = times.extreme(builder, name, *pair)
+            continue
         beats = operators.operate(builder, "less" if name == "minimum" else "greater", other, best)
         position = Number(builder.cast(access.number(builder, beats), ir.INT64))
         best = choices.pick(builder, position, [best, other])

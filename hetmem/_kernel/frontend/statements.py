@@ -210,7 +210,24 @@ class Frame:
         place = choices.held(builder, subscripts.place(builder, base, index), copy=False)
         if vectors.is_array(place):
             return self._update_view(place, op, expressions.value(node))
+        if isinstance(place, Either):
+            return self._update_either(place, op, node)
         return stores.store(builder, place, expressions.operate(op, place, node))
+
+    def _update_either(self, place: Either, op: ast.operator, node: ast.expr) -> None:
+        """Each array's element is loaded beside its store, so that the two can be a reduction."""
+        builder = self._builder
+        with builder.collect() as statements:
+            value = self._expressions.value(node)
+        arrays = {option.array for option in place.options if isinstance(option, View)}
+        writes = (each for each in ir.walk(*statements) if isinstance(each, ir.Store | ir.Atomic))
+        if arrays.isdisjoint(each.element.array for each in writes):
+            builder.statements.extend(statements)
+            return self._update_view(place, op, value)
+        old = choices.held(builder, access.load(builder, place), copy=False)
+        builder.statements.extend(statements)
+        new = operators.operate(builder, OPERATORS[type(op)], old, value)
+        return stores.store(builder, place, new)
 
     def _update_view(self, view: Value, op: ast.operator, value: Value) -> None:
         if isinstance(op, ast.MatMult):
@@ -222,10 +239,8 @@ class Frame:
         builder = self._builder
         builder.target = target.id if isinstance(target, ast.Name) else ""
         old = choices.present(builder, self._expressions.value(target))
-        if isinstance(old, View) and (not old.ndim or _is_shared_whole(old)):
-            raise builder.error(
-                f"{describe(old)} cannot be updated whole. Name one element, as in x[i]."
-            )
+        if isinstance(old, View) and (not old.ndim or _is_whole(old)):
+            return self._update_whole(old, op, node)
         if _computed(old):
             value = self._expressions.value(node)
             value = choices.held(builder, value, copy=False) if isinstance(old, Either) else value
@@ -234,6 +249,20 @@ class Frame:
             return self._update_view(old, op, self._expressions.value(node))
         new = self._expressions.operate(op, old, node)
         return self._bind(target, new if isinstance(new, Number) else choices.held(builder, new))
+
+    def _update_whole(self, view: View, op: ast.operator, node: ast.expr) -> None:
+        """`total += v`. Where it looks like a subscript left out by mistake, it is refused."""
+        builder = self._builder
+        if not view.ndim and not view.array.ndim and view.dtype.names is None:
+            return stores.store(builder, view, self._expressions.operate(op, view, node))
+        value = access.operand(builder, self._expressions.value(node))
+        whole = isinstance(value, View) and _is_whole(value)
+        if not view.ndim or whole or not vectors.is_array(value):
+            raise builder.error(
+                f"{describe(view)} cannot be updated whole. Name one element, as in x[i]. If each "
+                "work-item is to update every element, write x[:]."
+            )
+        return self._update_view(view, op, value)
 
     def _updated(self, op: ast.operator, value: Value, old: Value) -> Value:
         """What a name refers to after an augmented assignment."""
@@ -270,6 +299,6 @@ def _computed(value: Value) -> list[Vector]:
     return [option for option in choices.alternatives(value) if isinstance(option, Vector)]
 
 
-def _is_shared_whole(view: View) -> bool:
-    """Whether every work-item would update all of it, which is a subscript left out by mistake."""
+def _is_whole(view: View) -> bool:
+    """Whether it is all of an array that work-items share."""
     return view.array.space != "private" and not any(view.places)

@@ -16,6 +16,13 @@ from hetmem._kernel.frontend.values import Number, Time, describe
 from hetmem._kernel.interrupts import raise_if_interrupt
 
 NAT = -(1 << 63)
+_KEEPING_NAT = {
+    "add": "nat_add",
+    "subtract": "nat_add",
+    "minimum": "minimum",
+    "maximum": "nat_maximum",
+}
+"""Each is one operation of the IR, so that it can be a reduction's. NaT is its own negative."""
 _MONTHS = {"Y": 12, "M": 1}
 _SECONDS = {"W": 604_800, "D": 86_400, "h": 3600, "m": 60, "s": 1} | {
     unit: Fraction(1, 1000**k) for k, unit in enumerate(("ms", "us", "ns", "ps", "fs", "as"), 1)
@@ -124,6 +131,8 @@ def operate(builder: Builder, name: str, *operands: Time | Number) -> Time | Num
         for kind in [each.dtype.kind if isinstance(each, Time) else "m"]
     ]
     a, b = terms[0], terms[-1]
+    if name in _KEEPING_NAT:
+        return Time(Number(a(_KEEPING_NAT[name], -b if name == "subtract" else b).node), dtype)
     missing = a.equals(NAT) | b.equals(NAT)
     if name in ("isnat", "isnan", "isfinite"):
         result = missing("invert") if name == "isfinite" else missing
@@ -138,12 +147,20 @@ def operate(builder: Builder, name: str, *operands: Time | Number) -> Time | Num
         result = missing.choose(a.like(0), a // b)
     elif name == "positive":
         result = a
-    elif name in ("add", "subtract", "remainder", "minimum", "maximum", "negative", "absolute"):
+    elif name in ("remainder", "negative", "absolute"):
         missing = missing | b.equals(0) if name == "remainder" else missing
         result = missing.choose(a.like(NAT), a(name, *terms[1:]))
     else:
         raise builder.error(f"`{name}` does not take {describe(times[0])}. Use v.view(np.int64).")
     return Time(Number(result.node), dtype) if dtype.kind in "mM" else Number(result.node)
+
+
+def extreme(builder: Builder, name: str, best: Time, other: Time) -> Time:
+    """Python's `min` or `max` of two values of one dtype. It passes over NaT that comes second."""
+    first, second = Term.of(builder, best.ticks), Term.of(builder, other.ticks)
+    loser = second.like(NAT + 1 if name == "maximum" else -NAT - 1)
+    result = first(_KEEPING_NAT[name], second.equals(NAT).choose(loser, second))
+    return Time(Number(result.node), best.dtype)
 
 
 def _scale(builder: Builder, name: str, duration: Time, factor: Number) -> Term:

@@ -10,6 +10,7 @@ import numpy as np
 from hetmem._kernel import ir
 from hetmem._kernel.analysis.reductions import Reduction
 from hetmem._kernel.analysis.updates import identity
+from hetmem._kernel.arithmetic import ON_TICKS, TICKS
 from hetmem._kernel.interpreter.lanes import Box, Lanes, Value
 from hetmem._kernel.interpreter.memory import Field
 
@@ -20,9 +21,10 @@ _WIDEST = {"f": ir.FLOAT64, "c": ir.COMPLEX128}
 class Totals:
     def __init__(self, reduction: Reduction, field: Field) -> None:
         self._reduction, self._field = reduction, field
-        self._function: np.ufunc = getattr(np, reduction.operation)
-        self._dtype = _WIDEST.get(reduction.dtype.kind, reduction.dtype)
-        self._identity = self._dtype.type(identity(reduction.operation, self._dtype))
+        name, dtype = reduction.operation, reduction.dtype
+        self._function: np.ufunc = ON_TICKS.get(name) or getattr(np, name)
+        self._dtype = TICKS if name in ON_TICKS else _WIDEST.get(dtype.kind, dtype)
+        self._identity = np.array(identity(name, dtype), self._dtype)[()]
         self._single: dict[tuple[int, ...], Any] = {}
         """By element, for updates in which all the lanes name the same one."""
         self._scattered: tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]] | None = None
@@ -35,7 +37,8 @@ class Totals:
         if np.ndarray not in map(type, where):
             view[where]
             key = tuple(int(at) % length for at, length in zip(where, view.shape, strict=True))
-            total = function.reduce(values, dtype=self._dtype, initial=self._identity)
+            values = values.view(TICKS) if self._dtype == TICKS else values
+            total = function.reduce(values, dtype=self._dtype.type, initial=self._identity)
             self._single[key] = function(self._single.get(key, self._identity), total)
             return
         if self._scattered is None:
@@ -58,7 +61,7 @@ class Totals:
         self._combine(touched, totals[touched])
 
     def _combine(self, where: Any, totals: Any) -> None:
-        view, dtype = self._field.view, self._reduction.dtype
+        view, dtype = self._field.view, TICKS if self._dtype == TICKS else self._reduction.dtype
         stored = self._reduction.element.stored.newbyteorder("=")
         old = view[where].astype(stored).astype(dtype)
         view[where] = self._function(old, totals.astype(dtype)).astype(stored)
