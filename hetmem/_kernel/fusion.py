@@ -158,7 +158,7 @@ class _Joiner:
         if isinstance(node, ir.Array) and node.position is not None:
             return self._arrays[self._part.places[node.position]]
         if isinstance(node, ir.Argument):
-            return ir.Argument(self._part.places[node.position], node.dtype)
+            return replace(node, position=self._part.places[node.position])
         if isinstance(node, ir.Return):
             return ir.Leave(f"{self._prefix}end")
         if isinstance(node, ir.Length) and (number := self._register(node.array)) is not None:

@@ -186,6 +186,12 @@ class Argument:
 
     position: int
     dtype: DType
+    wraps: bool = False
+    """Whether it is a uint64 that takes a negative Python int too, modulo 2**64."""
+
+    def taken_from(self, scalars: Mapping[int, Any]) -> Any:
+        value = scalars[self.position]
+        return value % (1 << 64) if self.wraps else value
 
 
 @dataclass(frozen=True)
@@ -506,13 +512,13 @@ def integer(program: Program, argument: Argument, value: Any) -> int:
     """An integer or bool argument as an int, which stays traced if it is. It must fit its use."""
     number = cast(int, value) if isinstance(value, Int) else int(value)
     least, most = LIMITS.get(argument.dtype) or (-_FINITE, _FINITE)
-    if not least <= number <= most:
+    if not (LIMITS[INT64][0] if argument.wraps else least) <= number <= most:
         shown = number if abs(value_of(number)) < 10**40 else "a huge int"
         raise OverflowError(
             f"kernel `{program.name}` uses `{program.parameters[argument.position]}` as "
             f"{argument.dtype}, which cannot hold {shown}. Pass a NumPy scalar of a wider type."
         )
-    return number
+    return number % (1 << 64) if argument.wraps else number
 
 
 Node = Expression | Element | Statement

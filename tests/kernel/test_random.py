@@ -95,7 +95,7 @@ def mixed(i, seed, low, high, uniform, whole, normal):
 
 def test_every_accelerator_draws_what_python_does(acc):
     # A third of the attempts in the widest range are drawn again.
-    for seed, low, high in ((7, -3, 4), (2**64 - 1, -(2**63), 2**64 // 3 + 1 - 2**63), (0, 5, 6)):
+    for seed, low, high in ((7, -3, 4), (2**64 - 1, -(2**63), 2**64 // 3 + 1 - 2**63), (-9, 5, 6)):
         arrays = [np.zeros((2, 37, 5), dtype) for dtype in ("f8", "i8", "f4")]
         expected = in_python(mixed, (2, 37), seed, low, high, *arrays)[3:]
         hm.Queue(acc).parallel_for((2, 37), mixed, seed, low, high, *arrays)

@@ -209,6 +209,21 @@ def test_an_unused_atomic_counts_past_two_to_the_24(acc):
     assert s[0] == 2**24 + 4096
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "hm.atomic_add(s, c, x[i] * hm.group_size(1) // 4)",
+        "if hm.local_id(0) == 0: s[c] += 16 * x[i]",
+    ],
+)
+def test_groups_may_update_more_elements_than_scratch_memory_holds(acc, line):
+    if acc.backend == "cpu":
+        pytest.skip("the reference needs no scratch memory")
+    x, s = np.ones((32, 40_000), "int8"), np.zeros(40_000, "int64")
+    acc.queue.parallel_for(x.shape, kernel_of("r, c = i", line), x, s, group=(16, 4))
+    assert (s == 32).all()
+
+
 def test_a_total_on_the_device_feeds_the_next_launch(acc):
     x, s = hm.Buffer(np.arange(1000, dtype="float32")), hm.Buffer(shape=1, dtype="float32", fill=0)
     centre = kernel_of("x[i] -= s[0] / len(x)")

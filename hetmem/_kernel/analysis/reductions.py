@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
@@ -23,11 +23,13 @@ from hetmem._kernel.analysis.collisions import (
 from hetmem._kernel.analysis.dependence import dependence
 from hetmem._kernel.analysis.survey import Access, Given, Survey
 from hetmem._kernel.analysis.updates import EXTREMES, Update, updates_of, widest
-from hetmem._kernel.contract import Call, Shape
+from hetmem._kernel.contract import SCRATCH_BYTES, Call, Shape
 from hetmem._kernel.symbolic import gcd
 
 _MOST_FOR_ATOMICS = 64
 """Atomics that move about among more elements seldom collide, so copies would only cost."""
+_ROUNDING = 64
+"""What aligning one reduction's copies may add, in bytes."""
 _MOST_RIVALS = 4
 """With how many updates of its array each is compared, so that long kernels stay quick."""
 _MEMORY = "memory"
@@ -107,7 +109,7 @@ class Sharing:
                 seen.update(updates)
                 if alone and self._is_shared(updates):
                     found += self._reduction(updates)
-        return tuple(found)
+        return tuple(each for each in found if not self._stays_atomic(each, found))
 
     def warnings(self) -> tuple[tuple[str, ir.Line], ...]:
         """These hold for the very launch, and add no guard to its trace."""
@@ -218,10 +220,11 @@ class Sharing:
             names = [self._symbols[symbol] for symbol, _ in form.terms if symbol in self._symbols]
             kept.update(names if tells else ())
             fixed &= tells and len(names) == len(form.terms)
-        if not fixed and all(access.use == "atomic" for access in accesses):
-            boxes = zip(*(self._box(a, a.path.facts) for a in accesses), strict=True)
-            if prod(high - low + 1 for low, high in map(_hull, boxes)) > _MOST_FOR_ATOMICS:
-                return []
+        atomic = all(access.use == "atomic" for access in accesses)
+        if not fixed and atomic and self._size(accesses) > _MOST_FOR_ATOMICS:
+            return []
+        if any(name.kind == "local_id" for name in kept):
+            kept.update(self._pinned_lanes(accesses))
         operation = updates[0].operation
         dtypes = [update.value.dtype for update in updates if update.value is not None]
         dtype = widest(*dtypes)
@@ -229,6 +232,31 @@ class Sharing:
             return []  # signed and unsigned values have no order in common
         assert operation is not None
         return [Reduction(tuple(updates), operation, dtype, frozenset(kept), fixed)]
+
+    def _pinned_lanes(self, accesses: Sequence[Access]) -> Iterator[ir.Coordinate]:
+        """Under `if hm.local_id(0) == 0:`, the group's other rows need no copies."""
+        for name, form in self._survey.coordinates.items():
+            low, high = _hull(access.path.facts.bounds(form) for access in accesses)
+            if name.kind == "local_id" and low == high:
+                yield name
+
+    def _stays_atomic(self, reduction: Reduction, among: Sequence[Reduction]) -> bool:
+        """Whether it is atomics, and a copy for each item of a group would not fit in scratch."""
+        accesses, group = [self._accesses[u] for u in reduction.updates], self._call.group
+        if not (self._program.uses_groups and group and all(a.use == "atomic" for a in accesses)):
+            return False
+        lanes = (ir.Coordinate("local_id", axis) for axis in range(len(group)))
+        copies = prod(n for n, lane in zip(group, lanes, strict=True) if lane not in reduction.kept)
+        alike = all(each.kept == reduction.kept for each in among)
+        if copies == 1 or (copies == prod(group) and reduction.fixed and alike):
+            return False
+        nbytes = copies * self._size(accesses) * reduction.dtype.itemsize
+        return nbytes > SCRATCH_BYTES // len(among) - _ROUNDING
+
+    def _size(self, accesses: Sequence[Access]) -> int:
+        """The elements in the box round all that these may touch."""
+        boxes = zip(*(self._box(a, a.path.facts) for a in accesses), strict=True)
+        return prod(high - low + 1 for low, high in map(_hull, boxes))
 
     # What subscripts are made from.
 

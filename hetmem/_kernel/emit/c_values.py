@@ -57,14 +57,14 @@ class Values:
 
     def argument(self, argument: ir.Argument) -> Text:
         position, dtype = argument.position, argument.dtype
-        name = f"scalar_{position}_{dtype.name}"
+        name = f"scalar_{position}_{dtype.name}" + "_wrapped" * argument.wraps
         if dtype.kind == "c":
             parts = (
                 self.field(f"{name}_re", ir.part_of(dtype), lambda c, *_: c.scalars[position].real),
                 self.field(f"{name}_im", ir.part_of(dtype), lambda c, *_: c.scalars[position].imag),
             )
             return self.numbers.operation("complex", parts, dtype)
-        value = self.field(name, dtype, lambda call, *_: call.scalars[position])
+        value = self.field(name, dtype, lambda call, *_: argument.taken_from(call.scalars))
         return Text(f"((int){value.code})", dtype) if dtype.kind == "b" else value
 
     def finish(self) -> tuple[str, Packer]:

@@ -111,6 +111,12 @@ def _bits(builder: Builder, value: Value, what: str) -> Term:
     number = access.number(builder, value)
     if number.dtype.kind in "fc":
         raise builder.error(f"hm.rng's {what} must be an integer, not {describe(number)}.")
+    if (
+        number.strength == "weak"
+        and isinstance(number.node, ir.Argument)
+        and number.dtype.kind == "i"
+    ):
+        return Term(builder, ir.Argument(number.node.position, ir.UINT64, wraps=True))
     return Term.of(builder, Number(access.as_stored(builder, number, ir.UINT64)))
 
 

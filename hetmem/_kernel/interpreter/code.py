@@ -88,7 +88,7 @@ class _Interpreted:
             (first, first + rows),
             tuple([call.shapes[position] for position in self._arrays]),
             tuple([(*layouts[p][:3], layouts[p].axis) for p in self._positions]),
-            tuple([call.scalars[argument.position] for argument in program.arguments]),
+            tuple([argument.taken_from(call.scalars) for argument in program.arguments]),
         )
 
     def encode(self, *fields: Any) -> bytes:
