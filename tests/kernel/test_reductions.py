@@ -224,6 +224,14 @@ def test_groups_may_update_more_elements_than_scratch_memory_holds(acc, line):
     assert (s == 32).all()
 
 
+def test_a_kernel_that_takes_all_the_local_memory_may_reduce(acc):
+    lines = "k = hm.local_id(); t[k] = x[i]; hm.barrier()", "hm.atomic_add(s, 0, t[63 - k])"
+    x, s = np.ones(640, "int32"), np.zeros(1, "int32")
+    local = hm.Local(acc.limits.local_memory // 4, "int32")
+    acc.queue.parallel_for(640, kernel_of(*lines, parameters="x, s, t"), x, s, local, group=64)
+    assert s[0] == 640
+
+
 def test_a_total_on_the_device_feeds_the_next_launch(acc):
     x, s = hm.Buffer(np.arange(1000, dtype="float32")), hm.Buffer(shape=1, dtype="float32", fill=0)
     centre = kernel_of("x[i] -= s[0] / len(x)")

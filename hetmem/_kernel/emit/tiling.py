@@ -17,6 +17,7 @@ from hetmem._kernel import ir
 from hetmem._kernel.analysis.dependence import dependence
 from hetmem._kernel.analysis.reductions import Reduction, Window, windows
 from hetmem._kernel.contract import SCRATCH_BYTES, Call, Shape
+from hetmem._kernel.emit.c_groups import Groups
 from hetmem._kernel.emit.grid import ceil_quotient, floor_power
 from hetmem._kernel.symbolic import value_of
 from hetmem._units import size_text
@@ -144,8 +145,10 @@ def tile(
         depth = _DEEPEST if least == _DEEPEST else min(max(depth, least), _DEEPEST)
     scheme = Scheme((), frozenset(), lane_axis, lanes, serial, min(64 if cpu else 256, widest))
     found = windows(program, call, reductions, first, rows)
+    # On a CPU, a barrier in a kernel that has none costs more than the copies that it saves.
+    joins = not cpu if group is None else _has_room_to_join(program, info, call, lanes)
     while True:
-        tiling = _tiling(scheme, extent, group, cpu, depth, reductions, found)
+        tiling = _tiling(scheme, extent, group, joins, depth, reductions, found)
         if (nbytes := tiling.scratch_bytes) <= SCRATCH_BYTES:
             return tiling
         if any(tiling.tiles[axis] > 1 for axis in _left_out(reductions, len(extent), group)):
@@ -160,6 +163,15 @@ def tile(
                 f"shares of `{element.array.label}`, and reductions have {most}. Add up within the "
                 f"group first, with hm.group_sum.\n  {element.line}"
             )
+
+
+def _has_room_to_join(program: ir.Program, info: DeviceInfo, call: Call, lanes: int) -> bool:
+    """Whether the kernel's own arrays leave local memory for that, and for any group functions."""
+    used = program.static_local_bytes
+    for array in program.arrays:
+        if array.space == "local" and array.position is not None:
+            used += ceil_quotient(prod(call.shapes[array.position]) * array.dtype.itemsize, 16) * 16
+    return used + 2 * (Groups.scratch_bytes(lanes, ir.INT64) + 32) <= info.limits.local_memory
 
 
 def _lanes(extent: Shape, cpu: bool, serial: bool) -> tuple[int, int]:
@@ -200,12 +212,12 @@ def _tiling(
     scheme: Scheme,
     extent: Shape,
     group: Shape | None,
-    cpu: bool,
+    joins: bool,
     depth: int,
     reductions: Sequence[Reduction],
     found: Sequence[Window],
 ) -> Tiling:
-    """With tiles of at most `depth` steps in all."""
+    """With tiles of at most `depth` steps in all. With `joins`, a group may combine its totals."""
     rank = len(extent)
     widths = group or [scheme.lanes if axis == scheme.lane_axis else 1 for axis in range(rank)]
     steps = [ceil_quotient(length, width) for length, width in zip(extent, widths, strict=True)]
@@ -222,8 +234,7 @@ def _tiling(
         across, lanes = shared_tiles(reduction, rank, group), shared_lanes(reduction, scheme, group)
         held = reduction.fixed and set(looped) <= set(across)
         width = prod(widths[axis] for axis in lanes)
-        # On a CPU, a barrier in a kernel that has none costs more than the copies that it saves.
-        by_group = reduction.dtype.kind != "c" and (group is not None or not cpu)
+        by_group = joins and reduction.dtype.kind != "c"
         joined = held and width == scheme.lanes > 1 and (scheme.serial or by_group)
         number = prod(tiles[axis] for axis in across) * (1 if joined or scheme.serial else width)
         parts.append(Part(reduction, held, joined, bool(number == 1)))
