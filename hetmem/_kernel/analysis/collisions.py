@@ -89,7 +89,8 @@ def _moves(
 ) -> Iterator[_Point]:
     """At most one step along a coordinate, and then each subscript put right by one symbol."""
     steps = [{symbol: start[symbol] + step} for symbol in coordinates for step in (1, -1)]
-    for step, *chosen in product([{}, *steps], *(form.terms or [None] for form in forms)):
+    choices = list(product(*(form.terms or [None] for form in forms)))
+    for step, chosen in product([{}, *steps], choices):
         point = start | step
         for form, wanted, term in zip(forms, element, chosen, strict=True):
             if term and value_of(term[1]):

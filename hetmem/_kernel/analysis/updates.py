@@ -151,7 +151,8 @@ class _Matcher:
         own = Counter(map(id, ir.walk(store, *steps)))
         private = (store.element, *loads, *(step.target for step in steps))
         found = self._match() if all(own[id(node)] == uses[id(node)] for node in private) else None
-        return [Update(store, loads, steps, *(found or (None, None)), between)]
+        operation, value = found or (None, None)
+        return [Update(store, loads, steps, operation, value, between)]
 
     def _is_fresh(self, variable: ir.Variable) -> bool:
         """Whether it is a temporary whose expression, the old value aside, is the same by now."""
