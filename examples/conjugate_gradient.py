@@ -7,7 +7,9 @@ import scipy.sparse.linalg
 import hetmem as hm
 from hetmem import ops
 
-SIDE, TOLERANCE = 24, 1e-5
+SIDE = 16
+TOLERANCE = 1e-10
+"""For the squared residual, as a share of the first."""
 
 
 @hm.kernel
@@ -28,18 +30,18 @@ def solve(matrix, b, queue):
     csr = [hm.Buffer(part) for part in (matrix.data, matrix.indices, matrix.indptr)]
     x, q = (hm.Buffer(shape=b.shape, dtype=b.dtype, fill=0) for _ in range(2))
     r, p = hm.Buffer(b.copy()), hm.Buffer(b.copy())
-    rr, goal = ops.dot(r, r, queue=queue), TOLERANCE**2 * (b @ b)  # A total is a 0-d buffer.
+    rr = ops.dot(r, r, queue=queue)  # A total is a 0-d buffer.
 
-    for step in range(10 * len(b)):
-        if rr <= goal:  # The only place where the host waits.
-            return np.array(x), step
+    steps, error, first = 0, np.inf, b @ b
+    while error > TOLERANCE:
         queue.parallel_for(len(b), multiply, *csr, p, q)
         pq = ops.dot(p, q, queue=queue)
         add_share(x, rr, pq, p, out=x, queue=queue)
         add_share(r, rr, pq, q, -1, out=r, queue=queue)
         before, rr = rr, ops.dot(r, r, queue=queue)
         add_share(r, rr, before, p, out=p, queue=queue)
-    raise ArithmeticError("it does not converge")
+        steps, error = steps + 1, rr[()] / first  # The only place where the host waits.
+    return np.array(x), steps
 
 
 def main(acc):

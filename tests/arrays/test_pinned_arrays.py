@@ -193,9 +193,20 @@ def test_with_no_allocator_arrays_are_ordinary(gpu, monkeypatch):
 
 @hooked
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
-def test_arrays_outlast_a_fork_and_the_exit(acc):
+def test_arrays_outlast_a_fork_and_the_exit():
+    fork_and_exit(hm.accelerator("cpu:0"))
+
+
+@hooked
+@pytest.mark.long
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+def test_arrays_outlast_a_fork_and_each_drivers_exit(acc):
     if acc.id == "cpu:1":
         pytest.skip("it pins nothing")
+    fork_and_exit(acc)
+
+
+def fork_and_exit(acc):
     script = f"""
         import atexit, os, numpy as np
         atexit.register(lambda: print(int(x.sum()), flush=True))  # after hetmem's own

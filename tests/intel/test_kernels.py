@@ -66,7 +66,8 @@ def test_every_example_is_compiled_and_submitted(acc, submitted, monkeypatch):
         names["TOLERANCE"] = _MetAtOnce()
         submitted.clear()
         names["main"](acc, **SMALLER.get(path.stem, {}))
-        assert submitted >= (set(re.findall(r"@hm.kernel\ndef (\w+)", text)) or {None}), path.name
+        defined = re.findall(r"@hm.(?:kernel|vectorize)\ndef (\w+)", text)
+        assert submitted >= (set(defined) or {None}), path.name
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,8 @@ class Stored:
 class Wrapper:
     """An object that is a helper in a kernel, and something more outside one."""
 
-    _helper: FunctionType | Stored
+    _helper: object
+    """A marked function, or a `Stored` one."""
 
 
 def unwrapped(value: object) -> object:
