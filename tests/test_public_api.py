@@ -24,7 +24,7 @@ from hetmem.bench import suite
 
 LISTING = Path(__file__).with_name("public_api.txt")
 HAS_DASK = bool(importlib.util.find_spec("distributed"))
-MODULES = ["hetmem", "hetmem.backend", "hetmem.bench", "hetmem.testing"] + [
+MODULES = ["hetmem", "hetmem.backend", "hetmem.bench", "hetmem.ops", "hetmem.testing"] + [
     "hetmem.dask"
 ] * HAS_DASK
 PROTOCOLS = {"__array__", "__await__", "__enter__", "__getitem__", "__len__", "__setitem__"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
 Geometry = tuple[Shape, Shape]
@@ -95,7 +95,19 @@ class Passage(NamedTuple):
     """First, what keeps one element of each axis that is broadcast."""
     axes: Shape | None
     """Then, a transposition."""
-    lengths: Shape
+    lengths: Shape | None
+    """Last, a new shape."""
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the array will do as it is."""
+        return self[1:] == (None, None, None)
+
+    def of(self, array: Any) -> Any:
+        _, key, axes, lengths = self
+        array = array if key is None else array[key]
+        array = array if axes is None else array.transpose(axes)
+        return array if lengths is None else array.reshape(lengths)
 
 
 @lru_cache(maxsize=512)
@@ -105,11 +117,12 @@ def passage(geometry: Geometry, nest: Nest) -> Passage:
     used = tuple(k for k, loop in enumerate(nest.loops) if all(moves[axis] for axis in loop))
     repeats = any(n > 1 and not step for n, step in zip(shape, moves[shift:], strict=True))
     axes = [axis - shift for k in used for axis in nest.loops[k]]
+    lengths, in_order = tuple(nest.lengths[k] for k in used), axes == sorted(axes)
     return Passage(
         used,
         tuple(slice(None if step else 1) for step in moves[shift:]) if repeats else None,
-        None if axes == sorted(axes) else (*axes, *(k for k in range(len(shape)) if k not in axes)),
-        tuple(nest.lengths[k] for k in used),
+        None if in_order else (*axes, *(k for k in range(len(shape)) if k not in axes)),
+        None if in_order and lengths == shape else lengths,
     )
 
 

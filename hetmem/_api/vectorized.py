@@ -13,6 +13,7 @@ import numpy as np
 
 from hetmem._api import broadcasting, labels, lazy, pinned, whole
 from hetmem._api.allocation import Allocation
+from hetmem._api.broadcasting import Nest, Passage
 from hetmem._api.buffer import Buffer, new_result
 from hetmem._api.queue import Queue, default_queue, engines_of
 from hetmem._api.views import View
@@ -31,6 +32,7 @@ _SCALARS = {*WEAK, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")}
 _NUMBERS = np.number | np.bool_ | int | float | complex
 _MOST_CALLS = 256
 _UNKNOWN = object()
+_FLAT = Passage((0,), None, None, (-1,))
 _VIEWS = {Buffer, Allocation}
 _NDARRAY = np.ndarray
 _SMALL = 1 << 18
@@ -39,7 +41,7 @@ _restored: WeakKeyDictionary[Kernel, Vectorized] = WeakKeyDictionary()
 
 
 class _Call(NamedTuple):
-    """What is left to do for arguments of known types, whose arrays have one shape or no axes."""
+    """What is left to do for arguments of known types, once they have been checked."""
 
     form: PythonForm
     kernel: Kernel
@@ -48,8 +50,10 @@ class _Call(NamedTuple):
     """Whose pool a new result comes from."""
     on_host: bool
     """Whether that is an ndarray."""
-    flattens: tuple[bool, ...]
-    """For each argument and the result, whether the launch gets a 1-D view. Empty if none."""
+    passages: tuple[Passage | None, ...]
+    """For each argument and the result, the view that the launch gets. Empty if none needs one."""
+    nest: Nest | None = None
+    """With None, it holds for any arrays of one shape. Else for their very shapes and strides."""
 
 
 class Vectorized(source.Wrapper):
@@ -72,35 +76,50 @@ class Vectorized(source.Wrapper):
         **named: Any,
     ) -> Any:
         """Apply the function to each element of the arguments, broadcast together."""
-        call = None
+        call, key = None, None
         if not named and (found := _signature(args, out)) is not None:
             queue = default_queue() if queue is None else queue
             if isinstance(queue, Queue):
                 shape, key = found[0], (engines_of(queue), *found[1])
-                call = self._calls.get(key, _UNKNOWN)
-                if call is _UNKNOWN or (call is not None and not call.form.is_current()):
-                    call = self._learn(args, out, queue, len(shape))
-                    self._calls = {} if len(self._calls) >= _MOST_CALLS else self._calls
-                    self._calls[key] = call
+                if shape is not None:
+                    call = self._calls.get(key, _UNKNOWN)
+                    if call is _UNKNOWN or (call is not None and not call.form.is_current()):
+                        call = self._remember(key, self._learn(args, out, queue, len(shape)))
+                if call is None:
+                    key = (key, whole.room(queue), *map(_geometry, (*args, out)))
+                    call = self._calls.get(key)
+                    call = call if call is not None and call.form.is_current() else None
         if call is None:
-            return self._apply([*args, *named.values()], tuple(named), out, queue, placement)
-        _, kernel, dtype, engine, on_host, flattens = call
+            return self._apply([*args, *named.values()], tuple(named), out, queue, placement, key)
+
+        _, kernel, dtype, engine, on_host, passages, nest = call
+        shape = shape if nest is None else nest.shape
         if out is not None:
             result = out
+        elif nest is not None:
+            home, in_place = Home.HOST if on_host else Home.DEVICE, placement == "zero_copy"
+            result = whole.new_array(shape, dtype, home, queue, nest.order, in_place).value
         elif on_host:
             result = pinned.result(engine, shape, dtype, None, placement == "zero_copy")
         else:
             result = new_result(engine, queue, shape, dtype)
-        if flattens:
-            given = zip((*args, result), flattens, strict=True)
-            flat = [value.reshape(-1) if flatten else value for value, flatten in given]
-            queue.parallel_for(prod(shape), kernel, *flat, placement=placement)
-            return result[()] if on_host and out is None and not shape else result
-        queue.parallel_for(shape, kernel, *args, result, placement=placement)
-        return result
+        if not passages:
+            queue.parallel_for(shape, kernel, *args, result, placement=placement)
+            return result
+        given = zip((*args, result), passages, strict=True)
+        views = [value if passage is None else passage.of(value) for value, passage in given]
+        extent = prod(shape) if nest is None else nest.extent
+        queue.parallel_for(extent, kernel, *views, placement=placement)
+        return result[()] if on_host and out is None and not shape else result
+
+    def _remember(self, key: object, call: _Call | None) -> _Call | None:
+        if len(self._calls) >= _MOST_CALLS:
+            self._calls = {}
+        self._calls[key] = call
+        return call
 
     def _learn(self, args: Sequence[Any], out: Any, queue: Queue, rank: int) -> _Call | None:
-        """Check a call that has a signature. None says that its strides must be looked at."""
+        """Check a call on arrays of one shape. None says that its strides must be looked at."""
         given = self._arguments(args, self._labels(len(args), ()), queue)
         moves = [isinstance(each, Array) and len(each.shape) == rank for each in given]
         others = [each for each in (*args, out) if isinstance(each, np.ndarray | View)]
@@ -120,13 +139,19 @@ class Vectorized(source.Wrapper):
         )
         kernel = self._elementwise.kernel(Loops(len(every), inputs, (every,), False, ()))
         on_host = all(each.home is Home.HOST for each in given if isinstance(each, Array))
-        flat = (*moves, True) if flattens else ()
+        flat = tuple(_FLAT if moving else None for moving in (*moves, True)) if flattens else ()
         return _Call(form, kernel, results.dtypes[0], engines_of(queue)[0], on_host, flat)
 
     def _apply(
-        self, values: list[Any], keywords: tuple[str, ...], out: Any, queue: Any, placement: Any
+        self,
+        values: list[Any],
+        keywords: tuple[str, ...],
+        out: Any,
+        queue: Any,
+        placement: Any,
+        key: object,
     ) -> Any:
-        """Any call."""
+        """Any call. If it has a `key`, the next one with that key can skip the checks."""
         names = self._labels(len(values) - len(keywords), keywords)
         check_option("placement", placement, Placement)
         queue = None if queue is None else whole.resolve(queue)
@@ -147,7 +172,7 @@ class Vectorized(source.Wrapper):
             return tuple(made) if results.is_tuple else made[0]
 
         queue = whole.resolve(queue)
-        _, results = self._results(args, keywords, queue)
+        form, results = self._results(args, keywords, queue)
         if out is not None and len(outs) != len(results.dtypes):
             kind = ValueError if isinstance(out, tuple) else TypeError
             raise kind(
@@ -160,10 +185,14 @@ class Vectorized(source.Wrapper):
             whole.computed(each, name) if isinstance(each, Array) else each
             for each, name in zip(args, names, strict=True)
         ]
+        outputs, launch = self._launch(args, keywords, targets, results, queue, placement)
+        if key is not None and launch is not None and not (results.is_tuple or form.hidden):
+            kernel, passages, nest = launch
+            engine, on_host = engines_of(queue)[0], home is Home.HOST
+            call = _Call(form, kernel, results.dtypes[0], engine, on_host, passages, nest)
+            self._remember(key, call)
         made = []
-        for own, result in zip(
-            outs, self._launch(args, keywords, targets, results, queue, placement), strict=True
-        ):
+        for own, result in zip(outs, outputs, strict=True):
             if own is None and labelled is not None and result.home is Home.HOST:
                 made.append(labelled.relabel(result.value))
             else:
@@ -178,8 +207,11 @@ class Vectorized(source.Wrapper):
         results: Results,
         queue: Any,
         placement: Placement,
-    ) -> list[Array]:
-        """Gives the arrays that take the results. Where `outs` has None, a new one does."""
+    ) -> tuple[list[Array], tuple[Kernel, tuple[Passage | None, ...], Nest] | None]:
+        """Gives the arrays that take the results, and what was launched, if anything.
+
+        Where `outs` has None, a new array takes the result.
+        """
         inputs = [each for each in args if isinstance(each, Array)]
         given = {
             k: whole.output_of(out, dtype, self.__name__, queue)
@@ -194,15 +226,24 @@ class Vectorized(source.Wrapper):
             given.get(k) or whole.new_array(shape, dtype, home, queue, nest.order, in_place)
             for k, dtype in enumerate(results.dtypes)
         ]
-        if 0 not in shape:
-            nest = whole.streamable(nest, outputs[0].dtype.itemsize, queue)
-            read = [whole.along(a, nest) if isinstance(a, Array) else (a, None) for a in args]
-            written = [whole.along(output, nest) for output in outputs]
-            subscripts = tuple(s for _, s in read), tuple(s for _, s in written)
-            loops = Loops(len(nest.loops), *subscripts, results.is_tuple, keywords)
-            kernel, views = self._elementwise.kernel(loops), [v for v, _ in (*read, *written)]
-            queue.parallel_for(nest.extent, kernel, *views, placement=placement)
-        return outputs
+        if 0 in shape:
+            return outputs, None
+        loops = whole.streamable(nest, outputs[0].dtype.itemsize, queue)
+        views, passages = [], list[Passage | None]()
+        for each in (*args, *outputs):
+            passage = broadcasting.passage(each.geometry, loops) if type(each) is Array else None
+            passages.append(passage)
+            if passage is None:
+                views.append(each)
+            else:
+                views.append(each.value if passage.is_direct else passage.of(whole.viewable(each)))
+        read = tuple(None if each is None else each.loops for each in passages[: len(args)])
+        written = tuple(each.loops for each in passages[len(args) :] if each is not None)
+        kernel = self._elementwise.kernel(
+            Loops(len(loops.loops), read, written, results.is_tuple, keywords)
+        )
+        queue.parallel_for(loops.extent, kernel, *views, placement=placement)
+        return outputs, (kernel, tuple(passages), nest) if loops is nest else None
 
     def _labels(self, count: int, keywords: tuple[str, ...]) -> list[str]:
         return [f"`{name}`" for name in self._elementwise.names(count, keywords)]
@@ -271,7 +312,7 @@ def _goes_whole(value: Any) -> bool:
 
 
 def _signature(args: Sequence[Any], out: Any) -> tuple[Any, list[object]] | None:
-    """The shape and the types of numbers and simple arrays, if all with axes have one shape."""
+    """For numbers and simple arrays: the shape of all that have axes, or None; and the types."""
     shape: Any = ()
     types: list[object] = [out is None]
     for value in args if out is None else (*args, out):
@@ -286,11 +327,14 @@ def _signature(args: Sequence[Any], out: Any) -> tuple[Any, list[object]] | None
             continue
         else:
             return None
-        if value.shape != shape:
-            if shape and value.shape:
-                return None
-            shape = shape or value.shape
-    return (shape, types) if out is None or value.shape == shape else None
+        if value.shape != shape and value.shape:
+            shape = value.shape if shape == () else None
+    return shape if out is None or value.shape == shape else None, types
+
+
+def _geometry(value: Any) -> object:
+    value = value.__hetmem__ if type(value) in _VIEWS else value
+    return None if value is None or type(value) in _SCALARS else (value.shape, value.strides)
 
 
 def _is_in_c_order(array: Any) -> bool:

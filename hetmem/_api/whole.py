@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from hetmem._api import pinned
-from hetmem._api.broadcasting import Geometry, Nest, Shape, passage
+from hetmem._api.broadcasting import Geometry, Nest, Shape
 from hetmem._api.buffer import Buffer, new_result
 from hetmem._api.graph import Graph
 from hetmem._api.queue import Queue, default_queue, engines_of
@@ -233,17 +233,6 @@ def discarding(view: Any) -> Any:
     """An argument that a launch is sure to overwrite, though its kernel does not show that."""
     operand = plain(view) if type(view) is np.ndarray else view.__hetmem__
     return _Part(operand.but("discard_write", operand.traits.placement), view)
-
-
-def along(array: Array, nest: Nest) -> tuple[Any, Shape]:
-    """The array with an axis for each loop that moves through it, and those loops."""
-    loops, key, axes, lengths = passage(array.geometry, nest)
-    if axes is None and lengths == array.shape:
-        return array.value, loops
-    value = viewable(array)
-    value = value if key is None else value[key]
-    value = value if axes is None else value.transpose(axes)
-    return (value if value.shape == lengths else value.reshape(lengths)), loops
 
 
 def room(queue: Any) -> int:

@@ -96,7 +96,9 @@ class Call:
         numbers = {dtype.kind, wanted.kind} <= set(NUMBERS) and dtype.kind != "c"
         if not numbers and not np.can_cast(dtype, wanted, "same_kind"):
             raise self.refuse_out(dtype, "same_kind")
-        return np.promote_types(dtype, wanted) if wanted.kind in NUMBERS else dtype
+        # Integers wrap alike in any dtype, and NumPy would promote uint64 and int64 to a float.
+        widens = wanted.kind in "fc" or (wanted.kind in NUMBERS and dtype.kind in "fc")
+        return np.promote_types(dtype, wanted) if widens else dtype
 
     def widest_float(self) -> DType:
         return np.dtype(np.float64 if whole.has_doubles(self.queue) else np.float32)

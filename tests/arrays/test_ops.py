@@ -181,6 +181,12 @@ def test_another_librarys_array_gives_a_buffer():
     same(np.array(found), np.array([3, 5, 7]))
 
 
+def test_a_memory_map_is_read_and_written(queue, tmp_path):
+    x, y = (np.memmap(tmp_path / name, "i8", "w+", shape=100) for name in "xy")
+    x[:] = 1
+    assert ops.cumsum(x, out=y) is y and y.tolist() == list(range(1, 101))
+
+
 def test_records_are_compressed(queue):
     rows = np.array([(1, 2.0), (3, 4.0), (5, 6.0)], [("id", "i2"), ("mass", "f8")])
     same(ops.compress([True, False, True], rows), rows[::2])
@@ -201,6 +207,7 @@ def test_an_out_may_overlap_the_input(queue):
     [
         ("sum", np.float32([2**24, 1]), "f8"),
         ("sum", np.array([1.5, 2.75]), "i8"),
+        ("sum", np.uint8([200, 201]), "i8"),
         ("mean", np.int8([100, 101]), "f4"),
         ("max", np.int8([1, 3]), ">f4"),
         ("any", np.array([0, 1.5]), "i4"),

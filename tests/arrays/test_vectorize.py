@@ -56,14 +56,18 @@ def check_random_call(rng, acc, dtypes, most_axes):
     )
     out = scattered(rng, np.zeros_like(expected)) if rng.random() < 0.3 else None
     given = [hm.Buffer(a) if isinstance(a, np.ndarray) and rng.random() < 0.3 else a for a in args]
-    found = mix(*given, out=out, queue=acc.queue, placement=rng.choice(placements(acc)).item())
-    if out is not None:
-        assert found is out
-    elif any(isinstance(each, hm.Buffer) for each in given):
-        assert isinstance(found, hm.Buffer)
-    else:
-        assert type(found) is type(expected)
-    assert_array_equal(np.array(found), expected, strict=True)
+    placement = rng.choice(placements(acc)).item()
+    for _ in range(2):  # the second call is remembered
+        found = mix(*given, out=out, queue=acc.queue, placement=placement)
+        if out is not None:
+            assert found is out
+        elif any(isinstance(each, hm.Buffer) for each in given):
+            assert isinstance(found, hm.Buffer)
+        else:
+            assert type(found) is type(expected)
+        assert_array_equal(np.array(found), expected, strict=True)
+        if np.ndim(found):
+            found[...] = 0
 
 
 def test_random_calls_agree_with_numpy(anywhere):
