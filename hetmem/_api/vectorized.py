@@ -252,7 +252,7 @@ class Vectorized(source.Wrapper):
     def _arguments(values: Sequence[Any], names: Sequence[str], queue: Any) -> list[Any]:
         """An `Array` for each argument that is broadcast. The others go whole to each call."""
         return [
-            value if _goes_whole(value) else whole.array_of(value, name, queue)
+            value if _goes_whole(value) else whole.input_of(value, name, queue)
             for value, name in zip(values, names, strict=True)
         ]
 

@@ -123,6 +123,17 @@ def array_of(value: Any, name: str, queue: Any) -> Array:
     return Array(value, value.shape, value.strides, value.dtype, value.flags.writeable, Home.HOST)
 
 
+def input_of(value: Any, name: str, queue: Any) -> Array:
+    """`array_of`. A graph converts the value at each run, since its array may be a snapshot."""
+    array = array_of(value, name, queue)
+    steady = array.operand is not None or isinstance(value, (np.ndarray, np.generic, *_CONVERTED))
+    if steady or array.home is not Home.HOST or not is_graph(queue):
+        return array
+    fresh = new_array(array.shape, array.dtype, Home.DEVICE, queue)
+    queue.copy(value, fresh.value)
+    return fresh
+
+
 def computed(array: Array, name: str) -> Array:
     """A Dask array's values, for a call that cannot be lazy."""
     return array_of(array.value.compute(), name, None) if array.home is Home.DASK else array

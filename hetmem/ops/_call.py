@@ -56,7 +56,7 @@ class Call:
             value.__hetmem__.check_open()
             self._home = Home.DEVICE
         else:
-            array = whole.computed(whole.array_of(value, label, self.queue), label)
+            array = whole.computed(whole.input_of(value, label, self.queue), label)
             value, self._home = whole.viewable(array), max(self._home, array.home)
         dtype = value.dtype
         if dtype.kind not in kinds or dtype.char in "gG":

@@ -300,6 +300,15 @@ def test_a_graph_runs_it_on_the_present_contents_each_time(queue, name, small_bl
             same(out[()], getattr(np, name)(*args))
 
 
+def test_a_graph_converts_a_column_at_each_run(queue):
+    pytest.importorskip("pyarrow")
+    column, total, g = pd.Series([1, 2], dtype="int64[pyarrow]"), np.zeros((), int), hm.Graph(queue)
+    ops.sum(column, out=total, queue=g)
+    column[0] = 5
+    g.run()
+    assert total == 7
+
+
 @pytest.mark.parametrize("name", BY_LENGTH)
 def test_a_graph_refuses_a_length_that_depends_on_the_data(queue, name):
     with pytest.raises(hm.UnsupportedError, match="depends on the data"):
