@@ -152,6 +152,9 @@ class Call:
 
     def apply(self, step: Step, values: Any, other: Any, into: Any) -> Any:
         """Put `step(value, other)` in each element of `into`, and return that."""
+        if into.dtype.kind == "V":  # a record is only ever moved
+            self.queue.copy(values, into)
+            return into
         return _vectorized(step, into.dtype)(values, other, out=into, queue=self.queue)
 
     def flat(self, view: Any) -> Any:

@@ -16,7 +16,7 @@ import numpy as np
 from hetmem._api import whole
 from hetmem._api.broadcasting import nest
 from hetmem._kernel.language import kernel, local
-from hetmem.ops._call import INDEX, NUMBERS, TIMES, Call, one_axis
+from hetmem.ops._call import INDEX, NUMBERS, TIMES, Call, one_axis, same
 from hetmem.ops._fold import fold, is_nonzero
 from hetmem.ops._scan import (
     LANES,
@@ -75,26 +75,28 @@ def _take_rows(i: Any, rows: Any, x: Any, y: Any) -> None:
 
 
 class _Selection:
-    """The true elements of a vector. Making one counts them, and waits."""
+    """The true elements of a vector. Making one counts them, and waits.
 
-    def __init__(self, call: Call, flags: Any) -> None:
-        self._call, self._flags = (
-            call,
-            retyped(flags, "int64") if flags.dtype.kind in TIMES else flags,
-        )
-        self._width = width = TILE if uses_tiles(call.info) else walk(call.info)
+    `nbytes` is what each element stands for in the result.
+    """
+
+    def __init__(self, call: Call, flags: Any, nbytes: int = 1) -> None:
+        self._call = call
+        self._flags = retyped(flags, "int64") if flags.dtype.kind in TIMES else flags
+        most = max(4 * whole.room(call.queue) // max(nbytes, 1), 1)
+        self._width = width = min(TILE if uses_tiles(call.info) else walk(call.info), most)
+        self._slab = most - most % width
         self._starts = call.scratch((-(-len(flags) // width) + 1,), INDEX, None, 0)
         for numbers, (rows,) in blocks(width, self._flags):
             fold(call, rows, (1,), self._starts[1:][numbers], np.add, is_nonzero)
         scan(call, self._starts, self._starts)
         self.count = int(self._starts[-1])
 
-    def slabs(self, itemsize: int) -> Iterator[tuple[slice, slice]]:
+    def slabs(self) -> Iterator[tuple[slice, slice]]:
         """Parts of the vector that have true elements, each with its part of the result."""
         length, width, done = len(self._flags), self._width, 0
-        step = max(4 * whole.room(self._call.queue) // (width * itemsize), 1) * width
         whole_blocks = length - length % width
-        firsts = sorted({*range(0, whole_blocks, step), whole_blocks, length})
+        firsts = sorted({*range(0, whole_blocks, self._slab), whole_blocks, length})
         for first, stop in pairwise(firsts):
             end = self.count if stop == length else int(self._starts[stop // width])
             if end > done:
@@ -121,10 +123,10 @@ def flatnonzero(a: Any, *, out: Any = None, queue: Any = None) -> Any:
     flags = call.array(a, "`a`", NUMBERS + TIMES)
     if (wanted := call.take_out(out)) is not None and not np.can_cast(INDEX, wanted, "same_kind"):
         raise call.refuse_out(INDEX, "same_kind")
-    selection = _Selection(call, call.flat(flags))
+    selection = _Selection(call, call.flat(flags), INDEX.itemsize)
     call.expect((selection.count,), INDEX)
     y = call.target(INDEX)
-    for slab, share in selection.slabs(INDEX.itemsize):
+    for slab, share in selection.slabs():
         selection.write(slab, share.start, y[share], first=slab.start)
     return call.finish(y)
 
@@ -152,11 +154,11 @@ def compress(
             f"`condition` is true at an index that is out of bounds for axis {along} with size "
             f"{length}"
         )
-    selection = _Selection(call, flags[:length])
+    selection = _Selection(call, flags[:length], x.nbytes // max(length, 1))
     call.expect((*x.shape[:along], selection.count, *x.shape[along + 1 :]), x.dtype)
     y = call.target(x.dtype)
     if x.ndim == 1:
-        for slab, share in selection.slabs(x.dtype.itemsize):
+        for slab, share in selection.slabs():
             selection.write(slab, share.start, y[share], x)
     elif y.size:
         _take_slices(call, selection, x, y, along)
@@ -169,7 +171,10 @@ def _take_slices(call: Call, selection: _Selection, x: Any, y: Any, axis: int) -
     if len(loops) > 2:
         return _take_slices(call, selection, call.dense(x, tuple(range(x.ndim))), y, axis)
     x, y = (arranged(each, ((axis,), *loops)) for each in (x, y))
-    for slab, share in selection.slabs(x.nbytes // len(x)):
+    for slab, share in selection.slabs():
+        if slab.stop - slab.start == 1:  # it may be too large by itself, and a copy can stream
+            call.apply(same, x[slab], 0, y[share])
+            continue
         rows = call.scratch((share.stop - share.start,), INDEX)
         selection.write(slab, share.start, rows)
         call.queue.parallel_for(y[share].shape, _take_rows, rows, x[slab], y[share])

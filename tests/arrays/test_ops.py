@@ -148,6 +148,9 @@ def test_a_few_long_rows_stream_too(separate):
     separate.memory_limit = m.nbytes // 4
     for name, axis in [("sum", 1), ("max", 0), ("cumsum", 1), ("cumsum", 0)]:
         same(getattr(ops, name)(m, axis, queue=separate.queue), getattr(np, name)(m, axis))
+    for rows in (m, m.reshape(40, -1)):
+        flags = np.arange(len(rows)) % 8 == 1
+        same(ops.compress(flags, rows, 0, queue=separate.queue), rows[flags])
 
 
 def test_buffers_give_a_buffer_and_nothing_comes_back(queue):
@@ -190,6 +193,7 @@ def test_a_memory_map_is_read_and_written(queue, tmp_path):
 def test_records_are_compressed(queue):
     rows = np.array([(1, 2.0), (3, 4.0), (5, 6.0)], [("id", "i2"), ("mass", "f8")])
     same(ops.compress([True, False, True], rows), rows[::2])
+    same(ops.compress([0, 1, 1], np.stack([rows, rows]).T), rows[:2])
 
 
 def test_an_out_may_overlap_the_input(queue):

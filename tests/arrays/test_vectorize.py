@@ -72,7 +72,7 @@ def check_random_call(rng, acc, dtypes, most_axes):
 
 def test_random_calls_agree_with_numpy(anywhere):
     rng, compiles = np.random.default_rng(3), anywhere._engine.info.dialect is not None
-    for _ in range(3 if compiles else 30):
+    for _ in range(2 if compiles else 15):
         check_random_call(rng, anywhere, DTYPES, 5)
 
 

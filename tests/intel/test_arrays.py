@@ -34,8 +34,8 @@ def test_the_kernels_of_ops_are_compiled_and_submitted(acc, monkeypatch):
         ops.bincount(labels, x, queue=acc.queue)
         count = _selection._Selection.__init__
 
-        def counted(self, call, flags):
-            count(self, call, flags)
+        def counted(self, *args):
+            count(self, *args)
             self.count = 5
 
         monkeypatch.setattr(_selection._Selection, "__init__", counted)
