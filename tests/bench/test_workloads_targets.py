@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.targets import functions, process, programs
 from benchmarks.targets import placement as grid
-from benchmarks.targets import process, programs
 from benchmarks.targets.__main__ import TARGETS, main
 from benchmarks.targets.sheet import Sheet
 from hetmem._bench.results import Result
@@ -29,6 +29,10 @@ def targets(tmp_path, *arguments):
         *[(name, "cpu:0") for name in ("cpu_runtime", "launch")],
         *[
             pytest.param(name, "cpu:1", marks=pytest.mark.long)
+            for name in ("ops", "vectorize", "pinned_arrays")
+        ],
+        *[
+            pytest.param(name, "cpu:1", marks=pytest.mark.long)
             for name in TARGETS
             if "graph" in name
         ],
@@ -37,6 +41,7 @@ def targets(tmp_path, *arguments):
 def test_a_target_gives_checked_figures(tmp_path, monkeypatch, name, selector):
     monkeypatch.setattr(programs, "COUNTS", (5, 20))
     monkeypatch.setattr(programs, "LAUNCHES", 10)
+    monkeypatch.setattr(functions, "CALLS", 10)
     monkeypatch.setattr(process, "IMPORTS", 1)
     _, [sheet] = targets(tmp_path, name, "--accelerator", selector)
     assert sheet["error"] is None
