@@ -123,6 +123,7 @@ def test_hetmem_has_no_public_name_outside_all():
         "backend",
         "bench",
         "dask",
+        "ops",
         "testing",
     } == set(hm.__all__)
 
