@@ -10,7 +10,7 @@ from hetmem._execute.engine import Engine
 from hetmem._execute.executor import CHECKED, Operation, submit
 from hetmem._execute.launch import Launch
 from hetmem._execute.recording import Recording, node_of
-from hetmem._execute.submit import Given, given, prepare, remember, start
+from hetmem._execute.submit import Given, call, given, holding, prepare, remember
 from hetmem._locks import gate
 from hetmem._memory.operand import Operand
 from hetmem._memory.process import LOCK, STATE
@@ -63,10 +63,10 @@ class Schedule:
         for stage in stages:
             nodes = [self.kernels[k] for k in stage.members]
             node = nodes[0] if stage.recipe is None else _chained(stage, nodes, views)
-            own = [calls[call] for k in stage.members for call in self.groups[k].members]
+            own = [calls[n] for k in stage.members for n in self.groups[k].members]
             self.works.append(Work(stage, node, own))
         if recording.temporaries:
-            last = {o.storage: w for w in self.works for call in w.calls for o in call.operands}
+            last = {o.storage: w for w in self.works for node in w.calls for o in node.operands}
             for named in recording.temporaries:
                 if named in last:
                     last[named].frees.append(named)
@@ -116,10 +116,8 @@ def _kernel(recording: Recording, group: Any, calls: list[Node]) -> Node:
     if group.form is None:
         return first
     args, extent, placement = given(group.values(calls)), first.frame.extent, first.placement
-    job = prepare(
-        recording.engine, extent, group.form, None, args, None, placement, recording.temporaries
-    )
-    assert job is not None
+    own = recording.temporaries
+    job = prepare(recording.engine, extent, group.form, args, None, placement, own)
     node = node_of(job, group.form, placement)
     node.arrays = _owners([calls[k] for k in group.members])
     return node
@@ -178,8 +176,8 @@ class _Run:
     def submit(self, work: Work) -> None:
         self.job = None
         try:
-            self._submit(work.node, work.has_temporaries, work.latest)
-            work.latest = self.job if work.has_scratch else None
+            job = self._submit(work.node, work.has_temporaries, work.latest)
+            work.latest = job if work.has_scratch else None
             return
         except (OutOfMemoryError, UnsupportedError, AccessError):
             if len(work.calls) == 1 or self.has_written():
@@ -191,39 +189,71 @@ class _Run:
         job = self.job
         return job is not None and (job.wrote or job.recipe.fault is not None)
 
-    def _submit(self, node: Node, has_temporaries: bool, latest: Launch | None) -> None:
-        engine, backlog, after, frame = self.engine, self.backlog, self.after, node.frame
-        if node.transfer is not None:
-            source, target = given([self._real(value) for value in node.transfer])
-            if isinstance(source, Given):
-                self._add(copying.copy(engine, backlog, source, target, after))
-            else:
-                self._add(copying.fill(engine, backlog, target, source, after))
-            return
-        job: Launch | None
-        if not has_temporaries:
-            job = Launch(engine, node.recipe, frame, node.arrays)
-        elif node.form is None:
-            frame = node.recipe.frame(frame.extent, [self._real(value) for value in frame.values])
-            job = Launch(engine, node.recipe, frame, node.arrays)
-        else:
-            args, group = given([self._real(v) for v in frame.values]), node.recipe.kernel.group
-            job = prepare(engine, frame.extent, node.form, None, args, group, node.placement, None)
-            assert job is not None
-            job.arrays = node.arrays
-        self.job = job
-        if latest is not None and latest.issued and (sites := latest.sites) is not None:
-            # Or a loop that never waits would take more memory at each run.
-            scratch = zip(sites, node.recipe.slots, strict=True)
-            job.inherited = [site if slot.fixed is SCRATCH else None for site, slot in scratch]
-            after = [*(after or ()), latest]
-        if self.progress is not None:
-            job.progress, job.blocking = self.progress, True
+    def _submit(self, node: Node, has_temporaries: bool, latest: Launch | None) -> Launch | None:
         try:
-            self._add(start(job, node.form, node.placement, backlog, after))
+            if node.transfer is not None:
+                self._add(self._transfer(node))
+            elif node.recipe.stale:
+                self._add(self._with_snapshots(node))
+            else:
+                job = self.job = self._launch(node, has_temporaries)
+                self._start(job, latest)
+                return job
         finally:
             if node.log is not None:
-                print(node.form.printed(len(frame.extent), *node.log), end="", flush=True)
+                print(node.form.printed(len(node.frame.extent), *node.log), end="", flush=True)
+        return None
+
+    def _transfer(self, node: Node) -> Task:
+        source, target = given(self._all_real(node.transfer))
+        if isinstance(source, Given):
+            return copying.copy(self.engine, self.backlog, source, target, self.after)
+        return copying.fill(self.engine, self.backlog, target, source, self.after)
+
+    def _with_snapshots(self, node: Node) -> Task:
+        frame, group, after = node.frame, node.recipe.kernel.group, self.after
+        args = given([holding(value, node.arrays) for value in self._all_real(frame.values)])
+        task = call(
+            self.engine,
+            self.backlog,
+            frame.extent,
+            node.form,
+            None,
+            args,
+            group,
+            node.placement,
+            after,
+        )
+        assert task is not None
+        return task
+
+    def _launch(self, node: Node, has_temporaries: bool) -> Launch:
+        recipe, frame = node.recipe, node.frame
+        if has_temporaries and node.form is None:
+            frame = recipe.frame(frame.extent, self._all_real(frame.values))
+        elif has_temporaries:
+            args, group = given(self._all_real(frame.values)), recipe.kernel.group
+            job = prepare(self.engine, frame.extent, node.form, args, group, node.placement, ())
+            recipe, frame = job.recipe, job.frame
+        return Launch(self.engine, recipe, frame, node.arrays)
+
+    def _start(self, job: Launch, latest: Launch | None) -> None:
+        after, recipe = self.after, job.recipe
+        if latest is not None and latest.issued and (sites := latest.sites) is not None:
+            # Or a loop that never waits would take more memory at each run.
+            scratch = zip(sites, recipe.slots, strict=True)
+            job.inherited = [site if slot.fixed is SCRATCH else None for site, slot in scratch]
+            after = [*(after or ()), latest]
+        job.progress, job.blocking = self.progress, recipe.blocking or self.progress is not None
+        try:
+            submit(job, self.backlog, after)
+        finally:
+            if job.shares:
+                self.engine.pool.collect()  # the driver is to let go of the user's arrays at once
+        self.tasks.append(job)
+
+    def _all_real(self, values: Any) -> list[Any]:
+        return [self._real(value) for value in values]
 
     def _add(self, task: Task) -> None:
         self.tasks.append(task)

@@ -11,7 +11,7 @@ from hetmem._execute import copying, lifetime
 from hetmem._execute.arrays import operand_of, plain
 from hetmem._execute.engine import Engine
 from hetmem._execute.launch import Launch
-from hetmem._execute.submit import bind, flat_form, given, lengths_of, prepare
+from hetmem._execute.submit import bind, call, given, lengths_of, prepare
 from hetmem._memory.layout import as_ndarray
 from hetmem._memory.operand import Operand, whole_of
 from hetmem._memory.storage import Storage
@@ -63,12 +63,11 @@ class Recording:
     ) -> None:
         engine, lengths = self.engine, lengths_of(extent, "extent")
         group = None if group is None else lengths_of(group, "group")
-        flat, node, leaves = None if named else flat_form(kernel, args), None, args
-        if flat is not None:
-            job = prepare(
-                engine, lengths, flat[1], flat[2], args, group, placement, self.temporaries
-            )
-            node = None if job is None else node_of(job, flat[1], placement)
+        flat = None if named else getattr(getattr(kernel, "__hetmem__", None), "flat", None)
+        node, leaves, own = None, args, self.temporaries
+        if flat is not None and len(args) == flat[0] and not (flat[3] and not flat[1].is_current()):
+            job = call(engine, None, lengths, flat[1], flat[2], args, group, placement, None, own)
+            node = node_of(job, flat[1], placement) if isinstance(job, Launch) else None
         if node is None:
             form, leaves = bind(kernel, args, named, group, placement, None)
             node = self._launch(lengths, form, leaves, group, placement)
@@ -76,14 +75,13 @@ class Recording:
             return
         converts = node.arrays is not None and not _are_steady(leaves)
         if converts or node.form.hidden or node.form.watches:
-            call = (kernel, args, named, leaves, converts)
-            self._unsteady.append((len(self.calls), self._launch_again, call))
+            again = (kernel, args, named, leaves, converts)
+            self._unsteady.append((len(self.calls), self._launch_again, again))
         self._add(node, leaves)
 
     def _launch(self, lengths: Any, form: Any, leaves: Any, group: Any, placement: Any) -> Node:
         args = (*leaves, *form.hidden_arguments())
-        job = prepare(self.engine, lengths, form, None, args, group, placement, self.temporaries)
-        assert job is not None
+        job = prepare(self.engine, lengths, form, args, group, placement, self.temporaries)
         node = node_of(job, form, placement)
         node.log = args[-2:] if form.prints else None
         return node

@@ -47,32 +47,25 @@ def launch(
     with gate():
         lengths = lengths_of(extent, "extent")
         group = None if group is None else lengths_of(group, "group")
-        form = None if named else flat_form(kernel, args)
-        if form is not None:
-            job = prepare(engine, lengths, form[1], form[2], args, group, placement, None)
-            if job is not None:
-                return start(job, form[1], placement, backlog, after)
-
-        bound, args = bind(kernel, args, named, group, placement, after)
-        args = (*args, *bound.hidden_arguments())
-        job = prepare(engine, lengths, bound, None, args, group, placement, None)
-        assert job is not None
         try:
-            return start(job, bound, placement, backlog, after)
+            flat: tuple[int, Any, Any, bool] | None = kernel.__hetmem__.flat
+        except AttributeError:
+            flat = None
+        fits = flat is not None and not named and len(args) == flat[0]
+        if flat is not None and fits and not (flat[3] and not flat[1].is_current()):
+            job = call(engine, backlog, lengths, flat[1], flat[2], args, group, placement, after)
+            if job is not None:
+                return job
+
+        form, args = bind(kernel, args, named, group, placement, after)
+        args = (*args, *form.hidden_arguments())
+        try:
+            job = call(engine, backlog, lengths, form, None, args, group, placement, after)
         finally:
-            if bound.prints:  # its log is a plain array, so the launch has ended
-                print(bound.printed(len(lengths), *args[-2:]), end="", flush=True)
-
-
-def flat_form(kernel: Any, args: Any) -> Any:
-    """The kernel's `Binder.flat`, if that may take these arguments."""
-    try:
-        flat = kernel.__hetmem__.flat
-    except AttributeError:
-        return None
-    if flat is None or len(args) != flat[0] or (flat[3] and not flat[1].is_current()):
-        return None
-    return flat
+            if form.prints:  # its log is a plain array, so the launch has ended
+                print(form.printed(len(lengths), *args[-2:]), end="", flush=True)
+        assert job is not None
+        return job
 
 
 def bind(
@@ -88,20 +81,22 @@ def bind(
     return binder.bind(args, named, own)
 
 
-def prepare(
+def call(
     engine: Engine,
+    backlog: Backlog | None,
     lengths: Any,
     form: Any,
     guessed: Any,
     args: tuple[Any, ...],
     group: object,
     placement: object,
-    temporaries: Any,
-) -> Launch | None:
-    """Check a call, and find its recipe. A graph passes the storages of its `temporaries`.
+    after: Any,
+    temporaries: Any = (),
+) -> Task | None:
+    """Check a call, find its recipe, and submit it. With no `backlog`, only give its `Launch`.
 
     `guessed` is the form's recipes if only the number of arguments chose it. It may be wrong, and
-    the result is then None.
+    the result is then None. A graph passes the storages of its `temporaries`.
     """
     first: int = lengths[0] if lengths else 0
     signature: list[object] = [engine, group, placement, len(lengths), first.bit_length()]
@@ -128,7 +123,7 @@ def prepare(
                 if value.home is not None and value.home is not engine:
                     raise _elsewhere(value, engine, form.labels[len(values)])
                 storage = value.storage
-                if storage is not None and storage.closed and storage not in (temporaries or ()):
+                if storage is not None and storage.closed and storage not in temporaries:
                     storage.check_open()
             else:
                 kind = value if isinstance(value, LocalArray) else type(value)
@@ -151,20 +146,34 @@ def prepare(
         remember(engine, form, key, recipe)
         frame = recipe.frame(lengths, values)
         assert frame is not None
-    return Launch(engine, recipe, frame, arrays)
 
-
-def start(launch: Launch, form: Any, placement: object, backlog: Backlog, after: Any) -> Task:
-    recipe = launch.recipe
+    if backlog is None:
+        return Launch(engine, recipe, frame, arrays)
     if recipe.stale and not recipe.empty:
-        return _with_snapshots(launch, form, placement, backlog, after)
-    job = Operation([], []) if recipe.empty else launch
-    job.blocking = job.blocking or recipe.blocking
+        described = (lengths, form, values, group, placement, arrays)
+        return _with_snapshots(engine, backlog, recipe, described, after)
+    job = Operation([], []) if recipe.empty else Launch(engine, recipe, frame, arrays)
+    job.blocking = recipe.blocking
     try:
         submit(job, backlog, after)
     finally:
         if job.shares:
-            launch.engine.pool.collect()  # the driver is to let go of the user's arrays at once
+            engine.pool.collect()  # the driver is to let go of the user's arrays at once
+    return job
+
+
+def prepare(
+    engine: Engine,
+    lengths: Any,
+    form: Any,
+    args: Any,
+    group: object,
+    placement: object,
+    temporaries: Any,
+) -> Launch:
+    """A checked launch, which is not submitted."""
+    job = call(engine, None, lengths, form, None, args, group, placement, None, temporaries)
+    assert isinstance(job, Launch)
     return job
 
 
@@ -242,7 +251,7 @@ class Given:
         self.__hetmem__ = described
 
 
-def _holding(value: Any, arrays: object) -> Any:
+def holding(value: Any, arrays: object) -> Any:
     """An argument that keeps the user's arrays alive, if it has no storage to do that."""
     if not isinstance(value, Operand) or value.storage is not None:
         return value
@@ -257,15 +266,14 @@ def given(values: list[Any]) -> tuple[Any, ...]:
 
 
 def _with_snapshots(
-    launch: Launch, form: Any, placement: object, backlog: Backlog, after: Any
-) -> Task:
+    engine: Engine, backlog: Backlog, recipe: Recipe, described: Any, after: Any
+) -> Task | None:
     """Inputs that overlap an output are read from copies, as in NumPy."""
-    engine, recipe, arrays = launch.engine, launch.recipe, launch.arrays
-    extent, values = launch.frame.extent, list(launch.frame.values)
+    extent, form, values, group, placement, arrays = described
     made: list[Any] = []
     try:
         for name, positions in recipe.stale:
-            old = _holding(values[positions[0]], arrays)
+            old = holding(values[positions[0]], arrays)
             why = f"`{name}` overlaps an output"
             snapshot = copying.snapshot(engine, backlog, after, old, why, False, made)
             for position in positions:
@@ -273,9 +281,7 @@ def _with_snapshots(
                 # Placement does not apply to an allocation, and so not to its snapshot.
                 free = traits.source not in ("plain", "foreign", "follows")
                 values[position] = snapshot.but(traits.mode, "any" if free else traits.placement)
-        args = given([_holding(value, arrays) for value in values])
-        job = prepare(engine, extent, form, None, args, recipe.kernel.group, placement, None)
-        assert job is not None
-        return start(job, form, placement, backlog, after)
+        args = given([holding(value, arrays) for value in values])
+        return call(engine, backlog, extent, form, None, args, group, placement, after)
     finally:
         lifetime.close_all(made)
