@@ -40,6 +40,7 @@ def explain(
     sections = {
         "Variables": [f"{name}: {kinds}" for name, kinds in program.names],
         "Arrays": [_array(slot, values[slot.position]) for slot in recipe.slots],
+        "Textures": [program.parameters[position] for position in sorted(recipe.kernel.textures)],
         "Reductions": [_reduction(each) for each in analysis.reductions],
         "Checks in the kernel": list(dict.fromkeys(_checks(recipe))) or ["none"],
         "Certain fault": [recipe.fault] if recipe.fault else [],

@@ -15,9 +15,14 @@ from tests.intel.simulator import GPU, wrapper
 from tests.intel.work import accumulate, affine, traced
 from tests.test_examples import EXAMPLES, SMALLER
 
-on_two_routes = pytest.mark.parametrize(
-    "acc", ["sycl", "opencl", pytest.param("sycl-opencl", marks=pytest.mark.long)], indirect=True
-)
+
+def mainly_on(route):
+    """The routes share the driver's compiler, so on the others the test is `long`."""
+    routes = [
+        pytest.param(each, marks=[pytest.mark.long] * (each != route))
+        for each in ("sycl", "opencl", "sycl-opencl")
+    ]
+    return pytest.mark.parametrize("acc", routes, indirect=True)
 
 
 @pytest.fixture
@@ -55,7 +60,7 @@ def fresh(acc):
     return hm.Accelerator(acc.backend, 7, acc._engine.device)
 
 
-@on_two_routes
+@mainly_on("sycl")
 def test_every_example_is_compiled_and_submitted(acc, submitted, monkeypatch):
     for check in ("assert_array_equal", "assert_allclose"):
         monkeypatch.setattr(np.testing, check, lambda *arrays, **tolerances: None)
@@ -69,11 +74,7 @@ def test_every_example_is_compiled_and_submitted(acc, submitted, monkeypatch):
         assert submitted >= (set(re.findall(r"@hm.kernel\ndef (\w+)", text)) or {None}), path.name
 
 
-@pytest.mark.parametrize(
-    "acc",
-    ["opencl", *(pytest.param(each, marks=pytest.mark.long) for each in ("sycl", "sycl-opencl"))],
-    indirect=True,
-)
+@mainly_on("opencl")
 def test_every_workload_is_compiled_and_submitted(acc, submitted):
     acc = fresh(acc)
     for workload in WORKLOADS.values():
@@ -126,3 +127,14 @@ def test_float_sums_use_the_atomic_that_the_driver_offers(level_zero, dtype, mon
     traced(level_zero, accumulate, np.ones(9, dtype), np.ones(9, dtype), placement="copy")
     (module,) = modules
     assert (b"SPV_EXT_shader_atomic_float_add" in module) == (GPU != "xe")
+
+
+@pytest.mark.parametrize("acc", ["opencl"], indirect=True)
+def test_a_texture_is_submitted_where_the_gpu_has_them(acc):
+    from tests.kernel.test_textures import sample
+
+    points, out = np.zeros((4, 2), "f4"), np.zeros(4, "f4")
+    for columns in (5, 256):
+        image = hm.Image(np.ones((4, columns), "u1"), exact=False)
+        acc.queue.parallel_for(4, sample, image, points, out, placement="copy")
+    assert ("Textures:" in sample.explain(4, image, points, out, on=acc)) == (GPU != "max")

@@ -45,7 +45,7 @@ def is_compiled_in(value: object) -> bool:
 def fields_of(value: Any) -> tuple[str, tuple[str, ...]] | None:
     """The kind and the fields of a named tuple, a dataclass or an image."""
     if isinstance(value, intrinsics.Sampled):
-        return "image", ("_data", "_filter", "_address")
+        return "image", ("_data", "_filter", "_address", "_precision")
     if isinstance(value, tuple):
         return ("named tuple", tuple(value._fields)) if hasattr(value, "_fields") else None
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -70,6 +70,8 @@ class Name(Held):
         self._scope, self._cells = scope, cells
         self.shortcut = {} if rest or dotted in cells else scope
         """Its globals, if it is simply one of them."""
+        self.cell = cells.get(dotted)
+        """Its cell, if it is simply a variable of the closure."""
         self.fixed: Captured | None = None
         self.is_array = False
 
@@ -89,7 +91,7 @@ class Name(Held):
     def now(self) -> object:
         """Its value; or the last one, if the name or its owner is gone."""
         try:
-            return self.look_up()
+            return self.look_up() if self.cell is None else self.cell.cell_contents
         except Exception as error:  # an attribute can run any code
             raise_if_interrupt(error)
             return self.seen
