@@ -73,6 +73,8 @@ def _unfit(node: Node) -> str | None:
         return f"{node.name} has work-groups"
     if node.recipe.kernel.spec.fast_math:
         return f"{node.name} has fast_math, under which fusion could change bits"
+    if node.recipe.kernel.textures:
+        return f"{node.name} samples a texture"
     if node.form.hidden and node.placement != AUTO:
         return f"{node.name} has a placement that is not for its outside arrays"
     for value in node.frame.values:

@@ -77,6 +77,21 @@ def test_an_error_names_the_users_kernel_array_and_line(acc):
     assert "y[i] = x[where[i]]" in str(caught.value) and "kernels.py" in str(caught.value)
 
 
+@pytest.mark.parametrize("exact", [True, False])
+def test_an_image_may_be_of_a_temporary(exact):
+    @hm.kernel
+    def between_rows(i, image, y):
+        y[i] = image.sample(i[0] + 0.5, i[1])
+
+    x, y = floats(8, 8), np.empty((8, 8), "f4")
+    with hm.Graph(hm.accelerator("cpu:0").queue) as graph:
+        t, u = (graph.temporary(x.shape, "f4") for _ in "tu")
+        graph.parallel_for(x.shape, scale, x, t, 2)
+        graph.parallel_for(x.shape, between_rows, hm.Image(t, exact=exact), u)
+        graph.parallel_for(x.shape, shift, u, y, 1)
+    np.testing.assert_allclose(y[:-1], x[:-1] + x[1:] + 1, rtol=1e-6)
+
+
 def test_fast_math_is_not_fused_since_that_could_change_bits(queue):
     fast = hm.kernel(fast_math=True)(shift.__wrapped__)
     x, graph = floats(8), hm.Graph(queue)
