@@ -24,7 +24,18 @@ from hetmem._plan.fusing import Group, fuse
 from hetmem._plan.nodes import Node, Views, is_temporary
 from hetmem._plan.stages import Planner, Stage
 
-_MOST_PLANS: Final = 128
+_MOST_PLANS: Final = 64
+_MOST_WAYS: Final = 4
+
+
+class _Plan:
+    """What the graphs of one form share."""
+
+    def __init__(self, groups: list[Any]) -> None:
+        self.groups = groups
+        self.members: list[list[int]] = [list(group.members) for group in groups]
+        self.stages: dict[object, list[Any]] = {}
+        """By the room on the device, and the recipes of the fused kernels."""
 
 
 class Work:
@@ -51,19 +62,26 @@ class Schedule:
         self.version, self.room = recording.version, room
         engine, calls = recording.engine, list(recording.calls)
         views = Views(calls)
-        self.groups: list[Any] = engine.graphs.get(views.key) or _keep(
-            engine, views.key, _fused(calls, views)
-        )
-        self.kernels = [_kernel(recording, group, calls) for group in self.groups]
+        plan: _Plan | None = engine.graphs.get(views.key)
+        if plan is None:
+            _keep(engine.graphs, views.key, plan := _Plan(_fused(calls, views)), _MOST_PLANS)
+        self.groups = plan.groups
+        self.kernels: list[Node] = []
         """The node of each group."""
-        fused = [(n.recipe, n.frame.windows) for n in self.kernels if n.frame is not None]
-        key = (views.key, room, engine.calibrated, *fused)
-        stages = engine.graphs.get(key) or _keep(engine, key, self._stages(engine, calls, views))
+        key: list[object] = [room, engine.calibrated]
+        for members, group in zip(plan.members, plan.groups, strict=True):
+            node = calls[members[0]] if len(members) == 1 else _kernel(recording, group, calls)
+            self.kernels.append(node)
+            if len(members) > 1:
+                key.append((node.recipe, node.frame.windows))
+        stages = plan.stages.get(tuple(key))
+        if stages is None:
+            _keep(plan.stages, tuple(key), stages := self._stages(engine, calls, views), _MOST_WAYS)
         self.works: list[Work] = []
         for stage in stages:
             nodes = [self.kernels[k] for k in stage.members]
             node = nodes[0] if stage.recipe is None else _chained(stage, nodes, views)
-            own = [calls[n] for k in stage.members for n in self.groups[k].members]
+            own = [calls[n] for k in stage.members for n in plan.members[k]]
             self.works.append(Work(stage, node, own))
         if recording.temporaries:
             last = {o.storage: w for w in self.works for node in w.calls for o in node.operands}
@@ -92,12 +110,11 @@ class Schedule:
         return planner.stages(cache)
 
 
-def _keep(engine: Engine, key: object, plan: list[Any]) -> list[Any]:
+def _keep(cache: dict[object, Any], key: object, value: object, most: int) -> None:
     with LOCK:
-        if len(engine.graphs) >= _MOST_PLANS:
-            del engine.graphs[next(iter(engine.graphs))]
-        engine.graphs[key] = plan
-    return plan
+        if len(cache) >= most:
+            del cache[next(iter(cache))]
+        cache[key] = value
 
 
 def _uses(flow: Any, calls: list[Node], views: Views) -> list[Any]:
@@ -113,8 +130,6 @@ def _fused(calls: list[Node], views: Views) -> list[Any]:
 
 def _kernel(recording: Recording, group: Any, calls: list[Node]) -> Node:
     first: Node = calls[group.members[0]]
-    if group.form is None:
-        return first
     args, extent, placement = given(group.values(calls)), first.frame.extent, first.placement
     own = recording.temporaries
     job = prepare(recording.engine, extent, group.form, args, None, placement, own)

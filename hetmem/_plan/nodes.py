@@ -63,6 +63,7 @@ class Views:
         self.of_calls: list[list[int]] = []
         """For each call, the number of each of its operands."""
         numbers: dict[object, int] = {}
+        met: dict[Operand, int] = {}
         key: list[object] = []
         for node in nodes:
             own: list[int] = []
@@ -70,11 +71,14 @@ class Views:
             key.append(None if frame is None else (node.recipe, frame.extent, frame.windows))
             key.append(node.transfer is None)
             for operand in node.operands:
-                look: object = (operand.kind, operand.shape, operand.strides)
-                number = numbers.setdefault((operand.address, operand.storage, look), len(numbers))
-                if number == len(self.operands):
-                    self.operands.append(operand)
-                    key.append(look)
+                number = met.get(operand, -1)
+                if number < 0:
+                    look: object = (operand.kind, operand.shape, operand.strides)
+                    view: object = (operand.address, operand.storage, look)
+                    number = met[operand] = numbers.setdefault(view, len(numbers))
+                    if number == len(self.operands):
+                        self.operands.append(operand)
+                        key.append(look)
                 own.append(number)
                 key.append(number)
             self.of_calls.append(own)
