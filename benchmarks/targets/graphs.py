@@ -1,5 +1,6 @@
 """Targets for graphs: a chain, repeated sweeps, fusion, small launches, and memory maps."""
 
+import re
 import tempfile
 from argparse import Namespace
 from functools import partial
@@ -205,21 +206,31 @@ def graph_map(arena: Arena, options: Namespace, sheet: Sheet) -> None:
     sheet.note("The file is in the page cache, whose pages do not count as added.")
 
 
+class OwnGauge(Gauge):
+    """It leaves out the pages of files, which the system takes back and reads again as it likes."""
+
+    @staticmethod
+    def _resident() -> int:
+        status = Path("/proc/self/status").read_text()
+        return sum(int(kib) << 10 for kib in re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status))
+
+
 def through_maps(selector: str, sizes: list[int], effort: float) -> tuple[dict, dict[str, Timing]]:
     acc, total = hm.accelerator(selector), np.zeros(1, np.float32)
     acc.memory_limit = sizes[0] // 4
     calibrate(acc)
     with tempfile.TemporaryDirectory() as folder:
         whole = np.memmap(Path(folder, "x"), np.float32, "w+", shape=sizes[-1] // 4)
-        arrays.fill(whole, 1)  # its pages are then resident before the gauge starts
+        arrays.fill(whole, 1)
         whole.flush()
-        gauge, added, rivals = Gauge(acc), {}, {}
+        gauge, added, rivals = OwnGauge(acc), {}, {}
         for size in sizes:
             x, graph = whole[: size // 4], hm.Graph(acc.queue)
             for _ in range(3):
                 graph.parallel_for(x.shape, smooth, x, x := graph.temporary(x.shape, x.dtype))
             graph.fill(total, 0)
             graph.parallel_for(x.shape, add_up, x, total)
+            acc.trim()
             added[size] = gauge.after(graph.run)
             check = partial(arrays.difference, total, np.float32([len(x)]), 1e-3)
             rivals[size_text(size)] = writing(graph.run, total, None, check=check)

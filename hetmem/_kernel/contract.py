@@ -126,6 +126,8 @@ class ArrayLayout(NamedTuple):
     origin: int | None = None
     alignment: int = 64
     axis: int = 0
+    wraps: bool = True
+    """False if no row before `origin` is touched."""
 
 
 @dataclass(frozen=True, kw_only=True)

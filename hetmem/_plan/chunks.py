@@ -313,7 +313,7 @@ class Chunks:
         inward, outward = slot.ways or (window, window)
         rotated = passing.cut and (shape[axis] < length or rows < total or start)
         return (
-            ArrayLayout(offset, strides, start if rotated else None, axis=axis),
+            ArrayLayout(offset, strides, start if rotated else None, axis=axis, wraps=usage.wraps),
             way(inward, [(0, size)] * enters),
             # The gaps in a record may be other fields, which are not ours to write back.
             way(outward, runs_of(layout.dtype) * leaves),
@@ -389,13 +389,11 @@ def _within(
     slot: ArrayLayout, words: int, inset: Inset, shape: Shape, row: int, wraps: bool
 ) -> ArrayLayout:
     """The layout of a view in a slot of so many words, of which `row` is the first to be used."""
+    view = slot._replace(strides=inset.strides, axis=inset.axis)
     if not slot.origin:
-        origin = None if slot.origin is None else 0
-        return ArrayLayout(
-            slot.offset + inset.offset, inset.strides, origin, slot.alignment, inset.axis
-        )
+        return view._replace(offset=slot.offset + inset.offset)
     word, length = slot.strides[0], shape[inset.axis]
     row = row % length if wraps else min(max(row, 0), length - 1)
     offset = inset.offset + row * inset.strides[inset.axis] - slot.origin * word
     offset += words * word if wraps and offset < 0 else 0
-    return ArrayLayout(slot.offset + offset, inset.strides, row, slot.alignment, inset.axis)
+    return view._replace(offset=slot.offset + offset, origin=row)

@@ -74,10 +74,9 @@ class Traced:
                 trace.read(f"layouts[{p}][0]", offset),
                 tuple(trace.read(f"layouts[{p}][1][{k}]", n) for k, n in enumerate(strides)),
                 None if origin is None else trace.read(f"layouts[{p}][2]", origin),
-                alignment,
-                axis,
+                *rest,
             )
-            for p, (offset, strides, origin, alignment, axis) in layouts.items()
+            for p, (offset, strides, origin, *rest) in layouts.items()
         }
         first, rows = trace.read("first", first), trace.read_length("rows", rows)
         code = generate(self.spec, self.info, call, Options(layouts=layouts, **self.options))

@@ -30,6 +30,8 @@ class Storage(NamedTuple):
     """Whether 32 bits hold its lengths, and the distance between any two elements."""
     rotated: int | None
     """The axis of which its block may hold only some rows."""
+    wraps: bool
+    """Whether those may go round its end. A compiler vectorises better if they do not."""
     constant_bytes: int | None
     """None in global memory. In constant memory its size, or 0 if the dialect need not know."""
     strides: tuple[int | None, ...] = ()
@@ -51,7 +53,8 @@ class Storage(NamedTuple):
         alignment = gcd(*strides, layout.offset, layout.alignment, size, 8)
         small = span < (size if whole and _is_plain(dtype, alignment) else 1) << 31
         rotated = None if layout.origin is None else layout.axis
-        return cls(alignment, whole, unit_axis, small, rotated, constant_bytes)
+        wraps = rotated is not None and layout.wraps
+        return cls(alignment, whole, unit_axis, small, rotated, wraps, constant_bytes)
 
 
 def _wanted_alignment(dtype: ir.DType) -> int:
@@ -244,6 +247,8 @@ class Memory:
             lambda c, f, r, held: (held[position].origin or 0) % (c.shapes[position][axis] or 1),
         )
         shifted = Text(f"{row.code} - {origin.code}", row.dtype)
+        if not self._storage[position].wraps:
+            return Text(f"({shifted.code})", row.dtype)
         return self.from_end(shifted, self.length(array, axis))
 
     def _distance(self, element: ir.Element, positions: Sequence[Text]) -> str:
