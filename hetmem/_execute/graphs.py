@@ -10,7 +10,7 @@ from hetmem._execute.engine import Engine
 from hetmem._execute.executor import CHECKED, Operation, submit
 from hetmem._execute.launch import Launch
 from hetmem._execute.recording import Recording, node_of
-from hetmem._execute.submit import Given, given, prepare, remember, start
+from hetmem._execute.submit import Given, call, given, holding, prepare, remember
 from hetmem._locks import gate
 from hetmem._memory.operand import Operand
 from hetmem._memory.process import LOCK, STATE
@@ -24,7 +24,18 @@ from hetmem._plan.fusing import Group, fuse
 from hetmem._plan.nodes import Node, Views, is_temporary
 from hetmem._plan.stages import Planner, Stage
 
-_MOST_PLANS: Final = 128
+_MOST_PLANS: Final = 64
+_MOST_WAYS: Final = 4
+
+
+class _Plan:
+    """What the graphs of one form share."""
+
+    def __init__(self, groups: list[Any]) -> None:
+        self.groups = groups
+        self.members: list[list[int]] = [list(group.members) for group in groups]
+        self.stages: dict[object, list[Any]] = {}
+        """By the room on the device, and the recipes of the fused kernels."""
 
 
 class Work:
@@ -51,22 +62,29 @@ class Schedule:
         self.version, self.room = recording.version, room
         engine, calls = recording.engine, list(recording.calls)
         views = Views(calls)
-        self.groups: list[Any] = engine.graphs.get(views.key) or _keep(
-            engine, views.key, _fused(calls, views)
-        )
-        self.kernels = [_kernel(recording, group, calls) for group in self.groups]
+        plan: _Plan | None = engine.graphs.get(views.key)
+        if plan is None:
+            _keep(engine.graphs, views.key, plan := _Plan(_fused(calls, views)), _MOST_PLANS)
+        self.groups = plan.groups
+        self.kernels: list[Node] = []
         """The node of each group."""
-        fused = [(n.recipe, n.frame.windows) for n in self.kernels if n.frame is not None]
-        key = (views.key, room, engine.calibrated, *fused)
-        stages = engine.graphs.get(key) or _keep(engine, key, self._stages(engine, calls, views))
+        key: list[object] = [room, engine.calibrated]
+        for members, group in zip(plan.members, plan.groups, strict=True):
+            node = calls[members[0]] if len(members) == 1 else _kernel(recording, group, calls)
+            self.kernels.append(node)
+            if len(members) > 1:
+                key.append((node.recipe, node.frame.windows))
+        stages = plan.stages.get(tuple(key))
+        if stages is None:
+            _keep(plan.stages, tuple(key), stages := self._stages(engine, calls, views), _MOST_WAYS)
         self.works: list[Work] = []
         for stage in stages:
             nodes = [self.kernels[k] for k in stage.members]
             node = nodes[0] if stage.recipe is None else _chained(stage, nodes, views)
-            own = [calls[call] for k in stage.members for call in self.groups[k].members]
+            own = [calls[n] for k in stage.members for n in plan.members[k]]
             self.works.append(Work(stage, node, own))
         if recording.temporaries:
-            last = {o.storage: w for w in self.works for call in w.calls for o in call.operands}
+            last = {o.storage: w for w in self.works for node in w.calls for o in node.operands}
             for named in recording.temporaries:
                 if named in last:
                     last[named].frees.append(named)
@@ -92,12 +110,11 @@ class Schedule:
         return planner.stages(cache)
 
 
-def _keep(engine: Engine, key: object, plan: list[Any]) -> list[Any]:
+def _keep(cache: dict[object, Any], key: object, value: object, most: int) -> None:
     with LOCK:
-        if len(engine.graphs) >= _MOST_PLANS:
-            del engine.graphs[next(iter(engine.graphs))]
-        engine.graphs[key] = plan
-    return plan
+        if len(cache) >= most:
+            del cache[next(iter(cache))]
+        cache[key] = value
 
 
 def _uses(flow: Any, calls: list[Node], views: Views) -> list[Any]:
@@ -113,13 +130,9 @@ def _fused(calls: list[Node], views: Views) -> list[Any]:
 
 def _kernel(recording: Recording, group: Any, calls: list[Node]) -> Node:
     first: Node = calls[group.members[0]]
-    if group.form is None:
-        return first
     args, extent, placement = given(group.values(calls)), first.frame.extent, first.placement
-    job = prepare(
-        recording.engine, extent, group.form, None, args, None, placement, recording.temporaries
-    )
-    assert job is not None
+    own = recording.temporaries
+    job = prepare(recording.engine, extent, group.form, args, None, placement, own)
     node = node_of(job, group.form, placement)
     node.arrays = _owners([calls[k] for k in group.members])
     return node
@@ -178,8 +191,8 @@ class _Run:
     def submit(self, work: Work) -> None:
         self.job = None
         try:
-            self._submit(work.node, work.has_temporaries, work.latest)
-            work.latest = self.job if work.has_scratch else None
+            job = self._submit(work.node, work.has_temporaries, work.latest)
+            work.latest = job if work.has_scratch else None
             return
         except (OutOfMemoryError, UnsupportedError, AccessError):
             if len(work.calls) == 1 or self.has_written():
@@ -191,39 +204,71 @@ class _Run:
         job = self.job
         return job is not None and (job.wrote or job.recipe.fault is not None)
 
-    def _submit(self, node: Node, has_temporaries: bool, latest: Launch | None) -> None:
-        engine, backlog, after, frame = self.engine, self.backlog, self.after, node.frame
-        if node.transfer is not None:
-            source, target = given([self._real(value) for value in node.transfer])
-            if isinstance(source, Given):
-                self._add(copying.copy(engine, backlog, source, target, after))
-            else:
-                self._add(copying.fill(engine, backlog, target, source, after))
-            return
-        job: Launch | None
-        if not has_temporaries:
-            job = Launch(engine, node.recipe, frame, node.arrays)
-        elif node.form is None:
-            frame = node.recipe.frame(frame.extent, [self._real(value) for value in frame.values])
-            job = Launch(engine, node.recipe, frame, node.arrays)
-        else:
-            args, group = given([self._real(v) for v in frame.values]), node.recipe.kernel.group
-            job = prepare(engine, frame.extent, node.form, None, args, group, node.placement, None)
-            assert job is not None
-            job.arrays = node.arrays
-        self.job = job
-        if latest is not None and latest.issued and (sites := latest.sites) is not None:
-            # Or a loop that never waits would take more memory at each run.
-            scratch = zip(sites, node.recipe.slots, strict=True)
-            job.inherited = [site if slot.fixed is SCRATCH else None for site, slot in scratch]
-            after = [*(after or ()), latest]
-        if self.progress is not None:
-            job.progress, job.blocking = self.progress, True
+    def _submit(self, node: Node, has_temporaries: bool, latest: Launch | None) -> Launch | None:
         try:
-            self._add(start(job, node.form, node.placement, backlog, after))
+            if node.transfer is not None:
+                self._add(self._transfer(node))
+            elif node.recipe.stale:
+                self._add(self._with_snapshots(node))
+            else:
+                job = self.job = self._launch(node, has_temporaries)
+                self._start(job, latest)
+                return job
         finally:
             if node.log is not None:
-                print(node.form.printed(len(frame.extent), *node.log), end="", flush=True)
+                print(node.form.printed(len(node.frame.extent), *node.log), end="", flush=True)
+        return None
+
+    def _transfer(self, node: Node) -> Task:
+        source, target = given(self._all_real(node.transfer))
+        if isinstance(source, Given):
+            return copying.copy(self.engine, self.backlog, source, target, self.after)
+        return copying.fill(self.engine, self.backlog, target, source, self.after)
+
+    def _with_snapshots(self, node: Node) -> Task:
+        frame, group, after = node.frame, node.recipe.kernel.group, self.after
+        args = given([holding(value, node.arrays) for value in self._all_real(frame.values)])
+        task = call(
+            self.engine,
+            self.backlog,
+            frame.extent,
+            node.form,
+            None,
+            args,
+            group,
+            node.placement,
+            after,
+        )
+        assert task is not None
+        return task
+
+    def _launch(self, node: Node, has_temporaries: bool) -> Launch:
+        recipe, frame = node.recipe, node.frame
+        if has_temporaries and node.form is None:
+            frame = recipe.frame(frame.extent, self._all_real(frame.values))
+        elif has_temporaries:
+            args, group = given(self._all_real(frame.values)), recipe.kernel.group
+            job = prepare(self.engine, frame.extent, node.form, args, group, node.placement, ())
+            recipe, frame = job.recipe, job.frame
+        return Launch(self.engine, recipe, frame, node.arrays)
+
+    def _start(self, job: Launch, latest: Launch | None) -> None:
+        after, recipe = self.after, job.recipe
+        if latest is not None and latest.issued and (sites := latest.sites) is not None:
+            # Or a loop that never waits would take more memory at each run.
+            scratch = zip(sites, recipe.slots, strict=True)
+            job.inherited = [site if slot.fixed is SCRATCH else None for site, slot in scratch]
+            after = [*(after or ()), latest]
+        job.progress, job.blocking = self.progress, recipe.blocking or self.progress is not None
+        try:
+            submit(job, self.backlog, after)
+        finally:
+            if job.shares:
+                self.engine.pool.collect()  # the driver is to let go of the user's arrays at once
+        self.tasks.append(job)
+
+    def _all_real(self, values: Any) -> list[Any]:
+        return [self._real(value) for value in values]
 
     def _add(self, task: Task) -> None:
         self.tasks.append(task)
