@@ -148,7 +148,8 @@ def compress(
     if (wanted := call.take_out(out)) is not None and not np.can_cast(wanted, x.dtype):
         raise call.refuse_out(x.dtype, "safe")
     x = call.flat(x) if axis is None or not x.ndim else x
-    length = x.shape[along]
+    # NumPy checks no index if an axis before this one is empty.
+    length = len(flags) if 0 in x.shape[:along] else x.shape[along]
     if len(flags) > length and _Selection(call, flags[length:]).count:
         raise IndexError(
             f"`condition` is true at an index that is out of bounds for axis {along} with size "

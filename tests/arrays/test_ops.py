@@ -168,6 +168,7 @@ def test_lists_columns_accessors_and_dask_arrays(queue):
     same(ops.sum([[1, 2], [3, 4]], 0), np.array([4, 6]))
     same(ops.max(3.5), np.float64(3.5))
     same(ops.cumsum(pd.Series([1, 2], index=[9, 8])), np.array([1, 3]))
+    same(ops.compress([1, 1, 1], np.ones((0, 2)), 1), np.ones((0, 3)))
     same(ops.bincount([]), np.zeros(0, np.intp))
     b, out = hm.Buffer(np.arange(6).reshape(2, 3)), hm.Buffer(shape=3, dtype=int)
     ops.sum(b.access("read", on=hm.accelerator()), 0, out=out.access("write", on=hm.accelerator()))
