@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from hetmem._api import pinned
-from hetmem._api.broadcasting import Geometry, Nest, Shape, passage
+from hetmem._api.broadcasting import Geometry, Nest, Shape
 from hetmem._api.buffer import Buffer, new_result
 from hetmem._api.graph import Graph
 from hetmem._api.queue import Queue, default_queue, engines_of
@@ -121,6 +121,17 @@ def array_of(value: Any, name: str, queue: Any) -> Array:
     if is_graph(queue) and not isinstance(given, np.ndarray | np.generic | int | float | complex):
         queue.__hetmem__.recording.follow(value, lambda: array_of(given, name, None).value, name)
     return Array(value, value.shape, value.strides, value.dtype, value.flags.writeable, Home.HOST)
+
+
+def input_of(value: Any, name: str, queue: Any) -> Array:
+    """`array_of`. A graph converts the value at each run, since its array may be a snapshot."""
+    array = array_of(value, name, queue)
+    steady = array.operand is not None or isinstance(value, (np.ndarray, np.generic, *_CONVERTED))
+    if steady or array.home is not Home.HOST or not is_graph(queue):
+        return array
+    fresh = new_array(array.shape, array.dtype, Home.DEVICE, queue)
+    queue.copy(value, fresh.value)
+    return fresh
 
 
 def computed(array: Array, name: str) -> Array:
@@ -236,17 +247,6 @@ def discarding(view: Any) -> Any:
     """An argument that a launch is sure to overwrite, though its kernel does not show that."""
     operand = plain(view) if type(view) is np.ndarray else view.__hetmem__
     return _Part(operand.but("discard_write", operand.traits.placement), view)
-
-
-def along(array: Array, nest: Nest) -> tuple[Any, Shape]:
-    """The array with an axis for each loop that moves through it, and those loops."""
-    loops, key, axes, lengths = passage(array.geometry, nest)
-    if axes is None and lengths == array.shape:
-        return array.value, loops
-    value = viewable(array)
-    value = value if key is None else value[key]
-    value = value if axes is None else value.transpose(axes)
-    return (value if value.shape == lengths else value.reshape(lengths)), loops
 
 
 def room(queue: Any) -> int:
