@@ -1,6 +1,7 @@
 import pytest
 
 import hetmem as hm
+from tests.kernel.conftest import pytest_collection_modifyitems  # noqa: F401 - for `one_compiler`
 from tests.runtime import doubles
 
 

@@ -13,6 +13,7 @@ def shift(i, x, y, k):
     y[i] = x[i] + k
 
 
+@pytest.mark.one_compiler
 def test_a_value_is_rounded_to_each_temporary(acc):
     x = floats(1000)
     y, graph = np.empty_like(x), hm.Graph(acc.queue)
@@ -65,6 +66,7 @@ def test_a_temporary_that_a_later_kernel_needs_stays_in_memory(queue):
     assert_array_equal([y, z], [2 * x + 1, smoothed(2 * x)])
 
 
+@pytest.mark.one_compiler
 def test_an_error_names_the_users_kernel_array_and_line(acc):
     table, where, y = floats(8), np.arange(8, dtype="i4"), np.empty(8, "f4")
     graph = hm.Graph(acc.queue)

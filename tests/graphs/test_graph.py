@@ -210,6 +210,7 @@ def test_kernels_print_in_order_at_each_run(queue, capsys):
     assert capsys.readouterr().out.split() == ["1", "2", "1", "2"]
 
 
+@pytest.mark.one_compiler
 def test_each_kernel_of_a_chain_reports_its_own_fault(acc):
     @hm.kernel
     def backwards(i, x, where, y):
@@ -307,6 +308,7 @@ def test_what_cannot_be_placed_together_runs_call_by_call(discrete):
     assert_array_equal(y, 2 * x[:2048] + x[6000:8048])
 
 
+@pytest.mark.one_compiler
 def test_a_native_kernel_takes_temporaries(acc):
     source = "__kernel void twice(__global float *x) { x[get_global_id(0)] *= 2; }"
     if "opencl-c" not in acc._engine.info.languages:

@@ -42,6 +42,7 @@ def test_three_kernels_move_their_input_and_their_output(discrete, share):
     assert discrete.memory_stats().peak <= discrete.memory_limit
 
 
+@pytest.mark.one_compiler
 def test_temporaries_larger_than_the_device_stream_everywhere(acc):
     x, total = np.arange(1 << 16, dtype="i4") % 1000, np.zeros(1, "i8")
     graph = hm.Graph(acc.queue)

@@ -77,6 +77,7 @@ def test_it_streams_under_a_limit(discrete, case):
     stream(discrete, *CASES[case])
 
 
+@pytest.mark.one_compiler
 def test_it_streams_everywhere(acc):
     stream(acc, *CASES["turn"])
 
