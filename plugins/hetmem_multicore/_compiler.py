@@ -30,6 +30,8 @@ _EXACT = ["-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-st
 _PLAIN = ["-fPIC", "-fvisibility=hidden", "-fno-stack-protector", "-g0", "-w", "-pipe"]
 _FAST = ["-O3", "-fopenmp-simd"]
 _GCC_X86 = ["-mprefer-vector-width=512"]
+# Before version 13, GCC's vectoriser may fuse `a * b - c` beside `a * b + c`, whatever it is told.
+_UNFUSED_X86, _UNFUSED_ARM = ["-mno-fma", "-mno-fma4", "-mno-avx512f"], ["-march=armv8-a"]
 _LINUX = sys.platform == "linux"
 # Linking the C library would double a build's time, and the process has loaded it already.
 _LINK = ["-shared", "-s", "-nostdlib"] if _LINUX else ["-shared"]
@@ -73,7 +75,6 @@ class Compiler:
 
     identity: Its name and version, and a hash of the CPU features and the C library that it
         builds for.
-    macros: The names that it defines.
     vector_math: glibc's library of vector math functions, if it can call that.
     """
 
@@ -85,7 +86,6 @@ class Compiler:
             Library(self._build(_PROBE, [])).address("hm_probe")
             printed = listing.communicate()[0]
         defined = dict(re.findall(r"^#define (\w+) (.*)", printed, re.MULTILINE))
-        self.macros = frozenset(defined)
         if "__GNUC__" not in defined:
             raise KernelError("it is neither GCC nor Clang")
         self.is_gcc = "__clang__" not in defined
@@ -96,6 +96,9 @@ class Compiler:
             f"{name} {version}, target {hashlib.sha256(facts.encode()).hexdigest()[:12]}"
         )
         self._options = _FAST + _GCC_X86 * ("__AVX512F__" in defined)
+        self._unfused: list[str] = []
+        if self.is_gcc and int(defined["__GNUC__"]) < 13:
+            self._unfused = _UNFUSED_X86 if "__x86_64__" in defined else _UNFUSED_ARM
         self.vector_math = _load(_VECTOR_MATH) if _LINUX and "__x86_64__" in defined else None
         if _LINUX:
             _load("libm.so.6")
@@ -112,8 +115,8 @@ class Compiler:
             errors="replace",
         )
 
-    def build(self, text: str) -> bytes:
-        return self._build(text, self._options)
+    def build(self, text: str, may_fuse: bool = False) -> bytes:
+        return self._build(text, self._options + self._unfused * (not may_fuse))
 
     def _build(self, text: str, options: Sequence[str]) -> bytes:
         with tempfile.TemporaryDirectory(prefix="hetmem-", ignore_cleanup_errors=True) as folder:

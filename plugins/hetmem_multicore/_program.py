@@ -41,7 +41,8 @@ class MulticoreProgram(Program):
                 if is_interrupt(error):
                     raise
         try:
-            self.binary = compiler.build(whole_source(source, self._traits, compiler))
+            text = whole_source(source, self._traits, compiler)
+            self.binary = compiler.build(text, self._traits.fuses)
             self._load(self.binary)
         except (KernelError, OSError) as error:
             if is_interrupt(error):

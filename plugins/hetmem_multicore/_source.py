@@ -67,6 +67,8 @@ class Traits(NamedTuple):
     """Whether a work-item's time may depend on the arguments."""
     bounded: bool
     """Whether it has no `while` of the user's."""
+    fuses: bool
+    """Whether it has a fused multiply-add, as only `fast_math` allows."""
     math: frozenset[str]
     """The functions that it calls whose vector forms may round differently."""
 
@@ -79,6 +81,7 @@ class Traits(NamedTuple):
             lockstep="hm_independent(hm_lane" in body,
             loops=bool(re.search(r"\b(for|while) \(", body)),
             bounded="while (" not in body.rpartition(DIALECT.kernel)[2],
+            fuses=bool(re.search(r"\bfmaf?\(", body)),
             math=_math.vectorisable(body),
         )
 

@@ -220,7 +220,7 @@ def test_vector_math_functions_are_used_and_keep_within_their_ulps(acc, monkeypa
     lines = [f"out[{row}, i] = {expression}" for row, expression in enumerate(chosen)]
     source = "\n    ".join(["def generated(i, x, y, out):", "a, b = x[i], y[i]", *lines])
     binaries, build = [], compiler.build
-    monkeypatch.setattr(compiler, "build", lambda t: binaries.append(build(t)) or binaries[-1])
+    monkeypatch.setattr(compiler, "build", lambda *a: binaries.append(build(*a)) or binaries[-1])
     monkeypatch.setattr(programs, "fetch", lambda path: None)
     a, b, _ = _functions.inputs(dtype)
     out = np.empty((len(chosen), a.size), dtype)
@@ -231,6 +231,19 @@ def test_vector_math_functions_are_used_and_keep_within_their_ulps(acc, monkeypa
         wanted, doubt = _functions.expected(expression, dtype)
         worst[expression] = _functions.errors(expression, a, actual, wanted).max() - doubt
     assert {e: ulps for e, ulps in worst.items() if ulps > _functions.ULPS[e]} == {}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_difference_of_products_beside_a_sum_is_not_fused(acc, dtype):
+    @hm.kernel
+    def rotate(i, p, q, out):
+        a, b, c, d = p[2 * i], p[2 * i + 1], q[2 * i], q[2 * i + 1]
+        out[2 * i], out[2 * i + 1] = a * c - b * d, a * d + b * c
+
+    p, q, out = np.random.default_rng(0).random((3, 512), dtype)
+    acc.queue.parallel_for(256, rotate, p, q, out)
+    np.testing.assert_array_equal(out[::2], p[::2] * q[::2] - p[1::2] * q[1::2])
+    np.testing.assert_array_equal(out[1::2], p[::2] * q[1::2] + p[1::2] * q[::2])
 
 
 # Threads.
