@@ -15,7 +15,7 @@ FOUND = {acc.backend for acc in hm.accelerators()}
 
 # These rules test a compiler, and take a third of a suite's time. Each compiler meets them once,
 # and so does the interpreter that the two references share.
-COMPILER_RULES = ("math.", "contention.", "limit.private-memory")
+COMPILER_RULES = ("math.", "contention.", "limit.private-memory", "kernel.random", "reduction.")
 TWINS = {"cpu:0"} | twins.with_another_s_compiler()
 
 
