@@ -39,6 +39,8 @@ backends: $(VENV)/has-core
 	    || echo "The $$backend backend did not install. Going on without it."; \
 	done
 
+# tox's `compiled` runs these, so `test` need not run them twice.
+test: REPEATS := --ignore tests/runtime/test_faults.py -k 'not (runtime and multicore)'
 test: lint pytest
 	$(BIN)/tox run-parallel --parallel 2 --parallel-no-spinner -m quick $(if $(SIMULATES),,--skip-env intel)
 
@@ -50,7 +52,7 @@ lint: $(VENV)/has-tools
 
 pytest: $(VENV)/has-tools
 	HETMEM_EXPECT="$${HETMEM_EXPECT-$(EXPECT)}" $(if $(CI),HETMEM_EXPECT_BROWSER=1) \
-	    $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	    $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(REPEATS) $(ARGS)
 
 tox: $(VENV)/has-tools
 	$(BIN)/tox run $(ARGS)

@@ -32,23 +32,24 @@ def pytest_sessionstart():
             pytest.exit(str(error), returncode=1)
 
 
-def _mark_twins(items):
+def _is_repeat(item):
     """Tests of kernels meet each compiler, and the others each plugin."""
-    for item in items:
-        given = item.callspec.params if hasattr(item, "callspec") else {}
-        if name := given.get("accelerator", given.get("anywhere")):
-            of_kernels = item.path.parent.name == "kernel"
-            if (
-                name
-                in (twins.with_another_s_compiler if of_kernels else twins.with_another_s_plugin)()
-            ):
-                item.add_marker("long")
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    name = given.get("accelerator", given.get("anywhere"))
+    if name is None:
+        return False
+    if item.get_closest_marker("one_compiler"):
+        return name in twins.beyond_one_driver()
+    if item.path.parent.name == "kernel":
+        return name in twins.with_another_s_compiler()
+    return name in twins.with_another_s_plugin()
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("hetmem_accelerators"):
-        _mark_twins(items)
+        for item in filter(_is_repeat, items):
+            item.add_marker("long")
     # The slowest file goes first, or one worker would run it while the other has nothing to do.
     items.sort(key=lambda item: item.path.name != "test_backends.py")
 

@@ -22,3 +22,10 @@ def with_another_s_compiler():
 def with_another_s_plugin():
     """OpenCL's CPU drivers but the first. PoCL is among them, and is the slowest to compile."""
     return set(list(_cpu_drivers())[1:])
+
+
+@cache
+def beyond_one_driver():
+    """All on the CPU but one reference, `multicore` and the first OpenCL driver."""
+    kept = {"cpu:0", "multicore:0", *list(_cpu_drivers())[:1]}
+    return {acc.id for acc in hm.accelerators() if not acc.type.endswith("gpu")} - kept

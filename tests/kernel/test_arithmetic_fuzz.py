@@ -14,6 +14,8 @@ import pytest
 import hetmem as hm
 from tests.kernel.random_programs import EFFORT, Writer, define, run_in_python
 
+pytestmark = pytest.mark.one_compiler
+
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 REALS = ["bool", *INTEGERS, "float16", "float32", "float64"]
 DTYPES = [*REALS, "complex64", "complex128"]

@@ -13,6 +13,8 @@ import pytest
 import hetmem as hm
 from tests.kernel.random_programs import define
 
+pytestmark = pytest.mark.one_compiler
+
 ITEMS = 61
 JUMPS = ["break", "continue"] * 3 + ["return"]
 

@@ -29,6 +29,7 @@ def gather_extremes(i, x, shared, direct, staged, before):
         staged[hm.group_id(), hm.local_id()] = shared[hm.local_id()]
 
 
+@pytest.mark.one_compiler
 @pytest.mark.parametrize("dtype", ["i4", "u4", "f4", "i8", "u8", "f8"])
 def test_contended_atomics_in_global_and_local_memory(acc, dtype):
     x = np.random.default_rng(0).integers(-99, 99, (40, GROUP)).astype(dtype)

@@ -44,7 +44,7 @@ def test_a_device_without_doubles_is_sent_none():
 
 
 @pytest.mark.skipif(not shutil.which("ocloc"), reason="needs Intel's ocloc")
-@pytest.mark.parametrize("device", ["tgllp", "dg2", "pvc"])
+@pytest.mark.parametrize("device", ["tgllp", pytest.param("dg2", marks=pytest.mark.long), "pvc"])
 def test_ocloc_builds_every_feature_without_doubles(device, tmp_path):
     textured = [("texture", features.sampling(False), {"textures": frozenset({1})})]
     for name, launch, options in [*features.launches(False), *textured * (device != "pvc")]:

@@ -11,6 +11,8 @@ from tests.kernel import python_programs
 from tests.kernel.python_programs import OUTSIDE, PARAMETERS, ROWS, Writer
 from tests.kernel.random_programs import define
 
+pytestmark = pytest.mark.one_compiler
+
 
 def differs(acc, source, seed):
     """Why the kernel differs from the loop, if it does."""

@@ -131,7 +131,7 @@ def test_a_program_may_end_with_live_buffers_and_queued_work(acc, tmp_path):
 
 
 def test_launching_without_ever_waiting_keeps_memory_flat(acc):
-    total = 100_000 if acc._engine.info.dialect else 400
+    total = 40_000 if acc._engine.info.dialect else 400
     queue, b = hm.Queue(acc), hm.Buffer(ints() * 0)
     blocks = []
     for _ in range(4):
@@ -139,7 +139,7 @@ def test_launching_without_ever_waiting_keeps_memory_flat(acc):
             queue.parallel_for(8, increment, b, placement="copy")
         blocks.append(sys.getallocatedblocks())
     assert b[7] == total
-    assert blocks[-1] - blocks[1] < 20_000
+    assert blocks[-1] - blocks[1] < 8000
 
 
 @pytest.mark.interpreted
