@@ -40,7 +40,7 @@ backends: $(VENV)/has-core
 	done
 
 # tox's `compiled` runs these, so `test` need not run them twice.
-test: REPEATS := --ignore tests/runtime/test_faults.py -k 'not (runtime and multicore)'
+test: REPEATS := -k 'not (test_the_nth_call_fails or runtime and multicore)'
 test: lint pytest
 	$(BIN)/tox run-parallel --parallel 2 --parallel-no-spinner -m quick $(if $(SIMULATES),,--skip-env intel)
 
