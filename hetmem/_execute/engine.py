@@ -9,7 +9,9 @@ from hetmem._execute import checking
 from hetmem._execute.host import Copier
 from hetmem._execute.mover import Mover
 from hetmem._execute.reports import Reports
+from hetmem._kernel.forms import Form
 from hetmem._kernel.programs import Programs
+from hetmem._memory.operand import Operand
 from hetmem._memory.pool import Pool, Site
 from hetmem._memory.storage import Space
 from hetmem._memory.timeline import Timelines
@@ -48,11 +50,17 @@ class Engine(Space):
         self.mover = Mover(self.target, self.pool, self.copier)
         self.profile: Any = first_guess(info.type, self.unified)
         self.foreign_sites: dict[object, Site] = {}
+        self.spares: list[tuple[int, Operand]] = []
+        """Dropped results that `spares` keeps, the oldest first. `LOCK` guards it."""
         self.calibrated = False
         self.calibrating = False
         self.reports = Reports(device, self.pool)
         self.forms: set[Any] = set()
         """Weak references to the kernels that have recipes for it."""
+        self.graphs: dict[object, Any] = {}
+        """The plans of the latest graphs, by their form."""
+        self.chains: Any = Form(())
+        """Holds the recipes of their chains, as a kernel holds its own."""
 
     def reachable(self, start: int, stop: int) -> Site | None:
         """Host memory that kernels can use as it is, because it is pinned and mapped already."""

@@ -57,6 +57,8 @@ class Operand:
     """Whether it is a plain array in memory that NumPy did not allocate, and that may be pinned."""
     stand_in: Any = None
     """An ndarray that lies as it does, for NumPy to index. Its elements are never touched."""
+    views: dict[object, Operand] | None = None
+    """Some of its transposes and reshapes, by the call that made each."""
     _region: Region | None = None
 
     def __init__(
@@ -171,7 +173,8 @@ class Operand:
         return max(storage.standing, storage.standings.get(self.key, UNKNOWN))
 
     def check_open(self) -> None:
-        if self.storage is not None:
+        """For making views, which a graph's temporary has too."""
+        if self.storage is not None and not self.storage.is_temporary:
             self.storage.check_open()
 
     def check_writable(self, name: str) -> None:

@@ -12,7 +12,7 @@ from hetmem._api.broadcasting import Geometry, Nest, Shape, nest
 from hetmem._kernel.language import Kernel, function, kernel
 from hetmem.ops import _views
 from hetmem.ops._call import Call
-from hetmem.ops._views import DType
+from hetmem.ops._views import Arrangement, DType, arrangement
 
 Term = Callable[[Any, Any, Any], Any]
 """A helper that gives what an element adds to its total.
@@ -37,57 +37,68 @@ def _kernel(combine: Any, term: Term, rank: int, kept: Shape) -> Kernel:
     """`kept` has the parts of the index that say which total an element goes to."""
     first, stop = (kept[0], kept[-1] + 1) if kept else (0, 0)
     step = 2 if kept == (0, 2) else 1
+    others = [axis for axis in range(rank) if axis not in kept]
+    only = others[0] if len(others) == 1 else None
 
     @kernel
     def reduce(
-        i: Any, x: Any, totals: Any, s0: int = 0, s1: int = 0, s2: int = 0, known: Any = None
+        i: Any, x: Any, totals: Any, known: Any = None, s0: int = 0, s1: int = 0, s2: int = 0
     ) -> None:
-        if rank == 1:
-            index = (i, 0, 0)
-        else:
-            index = (*i, 0)
+        index = (i, 0, 0) if rank == 1 else (*i, 0)
         k = index[first:stop:step]
-        position = index[0] * s0 + index[1] * s1 + index[2] * s2
+        position = index[0] * s0 + index[1] * s1 + index[2] * s2 if only is None else index[only]
         value = term(x[i], position, None if known is None else known[k])
         totals[k] = combine(totals[k], totals.dtype.type(value))
 
     return reduce
 
 
-class _Loops(NamedTuple):
+class _Launch(NamedTuple):
     nest: Nest
-    kept: Shape
-    """The loops that move through the totals."""
-    of_totals: tuple[Shape, ...]
-    """For each of those, the totals' axes."""
-    steps: Shape
-    """How far each loop moves an element's position."""
+    reduce: Kernel | None
+    """None if there are more loops than a launch has axes."""
+    of_x: Arrangement
+    of_totals: Arrangement
+    steps: dict[str, int]
+    """The kernel's keywords that say how far each loop moves a position, if several do."""
 
 
 @lru_cache(maxsize=256)
-def layout_of(geometry: Geometry, axes: Shape) -> tuple[Shape, Shape]:
-    """The totals' shape, and the order of their axes, which follows the array's as in NumPy."""
+def _totals_of(geometry: Geometry, axes: Shape) -> tuple[Shape, Shape, int]:
+    """Their shape; their axes' order, which follows the array's; and the elements in each."""
     shape = geometry[0]
     kept = [axis for axis in range(len(shape)) if axis not in axes]
-    order = nest(shape, (geometry,)).order
-    return tuple(shape[k] for k in kept), tuple(kept.index(k) for k in order if k in kept)
+    order = tuple(kept.index(k) for k in nest(shape, (geometry,)).order if k in kept)
+    return tuple(shape[k] for k in kept), order, prod(shape[k] for k in axes)
 
 
 @lru_cache(maxsize=256)
-def _loops(
-    geometry: Geometry, axes: Shape, totals: Shape, positions: bool, longest_first: bool
-) -> _Loops:
-    """`totals` has their strides."""
-    shape = geometry[0]
+def _plan(
+    x: Geometry,
+    axes: Shape,
+    totals: Geometry,
+    combine: Any,
+    term: Term,
+    positions: bool,
+    turn: bool,
+) -> _Launch:
+    """With `turn`, the longest loop comes first."""
+    shape = x[0]
     others = [axis for axis in range(len(shape)) if axis not in axes]
-    to_totals = tuple(totals[others.index(k)] if k in others else 0 for k in range(len(shape)))
+    to_totals = tuple(totals[1][others.index(k)] if k in others else 0 for k in range(len(shape)))
     to_position = _views.strides_in(shape, axes if positions else ())
-    found = nest(shape, (geometry, (shape, to_totals), (shape, to_position)), 1)
-    found = found.longest_first() if longest_first else found
-    kept = tuple(k for k, loop in enumerate(found.loops) if not set(loop) & set(axes))
-    of_totals = tuple(tuple(map(others.index, found.loops[k])) for k in kept)
-    steps = [to_position[loop[-1]] if loop else 0 for loop in found.loops]
-    return _Loops(found, kept, of_totals, (*steps, 0, 0)[:3] if positions else ())
+    found = nest(shape, (x, (shape, to_totals), (shape, to_position)), 1)
+    found = found.longest_first() if turn else found
+    loops = found.loops
+    kept = tuple(k for k, loop in enumerate(loops) if not set(loop) & set(axes))
+    steps = {f"s{k}": to_position[loop[-1]] for k, loop in enumerate(loops) if k not in kept}
+    return _Launch(
+        found,
+        _kernel(combine, term, len(loops), kept) if len(loops) <= 3 else None,
+        arrangement(shape, loops),
+        arrangement(totals[0], tuple(tuple(map(others.index, loops[k])) for k in kept)),
+        steps if positions and len(steps) > 1 else {},
+    )
 
 
 def fold(
@@ -105,30 +116,26 @@ def fold(
 
     `combine` is a ufunc. `positions` says that the term uses them. `known` lies as `totals` does.
     """
-    if 0 in x.shape:
+    lies = _views.geometry(x)
+    if 0 in lies[0]:
         return totals
-    question = _views.geometry(x), axes, _views.geometry(totals)[1], positions
-    loops = _loops(*question, False)
-    if len(loops.nest.loops) > 3:  # more than a launch has
+    question = lies, axes, _views.geometry(totals), combine, term, positions
+    launch = _plan(*question, False)
+    if whole.streamable(launch.nest, x.dtype.itemsize, call.queue) is not launch.nest:
+        launch = _plan(*question, True)
+    if launch.reduce is None:
         others = [axis for axis in range(x.ndim) if axis not in axes]
         order = nest(totals.shape, (_views.geometry(totals),)).order
         x = call.dense(x, (*(others[k] for k in order), *axes))
         return fold(call, x, axes, totals, combine, term, positions=positions, known=known)
-    if whole.streamable(loops.nest, x.dtype.itemsize, call.queue) is not loops.nest:
-        loops = _loops(*question, True)
-    extent, steps = loops.nest.lengths, loops.steps
-    further = (
-        steps if known is None else (*(steps or (0, 0, 0)), _views.arranged(known, loops.of_totals))
-    )
-    views = _views.arranged(x, loops.nest.loops), _views.arranged(totals, loops.of_totals)
-    call.queue.parallel_for(
-        extent, _kernel(combine, term, len(extent), loops.kept), *views, *further
-    )
+    views = launch.of_x.of(x), launch.of_totals.of(totals)
+    further = () if known is None else (launch.of_totals.of(known),)
+    call.queue.parallel_for(launch.nest.lengths, launch.reduce, *views, *further, **launch.steps)
     return totals
 
 
 def start(call: Call, x: Any, axes: Shape, dtype: DType) -> int:
     """Expect a result of `dtype` for a reduction over `axes`. Gives the elements in each total."""
-    shape, order = layout_of(_views.geometry(x), axes)
+    shape, order, count = _totals_of(_views.geometry(x), axes)
     call.expect(shape, dtype, order)
-    return prod([x.shape[axis] for axis in axes])
+    return count

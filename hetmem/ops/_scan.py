@@ -1,7 +1,7 @@
 """Running sums.
 
 Each line is cut into blocks. One pass adds up each block, the running sums of those totals give
-each block's offset, and a second pass goes through the blocks. Both take blocks as rows, and stream.
+each block's offset, and a second pass goes through the blocks. Blocks are rows, so both stream.
 """
 
 from __future__ import annotations
@@ -24,15 +24,22 @@ LANES, RUN = 128, 8
 TILE = LANES * RUN
 """What a GPU's work-group takes: a run of neighbours for each of its items."""
 ROOM = TILE + LANES
-"""The local memory for a tile. Runs lie one element apart, so that they start in different banks."""
-_ALONG, _ACROSS = 1024, 32
-"""The length of a block that one work-item goes through, if its elements are neighbours or not."""
+"""Local memory for a tile. Runs lie one element apart, so that they start in different banks."""
+_LONG, _SHORT = 1024, 32
 _ENOUGH_LINES = 64
 """With so many, a CPU's cores are busy without blocks, which spares the first pass."""
 
 
 def uses_tiles(info: DeviceInfo) -> bool:
     return info.type.endswith("gpu") and info.limits.group_size >= LANES
+
+
+def walk(info: DeviceInfo, neighbours: bool = True) -> int:
+    """The length of a block that one work-item goes through.
+
+    It is short if its elements lie apart in memory, or for an interpreter, whose loops are slow.
+    """
+    return _LONG if neighbours and info.dialect is not None else _SHORT
 
 
 @function
@@ -128,6 +135,9 @@ def _along(call: Call, x: Any, y: Any, axis: int) -> Any:
     """Put the running sums in `y`, which is dense, and return it."""
     if 0 in x.shape:
         return y
+    if x.ndim == 1:
+        scan(call, x, y)
+        return y
     shape = tuple(1 if k == axis else n for k, n in enumerate(x.shape))
     lines = nest(shape, tuple((shape, geometry(each)[1]) for each in (y, x)), 1).loops
     if len(lines) > 2:
@@ -142,31 +152,37 @@ def scan(call: Call, x: Any, y: Any) -> None:
     (*lines, length), (*between, step) = geometry(x)
     neighbours = all(abs(step) <= abs(stride) for stride in between)
     tiled = uses_tiles(call.info) and neighbours and len(lines) < 2 and length >= LANES
-    width = TILE if tiled else _ALONG if neighbours else _ACROSS
-    busy = call.info.type == "cpu" and neighbours and prod(lines) >= _ENOUGH_LINES
-    if busy and not tiled and length * y.dtype.itemsize <= whole.room(call.queue):
+    width = TILE if tiled else walk(call.info, neighbours)
+    busy = call.info.type == "cpu" and width == _LONG and prod(lines) >= _ENOUGH_LINES
+    if busy and length * y.dtype.itemsize <= whole.room(call.queue):
         width = length
     if length <= width:
         ((_, views),) = blocks(length, x, y)
         return _launch(call, tiled, *views)
     order = nest(x.shape, (geometry(x),)).order
-    offsets = call.scratch((*lines, length // width + 1), y.dtype, order, 0)
+    before_last = (length - 1) // width
+    offsets = call.scratch((*lines, before_last + 1), y.dtype, order, 0)
     parts = blocks(width, x, y)
-    fold(call, parts[0][1][0], (x.ndim,), offsets[..., 1:], np.add)
+    rows = parts[0][1][0]
+    rows = rows if len(parts) > 1 else rows[..., :before_last, :]
+    fold(call, rows, (x.ndim,), offsets[..., 1:], np.add)
     scan(call, offsets, offsets)
     for numbers, views in parts:
-        _launch(call, tiled, *views, offsets[..., numbers])
+        _launch(call, tiled, *views, offsets if len(parts) == 1 else offsets[..., numbers])
 
 
 def _launch(call: Call, tiled: bool, x: Any, y: Any, *offsets: Any) -> None:
     """A work-item or a group for each block, in the order of their memory."""
-    shape, last = x.shape[:-1], x.ndim - 1
-    loops = nest(shape, tuple((shape, geometry(v)[1][:last]) for v in (x, y, *offsets)), 1)
-    loops = whole.streamable(loops, x.shape[-1] * y.dtype.itemsize, call.queue)
-    views = [arranged(each, (*loops.loops, (last,))) for each in (x, y)]
-    views += [arranged(each, loops.loops) for each in offsets]
-    if tiled:
-        group = (*(1,) * len(loops.lengths), LANES)
-        call.queue.parallel_for((*loops.lengths, LANES), _cumsum_by_groups, *views, group=group)
+    views = [x, y, *offsets]
+    if x.ndim == 2:
+        lengths = x.shape[:1]
     else:
-        call.queue.parallel_for(loops.lengths, _cumsum_by_items, *views)
+        shape, last = x.shape[:-1], x.ndim - 1
+        found = nest(shape, tuple([(shape, geometry(each)[1][:last]) for each in views]), 1)
+        _, loops, lengths = whole.streamable(found, x.shape[-1] * y.dtype.itemsize, call.queue)
+        views = [arranged(each, loops + ((last,),) * (each.ndim > last)) for each in views]
+    if tiled:
+        group = (*(1,) * len(lengths), LANES)
+        call.queue.parallel_for((*lengths, LANES), _cumsum_by_groups, *views, group=group)
+    else:
+        call.queue.parallel_for(lengths, _cumsum_by_items, *views)

@@ -27,6 +27,11 @@ def targets(tmp_path, *arguments):
         ("normals", "cpu:1"),
         pytest.param("textures", "cpu:1", marks=pytest.mark.long),
         *[(name, "cpu:0") for name in ("cpu_runtime", "launch")],
+        *[
+            pytest.param(name, "cpu:1", marks=pytest.mark.long)
+            for name in TARGETS
+            if "graph" in name
+        ],
     ],
 )
 def test_a_target_gives_checked_figures(tmp_path, monkeypatch, name, selector):
