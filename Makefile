@@ -39,8 +39,8 @@ backends: $(VENV)/has-core
 	    || echo "The $$backend backend did not install. Going on without it."; \
 	done
 
-# tox's `compiled` runs these, so `test` need not run them twice.
-test: REPEATS := -k 'not (test_the_nth_call_fails or runtime and multicore)'
+# tox's `compiled` runs the runtime's tests on these accelerators, so `test` need not do it twice.
+test: REPEATS := -k 'not (runtime and not interpreted and (multicore or cpu:1 or discrete-))'
 test: lint pytest
 	$(BIN)/tox run-parallel --parallel 2 --parallel-no-spinner -m quick $(if $(SIMULATES),,--skip-env intel)
 

@@ -11,7 +11,7 @@ import numpy as np
 import hetmem as hm
 from hetmem._bench.case import Arena
 from hetmem._bench.scenarios.peers import import_peer
-from hetmem._bench.timing import Rival, writing
+from hetmem._bench.timing import Rival
 
 from .sheet import MiB, Sheet, ratio
 
@@ -155,7 +155,10 @@ def rival(make_launch, inputs, out, expected, _=None) -> Rival:
         return None if np.allclose(out, expected, 1e-9, 1e-9) else "the result differs"
 
     run = partial(make_launch(), *inputs, out)
-    return writing(run, out, expected, check=check, warm_ups=3, starts_alone=True, spins_long=True)
+    poison = partial(out.fill, -1)  # Some outputs are int32, which the usual marker does not fit.
+    return Rival(
+        run=run, poison=poison, check=check, warm_ups=3, starts_alone=True, spins_long=True
+    )
 
 
 def ours(acc, kernel, extent):
