@@ -56,7 +56,7 @@ class Call:
             value.__hetmem__.check_open()
             self._home = Home.DEVICE
         else:
-            array = whole.computed(whole.array_of(value, label, self.queue), label)
+            array = whole.computed(whole.input_of(value, label, self.queue), label)
             value, self._home = whole.viewable(array), max(self._home, array.home)
         dtype = value.dtype
         if dtype.kind not in kinds or dtype.char in "gG":
@@ -96,7 +96,9 @@ class Call:
         numbers = {dtype.kind, wanted.kind} <= set(NUMBERS) and dtype.kind != "c"
         if not numbers and not np.can_cast(dtype, wanted, "same_kind"):
             raise self.refuse_out(dtype, "same_kind")
-        return np.promote_types(dtype, wanted) if wanted.kind in NUMBERS else dtype
+        # Integers wrap alike in any dtype, and NumPy would promote uint64 and int64 to a float.
+        widens = wanted.kind in "fc" or (wanted.kind in NUMBERS and dtype.kind in "fc")
+        return np.promote_types(dtype, wanted) if widens else dtype
 
     def widest_float(self) -> DType:
         return np.dtype(np.float64 if whole.has_doubles(self.queue) else np.float32)
@@ -150,6 +152,9 @@ class Call:
 
     def apply(self, step: Step, values: Any, other: Any, into: Any) -> Any:
         """Put `step(value, other)` in each element of `into`, and return that."""
+        if into.dtype.kind == "V":  # a record is only ever moved
+            self.queue.copy(values, into)
+            return into
         return _vectorized(step, into.dtype)(values, other, out=into, queue=self.queue)
 
     def flat(self, view: Any) -> Any:

@@ -148,6 +148,9 @@ def test_a_few_long_rows_stream_too(separate):
     separate.memory_limit = m.nbytes // 4
     for name, axis in [("sum", 1), ("max", 0), ("cumsum", 1), ("cumsum", 0)]:
         same(getattr(ops, name)(m, axis, queue=separate.queue), getattr(np, name)(m, axis))
+    for rows in (m, m.reshape(40, -1)):
+        flags = np.arange(len(rows)) % 8 == 1
+        same(ops.compress(flags, rows, 0, queue=separate.queue), rows[flags])
 
 
 def test_buffers_give_a_buffer_and_nothing_comes_back(queue):
@@ -181,9 +184,16 @@ def test_another_librarys_array_gives_a_buffer():
     same(np.array(found), np.array([3, 5, 7]))
 
 
+def test_a_memory_map_is_read_and_written(queue, tmp_path):
+    x, y = (np.memmap(tmp_path / name, "i8", "w+", shape=100) for name in "xy")
+    x[:] = 1
+    assert ops.cumsum(x, out=y) is y and y.tolist() == list(range(1, 101))
+
+
 def test_records_are_compressed(queue):
     rows = np.array([(1, 2.0), (3, 4.0), (5, 6.0)], [("id", "i2"), ("mass", "f8")])
     same(ops.compress([True, False, True], rows), rows[::2])
+    same(ops.compress([0, 1, 1], np.stack([rows, rows]).T), rows[:2])
 
 
 def test_an_out_may_overlap_the_input(queue):
@@ -201,6 +211,7 @@ def test_an_out_may_overlap_the_input(queue):
     [
         ("sum", np.float32([2**24, 1]), "f8"),
         ("sum", np.array([1.5, 2.75]), "i8"),
+        ("sum", np.uint8([200, 201]), "i8"),
         ("mean", np.int8([100, 101]), "f4"),
         ("max", np.int8([1, 3]), ">f4"),
         ("any", np.array([0, 1.5]), "i4"),
@@ -291,6 +302,15 @@ def test_a_graph_runs_it_on_the_present_contents_each_time(queue, name, small_bl
         g.run()
         for out in outs:
             same(out[()], getattr(np, name)(*args))
+
+
+def test_a_graph_converts_a_column_at_each_run(queue):
+    pytest.importorskip("pyarrow")
+    column, total, g = pd.Series([1, 2], dtype="int64[pyarrow]"), np.zeros((), int), hm.Graph(queue)
+    ops.sum(column, out=total, queue=g)
+    column[0] = 5
+    g.run()
+    assert total == 7
 
 
 @pytest.mark.parametrize("name", BY_LENGTH)
