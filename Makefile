@@ -39,6 +39,8 @@ backends: $(VENV)/has-core
 	    || echo "The $$backend backend did not install. Going on without it."; \
 	done
 
+# tox's `compiled` runs the runtime's tests on these accelerators, so `test` need not do it twice.
+test: REPEATS := -k 'not (runtime and not interpreted and (multicore or cpu:1 or discrete-))'
 test: lint pytest
 	$(BIN)/tox run-parallel --parallel 2 --parallel-no-spinner -m quick $(if $(SIMULATES),,--skip-env intel)
 
@@ -50,7 +52,7 @@ lint: $(VENV)/has-tools
 
 pytest: $(VENV)/has-tools
 	HETMEM_EXPECT="$${HETMEM_EXPECT-$(EXPECT)}" $(if $(CI),HETMEM_EXPECT_BROWSER=1) \
-	    $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	    $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(REPEATS) $(ARGS)
 
 tox: $(VENV)/has-tools
 	$(BIN)/tox run $(ARGS)
