@@ -34,8 +34,8 @@ def library_of(value: Any) -> str | None:
     return "xarray" if xarray and isinstance(value, xarray.DataArray | xarray.Variable) else None
 
 
-def align(values: Sequence[Any], names: Sequence[str], inputs: int) -> Labelled | None:
-    """None if no value has labels. Those after the first `inputs` are written where they are."""
+def align(values: Sequence[Any], names: Sequence[str], movable: int) -> Labelled | None:
+    """None if no value has labels. Only the first `movable` may be copied into another order."""
     libraries = [library_of(value) for value in values]
     found = {k: values[k] for k, library in enumerate(libraries) if library}
     if not found:
@@ -47,7 +47,7 @@ def align(values: Sequence[Any], names: Sequence[str], inputs: int) -> Labelled 
     for k, value in found.items():
         refusals.check_nothing_is_lost(value, names[k])
     if "pandas" in libraries:
-        aligned, shape, relabel = _of_pandas(found, names, inputs)
+        aligned, shape, relabel = _of_pandas(found, names, movable)
     else:
         aligned, shape, relabel = _of_xarray(found)
     return Labelled([aligned.get(k, value) for k, value in enumerate(values)], shape, relabel)
@@ -64,9 +64,9 @@ def check_shape(labelled: Shape, shapes: Sequence[Shape]) -> None:
 
 
 def _of_pandas(
-    found: dict[int, Any], names: Sequence[str], inputs: int
+    found: dict[int, Any], names: Sequence[str], movable: int
 ) -> tuple[dict[int, Any], Shape, Relabel]:
-    leader = max(found) if max(found) >= inputs else min(found)
+    leader = max(found) if max(found) >= movable else min(found)
     first, aligned = found[leader], {}
     for k, value in found.items():
         if value.ndim != first.ndim:
@@ -78,7 +78,7 @@ def _of_pandas(
                 continue
             alike = len(ours) == len(theirs) and ours.is_unique and theirs.is_unique
             alike = alike and list(ours.names) == list(theirs.names) if ours.nlevels > 1 else alike
-            places = theirs.get_indexer(ours) if alike and k < inputs else None
+            places = theirs.get_indexer(ours) if alike and k < movable else None
             if places is None or (places < 0).any():
                 raise ValueError(
                     f"{names[leader]} and {names[k]} have unlike labels. Line them up first, as "

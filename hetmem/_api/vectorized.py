@@ -156,7 +156,9 @@ class Vectorized(source.Wrapper):
         check_option("placement", placement, Placement)
         queue = None if queue is None else whole.resolve(queue)
         outs = [] if out is None else list(out) if isinstance(out, tuple) else [out]
-        labelled = labels.align([*values, *outs], [*names, *["out"] * len(outs)], len(values))
+        # A graph reads its arguments at each run, and a reordered copy would go stale.
+        movable = 0 if whole.is_graph(queue) else len(values)
+        labelled = labels.align([*values, *outs], [*names, *["out"] * len(outs)], movable)
         given = values if labelled is None else labelled.values[: len(values)]
         args = self._arguments(given, names, queue)
         arrays = [each for each in args if isinstance(each, Array)]

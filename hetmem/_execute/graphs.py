@@ -281,7 +281,7 @@ class _Run:
         named = value.storage
         if named not in self.made:
             self._lease = set() if self._lease is None else self._lease
-            self.made[named] = lifetime.new_storage(named.shape, named.dtype, "follows")
+            self.made[named] = lifetime.new_output(self.engine, named.shape, named.dtype)
             lifetime.open_storage(self.made[named], self._lease)
         storage = self.made[named]
         address = value.address - named.address + storage.address

@@ -67,6 +67,25 @@ def new_storage(shape: Any, dtype: Any, residence: Residence, pages: Any = None)
     return Storage(address, shape, tuple(strides), dtype, nbytes, owner, residence)
 
 
+def new_output(engine: Engine, shape: Any, dtype: Any) -> Storage:
+    """One that is to be written whole, on the device or else on the host.
+
+    Its pages are only reserved. If the host could not back them, writing would get the process
+    killed, so NumPy is asked first whether the system allows that much.
+    """
+    storage = new_storage(shape, dtype, "follows")
+    if storage.nbytes > engine.pool.limit:
+        try:
+            _empty(storage.nbytes, _BYTE)
+        except MemoryError:
+            raise OutOfMemoryError(
+                f"a result of shape {shape} and dtype {dtype} would take "
+                f"{size_text(storage.nbytes)}, which fits neither {engine.id} nor the host. Check "
+                "the arguments' shapes, or pass a memory map as the output."
+            ) from None
+    return storage
+
+
 def wrap(array: Any) -> Storage:
     layout = (_address(array), array.shape, array.strides, array.dtype)
     storage = Storage(*layout, array.nbytes, array, "follows")

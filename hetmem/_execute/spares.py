@@ -38,7 +38,7 @@ def take(engine: Engine, user: int, shape: Any, dtype: Any, lease: object) -> Op
                 found = spares.pop(at)[1]
     storage = None if found is None else found.storage
     if found is None or storage is None or storage.closed:
-        storage = lifetime.new_storage(shape, dtype, "follows")
+        storage = lifetime.new_output(engine, shape, dtype)
         found = lifetime.open_storage(storage, lease)
         if CHECKED or storage.nbytes > _LARGEST or engine.pool.limit < engine.info.limits.memory:
             return found

@@ -119,6 +119,12 @@ def test_functions_of_whole_arrays_convert_their_arguments_at_each_run(queue):
         graph.run()
 
 
+def test_a_column_is_not_reordered_into_a_copy_that_would_go_stale(queue):
+    price = pd.Series([1.0, 2.0], index=["ore", "gas"])
+    with pytest.raises(ValueError, match="Line them up first"):
+        hm.vectorize(multiply)(price, price[::-1], queue=hm.Graph(queue))
+
+
 def multiply(a, b):
     return a * b
 
