@@ -146,3 +146,19 @@ def test_random_loops(acc):
 def test_thousands_of_random_loops(acc):
     start = int(os.environ.get("HETMEM_TEST_SEED", 0))
     assert check(acc, range(start, start + int(os.environ.get("HETMEM_TEST_KERNELS", 2000)))) > 0.5
+
+
+@hm.kernel
+def row_sums(i, m, out):
+    total = 0.0
+    for value in m[i]:
+        total += value
+    out[i] = total
+
+
+@pytest.mark.parametrize(("order", "stepped"), [("C", False), ("F", True)])
+def test_lanes_do_not_gather_from_long_rows_for_little_work(acc, order, stepped):
+    m, out = np.arange(64_000.0).reshape(64, 1000).copy(order), np.empty(64)
+    assert is_in_lockstep(acc, row_sums, 64, m, out) == stepped
+    acc.queue.parallel_for(64, row_sums, m, out)
+    assert np.array_equal(out, m.sum(axis=1))

@@ -25,6 +25,8 @@ _MOST_TRIPS, _LARGEST_UNROLLED = 16, 400
 """A loop of fixed length is unrolled, up to this many iterations and this many nodes in all."""
 _LARGEST = 2000
 """In nodes. A larger kernel is too slow to build in two forms."""
+_GATHER = 8
+"""Fetching an element from each lane's own row costs what vectorising this many operations saves."""
 _SCALAR = frozenset({"floor_divide", "remainder", "fmod", "tgamma", "lgamma", "nextafter"})
 """Operations that have no vector form, and that may trap on values which no lane has."""
 _RUNNING = f"hm_count_zeros(hm_waits_of, {LANES})"
@@ -117,10 +119,38 @@ class LockstepWriter(BodyWriter):
             return False
         self._find_common_variables()
         loops = [n for n in nodes if isinstance(n, ir.For | ir.While) and not self._trips(n)]
-        return not any(
+        if any(
             _is_scalar(*loop.body) or (_has(ir.Element, loop) and not self._is_common(loop))
             for loop in loops
-        )
+        ):
+            return False
+        innermost = [loop for loop in loops if not self._has_loop(*loop.body)]
+        return not all(map(self._only_walks_rows, innermost))
+
+    def _only_walks_rows(self, loop: ir.For | ir.While) -> bool:
+        """Whether it does little but go along a row for each lane, which one item does faster."""
+        if not isinstance(loop, ir.For):
+            return False
+        fastest, nodes = ir.Coordinate("index", self._program.rank - 1), list(ir.walk(*loop.body))
+        walked = set()
+        for element in (node for node in nodes if isinstance(node, ir.Element)):
+            axis, indices = self._memory.unit_axis(element.array), element.indices
+            if axis is not None and loop.counter in self._origins(indices[axis]):
+                others = (*indices[:axis], *indices[axis + 1 :])
+                walked |= {element.array} if fastest in self._origins(*others) else set()
+        return sum(isinstance(node, ir.Operation) for node in nodes) < _GATHER * len(walked)
+
+    def _origins(self, *values: ir.Expression) -> set[ir.Variable | ir.Coordinate]:
+        """All the variables and coordinates that go into these values."""
+        found: set[ir.Variable | ir.Coordinate] = set()
+        pending = list(values)
+        while pending:
+            for node in ir.walk(pending.pop()):
+                if isinstance(node, ir.Variable | ir.Coordinate) and node not in found:
+                    found.add(node)
+                    if isinstance(node, ir.Variable):
+                        pending += self._dependence.sources.get(node, ())
+        return found
 
     def _find_common_variables(self) -> None:
         """The counters, and the integers that go into their bounds, that all lanes can share."""

@@ -134,6 +134,11 @@ class Memory:
             self._declare_local_block()
         return f"({spaced(self._numbers.dialect.local_space)}hm_uint8 *)hm_local + {start}"
 
+    def unit_axis(self, array: ir.Array) -> int | None:
+        """The axis along which an argument's elements are neighbours in memory, if there is one."""
+        storage = None if array.position is None else self._storage.get(array.position)
+        return None if storage is None else storage.unit_axis
+
     def _pointee(self, array: ir.Array) -> str:
         typed = self._places[array].typed and array.dtype.kind != "b"
         return self._numbers.type(array.dtype if typed else UINT8)
