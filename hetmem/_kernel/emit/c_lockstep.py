@@ -26,7 +26,7 @@ _MOST_TRIPS, _LARGEST_UNROLLED = 16, 400
 _LARGEST = 2000
 """In nodes. A larger kernel is too slow to build in two forms."""
 _GATHER = 8
-"""Fetching an element from each lane's own row costs what vectorising this many operations saves."""
+"""Loading from each lane's own row costs what vectorising this many operations saves."""
 _SCALAR = frozenset({"floor_divide", "remainder", "fmod", "tgamma", "lgamma", "nextafter"})
 """Operations that have no vector form, and that may trap on values which no lane has."""
 _RUNNING = f"hm_count_zeros(hm_waits_of, {LANES})"
