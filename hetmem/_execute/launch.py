@@ -116,7 +116,7 @@ class Launch(Operation):
                 if self.plan is not None:
                     needed: int = self.plan.choices[self.choice].device_bytes
                     room = min(self.engine.room if room < 0 else room, needed) // 2
-                    room = room if room >= 4096 else 0
+                    room = room if room >= 256 else 0
                 settles = False
             self.drain()
 

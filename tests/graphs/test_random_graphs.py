@@ -12,7 +12,7 @@ from tests.runtime import doubles
 
 @pytest.mark.parametrize(
     ("name", "seeds"),
-    [("cpu:1", range(24)), ("discrete-host", range(24, 32)), ("cpu:0", range(32, 40))],
+    [("cpu:1", [*range(24), 2655]), ("discrete-host", range(24, 32)), ("cpu:0", range(32, 40))],
 )
 def test_a_few_random_graphs(name, seeds):
     seen = random_graphs.check_all(doubles.named(name), seeds)
