@@ -64,7 +64,9 @@ class BoundTexture:
         """An image, and the buffer whose memory it uses, if it has none of its own."""
         device, (columns, rows) = queue.device, self._shape
         what = queue.context, cl.mem_flags.READ_ONLY, self._format, self._shape
-        if "cl_khr_image2d_from_buffer" in device.extensions.split():
+        # A PyOpenCL that was built for OpenCL 1.2, as on Windows, cannot ask for the alignment.
+        can_ask = hasattr(cl.Device, "image_pitch_alignment")
+        if can_ask and "cl_khr_image2d_from_buffer" in device.extensions.split():
             with suppress(cl.Error):  # It refuses a start that is not aligned.
                 if columns % (device.image_pitch_alignment or 1) == 0:
                     pitch = columns * self._pixel

@@ -84,6 +84,12 @@ def test_any_pixels_are_sampled(textured, bound, dtype, channels):
     assert len(bound) == (dtype in ("u1", "u2", "f2", "f4") and offers(textured, dtype, channels))
 
 
+def test_a_pyopencl_built_for_opencl_1_2_copies_its_textures(textured, bound, monkeypatch):
+    monkeypatch.delattr("pyopencl.Device.image_pitch_alignment", raising=False)
+    check(textured, pixels(7, 256))
+    assert len(bound) == 1
+
+
 def test_a_texture_follows_its_buffer_and_a_view_with_gaps_is_sampled_in_software(textured, bound):
     @hm.kernel
     def flip(i, x):
