@@ -14,7 +14,7 @@ SAMPLE = json.loads(Path(__file__).with_name("doctor-report-v1.json").read_text(
 def fields(value, at=""):
     """The names of a document's fields, at every depth."""
     if isinstance(value, list):
-        return {name for item in value for name in fields(item, at)}
+        return {at}.union(*(fields(item, at) for item in value))
     if isinstance(value, dict) and at != "/packages":
         return {at}.union(*(fields(item, f"{at}/{key}") for key, item in value.items()))
     return {at}
