@@ -21,7 +21,7 @@ class OnlyBuilds(doubles.Wrapper):
     """Its launches do nothing, so results are not checked here."""
 
     def __init__(self):
-        claims = {"type": "discrete_gpu", "dialect": CUDA_C, "kinds": frozenset({"device", "host"})}
+        claims = {"type": "discrete_gpu", "dialect": CUDA_C, **doubles._LIKE_CUDA}
         super().__init__(hm.accelerator("cpu:0")._engine.device, **claims)
         self.built = []
 

@@ -36,6 +36,17 @@ class Dependence:
     last_uses: dict[int, set[ir.Variable]]
     """By the `id` of a statement, the variables of which nothing need be known after it."""
 
+    def origins(self, *values: ir.Expression) -> Iterator[ir.Node]:
+        """All the nodes that go into these values, by way of any variables."""
+        seen: set[ir.Variable] = set()
+        pending = list(values)
+        while pending:
+            for node in ir.walk(pending.pop()):
+                yield node
+                if isinstance(node, ir.Variable) and node not in seen:
+                    seen.add(node)
+                    pending += self.sources.get(node, ())
+
 
 _found: WeakKeyDictionary[ir.Program, Dependence] = WeakKeyDictionary()
 

@@ -336,14 +336,8 @@ class Sharing:
 
     def _carries_old(self, store: ir.Store, access: Access) -> bool:
         """Whether a load of its element goes into its value, by way of any loops and branches."""
-        sources, field = dependence(self._program).sources, _field(access.element)
-        found: set[int] = set()
-        pending = [store.value]
-        while pending:
-            for node in ir.walk(pending.pop()):
-                if isinstance(node, ir.Variable | ir.Element) and id(node) not in found:
-                    found.add(id(node))
-                    pending += sources.get(node, ()) if isinstance(node, ir.Variable) else ()
+        found = set(map(id, dependence(self._program).origins(store.value)))
+        field = _field(access.element)
         return any(
             id(load.element) in found
             and _field(load.element) == field

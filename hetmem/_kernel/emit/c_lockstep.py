@@ -132,25 +132,14 @@ class LockstepWriter(BodyWriter):
         if not isinstance(loop, ir.For):
             return False
         fastest, nodes = ir.Coordinate("index", self._program.rank - 1), list(ir.walk(*loop.body))
-        walked = set()
+        origins, walked = self._dependence.origins, set()
         for element in (node for node in nodes if isinstance(node, ir.Element)):
             axis, indices = self._memory.unit_axis(element.array), element.indices
-            if axis is not None and loop.counter in self._origins(indices[axis]):
+            if axis is not None and loop.counter in origins(indices[axis]):
                 others = (*indices[:axis], *indices[axis + 1 :])
-                walked |= {element.array} if fastest in self._origins(*others) else set()
+                if fastest in origins(*others):
+                    walked.add(element.array)
         return sum(isinstance(node, ir.Operation) for node in nodes) < _GATHER * len(walked)
-
-    def _origins(self, *values: ir.Expression) -> set[ir.Variable | ir.Coordinate]:
-        """All the variables and coordinates that go into these values."""
-        found: set[ir.Variable | ir.Coordinate] = set()
-        pending = list(values)
-        while pending:
-            for node in ir.walk(pending.pop()):
-                if isinstance(node, ir.Variable | ir.Coordinate) and node not in found:
-                    found.add(node)
-                    if isinstance(node, ir.Variable):
-                        pending += self._dependence.sources.get(node, ())
-        return found
 
     def _find_common_variables(self) -> None:
         """The counters, and the integers that go into their bounds, that all lanes can share."""
