@@ -15,12 +15,13 @@ from setuptools.errors import CCompilerError
 # Code that is traced cannot be here: a compiled function refuses a traced integer for an int.
 LAUNCH_PATH = {
     "": "_locks",
-    "_placement": "history tuner",
+    "_placement": "history tuner contest",
     "_memory": "process regions validity ordering timeline series tasks pool storage operand "
     "tracker",
     "_plan": "records nodes",
     "_execute": "engine executor submit launch placing pipeline copying residency mover arrays "
     "views lifetime spares access reports recording graphs",
+    "_fleet": "tolls dispatch launches",
 }
 
 

@@ -10,8 +10,10 @@ from hetmem import _terminal
 from hetmem._api.buffer import Buffer
 from hetmem._api.event import Event
 from hetmem._api.graph_text import explain
-from hetmem._api.queue import After, Queue, _tasks_of
+from hetmem._api.queue import After, Queue, _tasks_of, names_of
+from hetmem._execute.engine import Engine
 from hetmem._execute.graphs import Runner
+from hetmem._fleet.graphs import FleetRunner
 from hetmem._kernel.language import Kernel
 from hetmem._kernel.native import NativeKernel
 from hetmem._options import AUTO, Mode, Placement, ShapeLike, as_dtype, as_shape
@@ -30,13 +32,14 @@ class _Temporary(Buffer):
         return f"<hetmem.Buffer {self._describe()}, a graph's temporary>"
 
 
-def _runner_for(queue: Queue) -> Runner:
+def _runner_for(queue: Queue) -> Runner | FleetRunner:
     """All that a graph asks of its queue."""
     if not isinstance(queue, Queue):
         raise TypeError(
             f"Graph takes a Queue, not {type(queue).__name__}. For an accelerator, pass acc.queue."
         )
-    return Runner(queue._engine, queue._backlog)  # noqa: SLF001
+    where, backlog = queue._where, queue._backlog  # noqa: SLF001
+    return Runner(where, backlog) if isinstance(where, Engine) else FleetRunner(where)
 
 
 class Graph:
@@ -46,7 +49,7 @@ class Graph:
     """
 
     def __init__(self, queue: Queue) -> None:
-        self.__hetmem__ = _runner_for(queue)
+        self.__hetmem__, self._queue = _runner_for(queue), queue
         self._recording = self.__hetmem__.recording
 
     def parallel_for(
@@ -88,7 +91,10 @@ class Graph:
 
     def explain(self) -> str:
         """What is fused, what streams together, and what forces each break. Nothing runs."""
-        return explain(self.__hetmem__.schedule(), self.__hetmem__.engine.id)
+        runner = self.__hetmem__
+        if isinstance(runner, FleetRunner):
+            return runner.explain(explain)
+        return explain(runner.schedule(), runner.engine.id)
 
     def __enter__(self) -> Self:
         return self
@@ -101,5 +107,8 @@ class Graph:
         raise TypeError("a Graph cannot be pickled. Pass the function that records it.")
 
     def __repr__(self) -> str:
-        recording = self._recording
-        return f"<hetmem.Graph of {len(recording.calls)} calls on {recording.engine.id}>"
+        return f"<hetmem.Graph of {len(self._recording.calls)} calls on {names_of(self._queue)}>"
+
+
+def queue_of(graph: Graph) -> Queue:
+    return graph._queue  # noqa: SLF001

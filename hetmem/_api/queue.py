@@ -13,6 +13,8 @@ from hetmem._errors import HetmemError
 from hetmem._execute import copying
 from hetmem._execute.engine import Engine
 from hetmem._execute.submit import launch
+from hetmem._fleet.fleet import fleet_of
+from hetmem._fleet.launches import Launcher
 from hetmem._kernel.language import Kernel
 from hetmem._kernel.native import NativeKernel
 from hetmem._memory.tasks import Backlog, Task
@@ -24,14 +26,29 @@ _new = object.__new__
 
 
 class Queue:
-    """Work for one accelerator, ordered by the data that it touches.
+    """Work for an accelerator, ordered by the data that it touches.
 
+    Given several, it runs each launch or graph where that is cheapest, or splits it among them.
     With `in_order`, it also keeps the order of submission.
     """
 
-    def __init__(self, acc: Handle, in_order: bool = False) -> None:
-        self._engine = engine_of(acc)
+    def __init__(self, acc: Handle | Iterable[Handle], in_order: bool = False) -> None:
+        several = isinstance(acc, Iterable) and not isinstance(acc, str)
+        given: Any = acc if several else [acc]
         self._backlog = Backlog(bool(in_order))
+        self._use(tuple(dict.fromkeys(map(engine_of, given))), ())
+
+    def _use(self, engines: tuple[Engine, ...], reserves: tuple[Engine, ...]) -> None:
+        if not engines:
+            raise ValueError("a Queue needs an accelerator. Pass one, or use hm.default_queue().")
+        self._engines = (*engines, *reserves)
+        self._where: Engine | Launcher = engines[0]
+        if len(self._engines) > 1:
+            self._where = Launcher(fleet_of(engines, reserves), self._backlog)
+
+    def _engine_for(self, *arrays: Any) -> Engine:
+        where = self._where
+        return where if isinstance(where, Engine) else where.engine_for(*arrays)
 
     def parallel_for(
         self,
@@ -50,18 +67,19 @@ class Queue:
         tasks = None if after is _NO_EVENTS else _tasks_of(after)
         event = _new(Event)  # which spares the call of `__init__`
         event.__hetmem__ = launch(
-            self._engine, self._backlog, extent, kernel, args, named, group, placement, tasks
+            self._where, self._backlog, extent, kernel, args, named, group, placement, tasks
         )
         return event
 
     def copy(self, src: Any, dst: Any, after: After = ()) -> Event:
         """Copy between any two of ndarray, Allocation and Buffer, of equal shape and dtype."""
-        return Event(copying.copy(self._engine, self._backlog, src, dst, _tasks_of(after)))
+        engine = self._engine_for(src, dst)
+        return Event(copying.copy(engine, self._backlog, src, dst, _tasks_of(after)))
 
     def fill(self, dst: Any, value: Any, after: After = ()) -> Event:
         """Set every element of `dst` to one value."""
         tasks = None if after is _NO_EVENTS else _tasks_of(after)
-        return Event(copying.fill(self._engine, self._backlog, dst, value, tasks))
+        return Event(copying.fill(self._engine_for(dst), self._backlog, dst, value, tasks))
 
     def wait(self) -> None:
         """Wait for all work so far, and raise the first failure that nothing has raised yet."""
@@ -83,7 +101,7 @@ class Queue:
         raise TypeError("a Queue cannot be pickled. Pass its accelerator's id, and make another.")
 
     def __repr__(self) -> str:
-        return f"<hetmem.Queue on {self._engine.id}{', in order' * self._backlog.in_order}>"
+        return f"<hetmem.Queue on {names_of(self)}{', in order' * self._backlog.in_order}>"
 
 
 _defaults: dict[str | None, Queue] = {}
@@ -91,18 +109,29 @@ _defaults: dict[str | None, Queue] = {}
 
 
 def default_queue() -> Queue:
-    """The queue that functions of whole arrays use, unless they are given another."""
+    """A queue over all the hardware here, or over what HETMEM_ACCELERATOR selects.
+
+    Functions of whole arrays use it, unless they are given another.
+    """
     selector = os.environ.get("HETMEM_ACCELERATOR")
     if selector not in _defaults:
         # Accelerators have queues, so this cannot be imported above.
-        best = importlib.import_module("hetmem._api.discovery").accelerator()
-        _defaults[selector] = best.queue
+        chosen, reserves = importlib.import_module("hetmem._api.hardware").for_default_queue()
+        queue = chosen[0].queue if len(chosen + reserves) == 1 else Queue(chosen)
+        if reserves:
+            queue._use(*(tuple(map(engine_of, each)) for each in (chosen, reserves)))  # noqa: SLF001
+        _defaults.setdefault(selector, queue)
     return _defaults[selector]
 
 
 def engines_of(queue: Queue) -> tuple[Engine, ...]:
     """Where its work may run, best first."""
-    return (queue._engine,)  # noqa: SLF001
+    return queue._engines  # noqa: SLF001
+
+
+def names_of(queue: Queue) -> str:
+    where = queue._where  # noqa: SLF001
+    return where.id if isinstance(where, Engine) else ", ".join(e.id for e in where.engines)
 
 
 def _tasks_of(after: After) -> list[Task] | None:

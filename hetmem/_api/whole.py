@@ -13,7 +13,7 @@ import numpy as np
 from hetmem._api import pinned
 from hetmem._api.broadcasting import Geometry, Nest, Shape
 from hetmem._api.buffer import Buffer, new_result
-from hetmem._api.graph import Graph
+from hetmem._api.graph import Graph, queue_of
 from hetmem._api.queue import Queue, default_queue, engines_of
 from hetmem._api.views import View
 from hetmem._errors import UnsupportedError
@@ -93,7 +93,7 @@ def is_graph(queue: Any) -> bool:
 
 def engines(queue: Any) -> tuple[Engine, ...]:
     """Where the work may run, best first. This is all that is asked of a queue's private side."""
-    return engines_of(queue) if isinstance(queue, Queue) else (queue.__hetmem__.engine,)
+    return engines_of(queue if isinstance(queue, Queue) else queue_of(queue))
 
 
 def has_doubles(queue: Any) -> bool:

@@ -60,11 +60,7 @@ def ensure_profile(engine: Engine) -> Profile:
     try:
         if not engine.calibrated and not engine.calibrating:
             mine = engine.calibrating = True
-            stored = profiles.loads(fetch(profile_path(engine)) or b"", _identity(engine))
-            if stored is not None:
-                guess = first_guess(engine.info.type, engine.unified)
-                _adopt(engine, profiles.with_guesses(stored, guess))
-            else:
+            if not _load(engine):
                 with suppress(HetmemError):  # the launch will meet the fault itself, if it lasts
                     calibrate(engine, thorough=False)
             engine.calibrated = True
@@ -72,6 +68,20 @@ def ensure_profile(engine: Engine) -> Profile:
         engine.calibrating = engine.calibrating and not mine
     profile: Profile = engine.profile
     return profile
+
+
+def load_profile(engine: Engine) -> None:
+    """Take up the stored profile, if there is one. The device is not started."""
+    if not (engine.calibrated or engine.calibrating or engine.sought):
+        engine.sought = True
+        _load(engine)
+
+
+def _load(engine: Engine) -> bool:
+    stored = profiles.loads(fetch(profile_path(engine)) or b"", _identity(engine))
+    if stored is not None:
+        _adopt(engine, profiles.with_guesses(stored, first_guess(engine.info.type, engine.unified)))
+    return stored is not None
 
 
 def _adopt(engine: Engine, profile: Profile) -> None:

@@ -54,6 +54,8 @@ class Engine(Space):
         """Dropped results that `spares` keeps, the oldest first. `LOCK` guards it."""
         self.calibrated = False
         self.calibrating = False
+        self.sought = False
+        """Whether a stored profile has been looked for."""
         self.reports = Reports(device, self.pool)
         self.forms: set[Any] = set()
         """Weak references to the kernels that have recipes for it."""
@@ -61,6 +63,11 @@ class Engine(Space):
         """The plans of the latest graphs, by their form."""
         self.chains: Any = Form(())
         """Holds the recipes of their chains, as a kernel holds its own."""
+
+    @property
+    def started(self) -> bool:
+        """Whether the driver has had to start the device, which can take a second."""
+        return bool(self.timelines.every) or self.pool.grown > 0
 
     def reachable(self, start: int, stop: int) -> Site | None:
         """Host memory that kernels can use as it is, because it is pinned and mapped already."""

@@ -10,7 +10,7 @@ from hetmem._execute.engine import Engine
 from hetmem._execute.executor import CHECKED, Operation, submit
 from hetmem._execute.launch import Launch
 from hetmem._execute.recording import Recording, node_of
-from hetmem._execute.submit import Given, call, given, holding, prepare, remember
+from hetmem._execute.submit import Given, call, given, holding, prepare, remember, start
 from hetmem._locks import gate
 from hetmem._memory.operand import Operand
 from hetmem._memory.process import LOCK, STATE
@@ -56,10 +56,13 @@ class Work:
 
 
 class Schedule:
-    """The plan for a recording as it is now, and for so much room."""
+    """The plan for a recording as it is now, and for so much room.
 
-    def __init__(self, recording: Recording, room: int) -> None:
-        self.version, self.room = recording.version, room
+    One that is `divided` has stages that can be split by rows among several devices.
+    """
+
+    def __init__(self, recording: Recording, room: int, divided: bool = False) -> None:
+        self.version, self.room, self._divided = recording.version, room, divided
         engine, calls = recording.engine, list(recording.calls)
         views = Views(calls)
         plan: _Plan | None = engine.graphs.get(views.key)
@@ -68,7 +71,7 @@ class Schedule:
         self.groups = plan.groups
         self.kernels: list[Node] = []
         """The node of each group."""
-        key: list[object] = [room, engine.calibrated]
+        key: list[object] = [room, engine.calibrated, divided]
         for members, group in zip(plan.members, plan.groups, strict=True):
             node = calls[members[0]] if len(members) == 1 else _kernel(recording, group, calls)
             self.kernels.append(node)
@@ -83,11 +86,7 @@ class Schedule:
             node = nodes[0] if stage.recipe is None else _chained(stage, nodes, views)
             own = [calls[n] for k in stage.members for n in plan.members[k]]
             self.works.append(Work(stage, node, own))
-        if recording.temporaries:
-            last = {o.storage: w for w in self.works for node in w.calls for o in node.operands}
-            for named in recording.temporaries:
-                if named in last:
-                    last[named].frees.append(named)
+        with_lifetimes(self.works, recording)
 
     def _stages(self, engine: Engine, calls: list[Node], views: Views) -> list[Any]:
         if CHECKED:
@@ -107,7 +106,17 @@ class Schedule:
             return known[0]
 
         planner = Planner(self.kernels, uses, flow, engine.target, engine.profile, self.room)
-        return planner.stages(cache)
+        return planner.stages(cache, self._divided)
+
+
+def with_lifetimes(works: list[Work], recording: Recording) -> list[Work]:
+    """Have each temporary freed by its last stage."""
+    if recording.temporaries:
+        last = {o.storage: work for work in works for node in work.calls for o in node.operands}
+        for named in recording.temporaries:
+            if named in last:
+                last[named].frees.append(named)
+    return works
 
 
 def _keep(cache: dict[object, Any], key: object, value: object, most: int) -> None:
@@ -165,7 +174,7 @@ class _Join(Operation):
         self.reads_spoilt, self.sources = True, stages
 
 
-class _Spoil(Operation):
+class Spoil(Operation):
     """Marks the outputs of work that never ran as failed."""
 
     def __init__(self, operands: list[Operand], failure: Failure) -> None:
@@ -176,11 +185,13 @@ class _Spoil(Operation):
         self.failure = self._failure
 
 
-class _Run:
+class Run:
     """One run. It gives memory to the temporaries that outlive a stage, from their first use."""
 
     job: Launch | None = None
     """The latest launch."""
+    wrote: bool = False
+    """Whether work that others submitted for it may have begun."""
 
     def __init__(self, engine: Engine, backlog: Backlog, after: Any, progress: Any) -> None:
         self.engine, self.backlog, self.after, self.progress = engine, backlog, after, progress
@@ -202,16 +213,16 @@ class _Run:
 
     def has_written(self) -> bool:
         job = self.job
-        return job is not None and (job.wrote or job.recipe.fault is not None)
+        return self.wrote or (job is not None and (job.wrote or job.recipe.fault is not None))
 
     def _submit(self, node: Node, has_temporaries: bool, latest: Launch | None) -> Launch | None:
         try:
             if node.transfer is not None:
-                self._add(self._transfer(node))
+                self.add(self._transfer(node))
             elif node.recipe.stale:
-                self._add(self._with_snapshots(node))
+                self.add(self._with_snapshots(node))
             else:
-                job = self.job = self._launch(node, has_temporaries)
+                job = self.job = self.launch_of(node, has_temporaries)
                 self._start(job, latest)
                 return job
         finally:
@@ -242,7 +253,7 @@ class _Run:
         assert task is not None
         return task
 
-    def _launch(self, node: Node, has_temporaries: bool) -> Launch:
+    def launch_of(self, node: Node, has_temporaries: bool) -> Launch:
         recipe, frame = node.recipe, node.frame
         if has_temporaries and node.form is None:
             frame = recipe.frame(frame.extent, self._all_real(frame.values))
@@ -259,18 +270,13 @@ class _Run:
             scratch = zip(sites, recipe.slots, strict=True)
             job.inherited = [site if slot.fixed is SCRATCH else None for site, slot in scratch]
             after = [*(after or ()), latest]
-        job.progress, job.blocking = self.progress, recipe.blocking or self.progress is not None
-        try:
-            submit(job, self.backlog, after)
-        finally:
-            if job.shares:
-                self.engine.pool.collect()  # the driver is to let go of the user's arrays at once
-        self.tasks.append(job)
+        job.progress, job.blocking = self.progress, self.progress is not None
+        self.tasks.append(start(job, self.backlog, after))
 
     def _all_real(self, values: Any) -> list[Any]:
         return [self._real(value) for value in values]
 
-    def _add(self, task: Task) -> None:
+    def add(self, task: Task) -> None:
         self.tasks.append(task)
         if self.progress is not None:
             task.wait()
@@ -301,7 +307,7 @@ class _Run:
         if outputs and not STATE.exiting and not STATE.forked:
             try:  # noqa: SIM105 - mypyc compiles this
                 submit(
-                    _Spoil(list(outputs.values()), executor.failure_of(error, True)), self.backlog
+                    Spoil(list(outputs.values()), executor.failure_of(error, True)), self.backlog
                 )
             except HetmemError:
                 pass
@@ -323,27 +329,31 @@ class Runner:
     def run(self, after: Any, show: Any) -> Task:
         """`show`, if given, is told what share of the stages is done."""
         with gate():
-            works = self.schedule().works
-            run, number = _Run(self.engine, self._backlog, after, None), 0
-            try:
-                for work in works:
-                    run.progress = show and _Share(show, number, len(works))
+            return self.run_works(self.schedule().works, after, show, None)
+
+    def run_works(self, works: list[Work], after: Any, show: Any, steer: Any) -> Task:
+        """`steer(run, work)`, if given, comes before each stage. It may submit that itself."""
+        run, number = Run(self.engine, self._backlog, after, None), 0
+        try:
+            for work in works:
+                run.progress = show and _Share(show, number, len(works))
+                if steer is None or not steer(run, work):
                     run.submit(work)
-                    number += 1
-                    if run.made:
-                        run.release(work.frees)
-                    if show is not None:
-                        show(number / len(works))
-            except BaseException as error:
-                if run.tasks or run.has_written():
-                    run.abandon(works[number:], error)
-                run.release(list(run.made))
-                raise
-            if len(run.tasks) == 1:
-                return run.tasks[0]
-            job = _Join(run.tasks)
-            submit(job, self._backlog, [*run.tasks, *(after or ())])
-            return job
+                number += 1
+                if run.made:
+                    run.release(work.frees)
+                if show is not None:
+                    show(number / len(works))
+        except BaseException as error:
+            if run.tasks or run.has_written():
+                run.abandon(works[number:], error)
+            run.release(list(run.made))
+            raise
+        if len(run.tasks) == 1:
+            return run.tasks[0]
+        job = _Join(run.tasks)
+        submit(job, self._backlog, [*run.tasks, *(after or ())])
+        return job
 
 
 class _Share:

@@ -147,7 +147,7 @@ def plan_for(
 
 
 def report(
-    job: Operation, engine: Engine, recipe: Recipe, frame: Frame, plan: Plan, number: int
+    job: Operation, engine: Engine, recipe: Recipe, frame: Frame, plan: Plan, number: int, why: str
 ) -> None:
     """Tell the traces where each array is placed, and why."""
     problem = plans.problem_of(recipe, frame, plan.situations, plan.problem.room)
@@ -163,4 +163,5 @@ def report(
     for k, slot in enumerate(recipe.slots):
         if k in reasons or job.operands[k].site is not None:
             placement = PLACEMENTS[routes[k] or "zero_copy"]
-            job.observer.decided(slot.name, placement, slot.note or reasons[k])
+            reason = "; ".join(filter(None, [slot.note or reasons[k], why]))
+            job.observer.decided(slot.name, placement, reason, engine.id)

@@ -6,12 +6,12 @@ from typing import Any, Final
 
 import numpy as np
 
-from hetmem._errors import OutOfMemoryError
+from hetmem._errors import OutOfMemoryError, UnsupportedError
 from hetmem._execute import copying, lifetime
 from hetmem._execute.arrays import operand_of, plain
 from hetmem._execute.engine import Engine
 from hetmem._execute.launch import Launch
-from hetmem._execute.submit import bind, call, given, lengths_of, prepare
+from hetmem._execute.submit import Given, bind, call, given, lengths_of, prepare
 from hetmem._memory.layout import as_ndarray
 from hetmem._memory.operand import Operand, whole_of
 from hetmem._memory.storage import Storage
@@ -173,7 +173,29 @@ class Recording:
         form, leaves = bind(kernel, given(values), {}, None, AUTO, None)
         return self._launch(values[0].shape, form, leaves, None, AUTO)
 
+    def adopt(self, node: Node) -> None:
+        """Add a call of another recording, which may be for another engine, as it is now."""
+        if node.engine is not self.engine:
+            if any(operand.site is not None for operand in node.operands):
+                raise UnsupportedError(f"{self.engine.id} cannot reach another library's array")
+            node = self._launch_here(node) if node.transfer is None else self._transfer_here(node)
+        self._add(node, None)
+
+    def _launch_here(self, old: Node) -> Node:
+        extent, args, group = old.frame.extent, given(old.frame.values), old.recipe.kernel.group
+        job = prepare(self.engine, extent, old.form, args, group, old.placement, self.temporaries)
+        node = node_of(job, old.form, old.placement)
+        node.arrays, node.log = old.arrays, old.log
+        return node
+
+    def _transfer_here(self, old: Node) -> Node:
+        source, target = old.transfer
+        if isinstance(source, Operand):
+            return self._copy(None, Given(source), Given(target))
+        return self._fill(None, np.array([source], target.dtype), Given(target))
+
     def _add(self, node: Node, held: object) -> None:
+        node.engine = self.engine
         self.calls.append(node)
         self._held.append(held)
         self.version += 1
@@ -193,8 +215,10 @@ class Recording:
                 )
             array[...] = now
         for number, check, arguments in self._unsteady:
+            self.engine = self.calls[number].engine
             node = check(self.calls[number], *arguments)
             if node is not self.calls[number]:
+                node.engine = self.engine
                 self.calls[number] = node
                 self.version += 1
 

@@ -34,7 +34,7 @@ _NUMBERS: Final[Any] = (*WEAK, np.generic)
 
 
 def launch(
-    engine: Engine,
+    where: Any,
     backlog: Backlog,
     extent: object,
     kernel: Any,
@@ -44,6 +44,7 @@ def launch(
     placement: object,
     after: Any,
 ) -> Task:
+    """`where` is an engine, or else has a `call` that chooses one."""
     with gate():
         lengths = lengths_of(extent, "extent")
         group = None if group is None else lengths_of(group, "group")
@@ -53,19 +54,36 @@ def launch(
             flat = None
         fits = flat is not None and not named and len(args) == flat[0]
         if flat is not None and fits and not (flat[3] and not flat[1].is_current()):
-            job = call(engine, backlog, lengths, flat[1], flat[2], args, group, placement, after)
+            job = _call(where, backlog, lengths, flat[1], flat[2], args, group, placement, after)
             if job is not None:
                 return job
 
         form, args = bind(kernel, args, named, group, placement, after)
         args = (*args, *form.hidden_arguments())
         try:
-            job = call(engine, backlog, lengths, form, None, args, group, placement, after)
+            job = _call(where, backlog, lengths, form, None, args, group, placement, after)
         finally:
             if form.prints:  # its log is a plain array, so the launch has ended
                 print(form.printed(len(lengths), *args[-2:]), end="", flush=True)
         assert job is not None
         return job
+
+
+def _call(
+    where: Any,
+    backlog: Backlog,
+    lengths: Any,
+    form: Any,
+    guessed: Any,
+    args: Any,
+    group: object,
+    placement: object,
+    after: Any,
+) -> Task | None:
+    if isinstance(where, Engine):
+        return call(where, backlog, lengths, form, guessed, args, group, placement, after)
+    job: Task | None = where.call(lengths, form, guessed, args, group, placement, after)
+    return job
 
 
 def bind(
@@ -152,13 +170,21 @@ def call(
     if recipe.stale and not recipe.empty:
         described = (lengths, form, values, group, placement, arrays)
         return _with_snapshots(engine, backlog, recipe, described, after)
-    job = Operation([], []) if recipe.empty else Launch(engine, recipe, frame, arrays)
+    if not recipe.empty:
+        return start(Launch(engine, recipe, frame, arrays), backlog, after)
+    job = Operation([], [])
     job.blocking = recipe.blocking
+    submit(job, backlog, after)
+    return job
+
+
+def start(job: Launch, backlog: Backlog, after: Any) -> Task:
+    job.blocking = job.blocking or job.recipe.blocking
     try:
         submit(job, backlog, after)
     finally:
         if job.shares:
-            engine.pool.collect()  # the driver is to let go of the user's arrays at once
+            job.engine.pool.collect()  # the driver is to let go of the user's arrays at once
     return job
 
 

@@ -44,6 +44,8 @@ class Decision:
     placement: str
     reason: str
     _moment: _Moment = field(repr=False, compare=False)
+    accelerator: str = ""
+    """The id of the one that ran the launch, or that share of it."""
 
 
 class Trace:
@@ -76,6 +78,7 @@ class Trace:
         import pandas
 
         columns = ["time", "kind", "source", "target", "nbytes", "argument", "placement", "reason"]
+        columns.append("accelerator")
         rows = [
             {"time": moment.start - self._began, "kind": kind, "nbytes": 0, **values}
             for kind, moment, values in self._records()
@@ -149,9 +152,10 @@ class Observer:
         for recorder in self.traces:
             recorder.transfers.append(Transfer(source, target, nbytes, reason, _moment(since)))
 
-    def decided(self, argument: str, placement: str, reason: str) -> None:
+    def decided(self, argument: str, placement: str, reason: str, accelerator: str) -> None:
         for recorder in self.traces:
-            recorder.decisions.append(Decision(argument, placement, reason, _moment(None)))
+            decision = Decision(argument, placement, reason, _moment(None), accelerator)
+            recorder.decisions.append(decision)
 
 
 def _moment(since: float | None) -> _Moment:

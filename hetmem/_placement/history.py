@@ -19,6 +19,10 @@ class History:
     retry_at: float = 0.0
     """The rent at which a buffer that could not move is tried again."""
     ended: bool = False
+    credit: dict[object, float] | None = None
+    """By another accelerator of its queue: what launches would have gained, had it been there."""
+    cuts: object = None
+    """Where its last launch was split, if it was."""
 
     def next_streak(self, writes: bool) -> int:
         """How many launches in a row were preceded by a host access, counting the coming one."""

@@ -66,7 +66,7 @@ class Chain:
             _check_placements(array)
             for touch in array.touches:
                 self._by_step[touch.step].append((array, touch))
-        self._items, self._cyclic = [Window()] * len(nodes), False
+        self._items, self.is_cyclic = [Window()] * len(nodes), False
         self.extent: tuple[int, ...] = (1,)
         if cut:
             self._choose_cuts()
@@ -106,7 +106,7 @@ class Chain:
                 whole.sort(key=lambda touch: touch.operand.nbytes)
                 raise BreakError(_why_whole(whole[-1]) if whole else f"{node.name} cuts no array")
         written = [array for array in self._arrays if array.cut and array.writers]
-        self._cyclic = any(array.wraps for array in written)
+        self.is_cyclic = any(array.wraps for array in written)
 
     def _find_rates(self) -> None:
         """How many items of each kernel, and rows of each array, go to one row of the chain."""
@@ -141,14 +141,14 @@ class Chain:
             if array.cut and (window := array.touches[0].window) is not None:
                 array.rate = rates[array.touches[0].step] * window.rate
                 lows = {touch.window.low for touch in array.writers if touch.window}
-                if len(lows) == 1 and not self._cyclic:
+                if len(lows) == 1 and not self.is_cyclic:
                     array.owned = Window(array.rate, *[lows.pop()] * 2)
                 elif lows:
                     array.owned = Window(array.rate)
                     rows = max(rows, -(-array.length // array.rate))
         widest = max(rates[step] * prod(node.frame.extent[1:]) for step, node in enumerate(nodes))
         self.extent = rows, widest
-        if self._cyclic:
+        if self.is_cyclic:
             cut = [array for array in self._arrays if array.cut]
             even = all(
                 node.frame.extent[0] == rows * rates[step] for step, node in enumerate(nodes)
@@ -211,7 +211,7 @@ class Chain:
         ]
         return (
             self._cut,
-            self._cyclic,
+            self.is_cyclic,
             *(node.recipe for node in self._nodes),
             *self._items,
             *arrays,
@@ -232,7 +232,7 @@ class Chain:
             arrays = tuple(sorted((t.slot.first, numbers[a], t.inset) for a, t in found))
             place, report = len(slots) + len(made.steps), made.reports if recipe.reports else None
             window = items if self._cut else None
-            made.steps.append(Step(recipe.kernel, arrays, window, self._cyclic, place, report))
+            made.steps.append(Step(recipe.kernel, arrays, window, self.is_cyclic, place, report))
             made.reports += recipe.reports
             made.rework += (items.high - items.low) / items.rate / len(nodes)
         windows = (None,) * len(slots)
@@ -265,7 +265,7 @@ class Chain:
             halo=None,
             touches=None if None in counts else sum(map(prod, zip(counts, scales, strict=True))),
             sequential=all(usage.sequential for usage in usages),
-            wraps=self._cyclic or array.wraps,
+            wraps=self.is_cyclic or array.wraps,
             axis=array.axis,
         )
         slot.obstacle = next((part.obstacle for part in parts if part.obstacle), None)

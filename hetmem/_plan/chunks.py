@@ -100,6 +100,7 @@ class Chunks:
         self._kernel, self._slots, self._routes = recipe.kernel, recipe.slots, routes
         self._steps: Sequence[Step] = recipe.steps
         self._reports, self._pace, self._written = recipe.reports, pace, written
+        self._is_share = recipe.is_share
         self.passing = passing
         pairs = list(zip(recipe.slots, passing, strict=True))
         self.in_turn = any(
@@ -145,6 +146,9 @@ class Chunks:
             passing.get(k) or self._whole_layout(trace, k, values, sites)
             for k in range(len(self._slots))
         ]
+        if self._is_share:
+            first += trace.read("values[-1].first", values[-1].first, (0, 1 << 48))
+            layouts = [self._in_whole(trace, k, each, values) for k, each in enumerate(layouts)]
         codes: list[Any] = [None] * self._reports
         commands, scratch = [], 0
         for step in self._steps:
@@ -156,6 +160,16 @@ class Chunks:
                 if step.report is not None:
                     codes[step.report] = launch[0].code
         return (None, codes[0] if len(codes) == 1 else tuple(codes)), commands, scratch
+
+    def _in_whole(
+        self, trace: Trace, k: int, layout: ArrayLayout, values: Sequence[Any]
+    ) -> ArrayLayout:
+        """A share's view of an array, as some rows of that array."""
+        skipped = trace.read(f"values[-1].origins[{k}]", values[-1].origins[k], (-1, 1 << 62))
+        if skipped < 0:
+            return layout
+        origin = skipped if layout.origin is None else layout.origin + skipped
+        return layout._replace(origin=origin, axis=self._slots[k].usage.axis, wraps=False)
 
     def _whole_layout(self, trace: Trace, k: int, values: Sequence[Any], sites: Any) -> ArrayLayout:
         position, route = self._slots[k].position, self._routes[k]

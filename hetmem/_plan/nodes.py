@@ -18,6 +18,8 @@ class Node:
     A copy or a fill has a recipe too, if a built-in kernel can do it within a chain.
     """
 
+    engine: Any = None
+    """The one for which it was checked."""
     form: Any = None
     placement: object = AUTO
     recipe: Any = None

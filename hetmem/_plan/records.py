@@ -13,6 +13,7 @@ from hetmem._placement.history import History
 from hetmem._placement.tuner import Tuner
 
 _MOST_FRAMES: Final = 4
+_MOST_CONTESTS: Final = 32
 
 
 class Slot:
@@ -199,6 +200,8 @@ class Recipe:
     """The `Step` of each of its kernels."""
     rework: float = 0.0
     """How many rows' worth of a chain's work both of two neighbouring chunks do."""
+    is_share: bool = False
+    """Whether it runs some rows of another launch. The last of its values is then a `Band`."""
 
     def __init__(self, kernel: Any, slots: list[Slot], modes: list[int], stale: list[Any]) -> None:
         self.kernel = kernel
@@ -213,6 +216,13 @@ class Recipe:
         self.plans: dict[object, Plan] = {}
         self.commands: dict[object, Commands] = {}
         self.tuners: dict[object, Any] = {}
+        self.shares: dict[object, Recipe] = {}
+        self.contests: dict[object, Any] = {}
+        """On a queue over several accelerators: the choice among them."""
+
+    def remember_contest(self, key: object, contest: object) -> None:
+        known = self.contests if len(self.contests) < _MOST_CONTESTS else {}
+        self.contests = {**known, key: contest}
 
     def frame(self, extent: Any, values: list[Any]) -> Frame | None:
         """The frame of a call that it takes. A loop's last few are kept, to spare the formulas."""

@@ -59,8 +59,8 @@ class Planner:
         self._target, self._profile, self._room = target, profile, room
         self._in_place = target.unified and target.info.shares_host_memory
 
-    def stages(self, cache: Cache) -> list[Stage]:
-        runs = self._runs()
+    def stages(self, cache: Cache, divided: bool) -> list[Stage]:
+        runs = self._divided_runs() if divided else self._runs()
         order, stop, stages = [self._uses[k] for run in runs for k in run.members], 0, []
         for members, ended, cut in runs:
             start, stop = stop, stop + len(members)
@@ -89,6 +89,20 @@ class Planner:
             else:
                 runs.append(_Run(members, ended, True))
         return runs
+
+    def _divided_runs(self) -> list[_Run]:
+        """They are the same for every device."""
+        found = gather(range(len(self._nodes)), self._uses, self._why_not_divided)
+        return [_Run(members, ended, True) for members, ended in found]
+
+    def _why_not_divided(self, members: list[int]) -> str | None:
+        try:
+            chain = self._chain(members, True, False)
+        except BreakError as error:
+            return str(error)
+        if chain.is_cyclic or chain.private_views - self._temporaries(members):
+            return "one device would change rows that another reads"
+        return None
 
     def _must_stream(self, calls: Sequence[int]) -> bool:
         operands = [self._flow.views[view] for view in self._views(calls)]

@@ -104,11 +104,11 @@ def step(method):
     return precondition(lambda self: self.arrays)(rule(seed=st.integers(0, 255))(run))
 
 
-def machine_for(first, second, few_builds):
+def machine_for(*chosen, few_builds, base=None):
     """With `few_builds`, kernels get only whole runs of a row, and so need few variants."""
 
-    class Machine(Coherence):
-        accelerators = (first, second)
+    class Machine(base or Coherence):
+        accelerators = chosen
 
     Machine.counts, Machine.few_builds = Counter(), few_builds
     return Machine
@@ -123,10 +123,13 @@ class Coherence(RuleBasedStateMachine):
         self.random, self.seed, self.taken = random.Random(), 0, 0
         self.arrays, self.things, self.launches, self.events, self.live = [], [], [], [], []
         self.queues = [
-            (acc, queue)
+            (acc, self.new_queue(acc, in_order))
             for acc in (*self.accelerators, self.accelerators[0])
-            for queue in (hm.Queue(acc), hm.Queue(acc, in_order=True))
+            for in_order in (False, True)
         ]
+
+    def new_queue(self, acc, in_order):
+        return hm.Queue(acc, in_order)
 
     @initialize(seed=st.integers(0, 2**32), tight=st.booleans())
     def begin(self, seed, tight):
@@ -270,7 +273,7 @@ class Coherence(RuleBasedStateMachine):
     def iterate(self):
         """A loop that leaves its data on the device, so that its launches find it settled."""
         queues = self.random.sample(
-            self.queues[:2] + self.queues[4:], self.random.choice([1, 1, 2])
+            self.queues[:2] + self.queues[-2:], self.random.choice([1, 1, 2])
         )
         body = [self.draw_launch(0, ("copy",), queues) for _ in range(self.random.randint(1, 3))]
         for turn in range(5):

@@ -18,7 +18,7 @@ from tests.runtime.machine import machine_for
 
 def run(first, examples, number=0, few_builds=False):
     second = doubles.named("discrete-pinned" if first.id == "cpu:1" else "cpu:1")
-    machine = seed(number)(machine_for(first, second, few_builds))
+    machine = seed(number)(machine_for(first, second, few_builds=few_builds))
     chosen = settings(
         max_examples=examples,
         stateful_step_count=60,

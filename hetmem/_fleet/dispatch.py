@@ -1,0 +1,285 @@
+"""Running a launch or a graph in the way that its contest picks, and timing it for the contest.
+
+The *work* is a `launches.Call` or a graph's like.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from math import inf
+from time import perf_counter
+from typing import Any, Final, cast
+
+from hetmem._errors import (
+    AccessError,
+    DeviceError,
+    HetmemError,
+    OutOfMemoryError,
+    UnsupportedError,
+    is_interrupt,
+)
+from hetmem._execute import tracing
+from hetmem._execute.engine import Engine
+from hetmem._fleet import forecast, stopwatch
+from hetmem._fleet.tolls import STAYS, class_of, toll
+from hetmem._memory import tasks, tracker
+from hetmem._memory.operand import Operand
+from hetmem._memory.process import STATE
+from hetmem._memory.tasks import Backlog, Task
+from hetmem._placement.contest import Contest, Way, rebalanced
+from hetmem._placement.history import History
+from hetmem._units import time_text
+
+_TRACES: Final[list[Any]] = tracing.active
+_TIMED_EVERY: Final = 2e-3
+"""Once a way is known, a launch is timed after this many seconds of launches."""
+_TIMED_EVERY_IF_QUEUED: Final = 0.1
+_WARM_AFTER: Final = 5e-3
+"""A shorter launch that follows one elsewhere finds cold caches and sleeping threads."""
+_COLD_FOR: Final = 2.0
+"""Compiling and allocating add little to a launch of more seconds."""
+
+
+class Dispatcher:
+    """One queue's use of a fleet."""
+
+    def __init__(self, fleet: Any, backlog: Backlog) -> None:
+        self.fleet = fleet
+        self.backlog = backlog
+        self.engines: list[Engine] = list(fleet.engines)
+        self.gpu: Engine | None = fleet.gpu
+        self.latest: Engine = fleet.host
+        """Where its last work ran, and so where the next most likely will."""
+
+    def key_of(self, operands: list[Operand], modes: list[int]) -> object:
+        """With a signature, it names a contest."""
+        classes = limits = 0
+        for k, operand in enumerate(operands):
+            classes = (4 * classes + class_of(operand, modes[k], self.gpu)) % 1000000007
+        for engine in self.engines:
+            limits += engine.pool.limit
+        return self.fleet, classes, limits
+
+    def run(
+        self,
+        contest: Contest,
+        work: Any,
+        operands: list[Operand],
+        modes: list[int],
+        items: float,
+        blocking: bool,
+        after: Any,
+    ) -> Task:
+        histories = self._set_tolls(contest, work, operands, modes)
+        way = contest.pick(histories)
+        if self.fleet.force is not None:
+            way = self.fleet.force(contest) or way
+        if contest.wanted is not None:
+            _prepare(contest, work)
+        try:
+            return self._take(contest, way, work, operands, histories, items, blocking, after)
+        except (UnsupportedError, OutOfMemoryError, AccessError, DeviceError) as error:
+            if is_interrupt(error):
+                raise
+            forbidden = isinstance(error, AccessError)
+            if isinstance(error, DeviceError):
+                contest.bar(way)
+                raise
+            if work.has_written() or (forbidden and not tracing.Observer().forbids):
+                raise
+            for other in sorted(contest.singles, key=_cost):
+                if other is not way:
+                    try:
+                        task = self._take(contest, other, work, [], histories, 0, blocking, after)
+                    except (UnsupportedError, OutOfMemoryError, AccessError):
+                        if work.has_written():
+                            raise
+                        continue
+                    if not forbidden:
+                        contest.bar(way)
+                    return task
+            raise
+
+    def _set_tolls(
+        self, contest: Contest, work: Any, operands: list[Operand], modes: list[int]
+    ) -> list[History] | None:
+        """Gives the histories of the buffers that stay, if there are any."""
+        histories: list[History] | None = None
+        cuts: Any = None
+        for way in contest.ways:
+            way.toll = 0.0
+        for k, operand in enumerate(operands):
+            storage = operand.storage
+            if storage is not None and class_of(operand, modes[k], None) == STAYS:
+                histories = histories or []
+                histories.append(storage.history)
+                cuts = cuts or storage.history.cuts
+                for way in contest.singles:
+                    way.toll += toll(operand, modes[k], way.engine)
+        split = contest.split
+        if split is not None:
+            if cuts is not None and not (split.learning and split.times):
+                contest.follow(cuts)  # so that the parts stay where they are
+            if cuts is None and not contest.might_split():
+                split.toll = inf
+            elif histories is not None:
+                split.toll = _split_toll(work.splits(split.cuts))
+        return histories
+
+    def _take(
+        self,
+        contest: Contest,
+        way: Way,
+        work: Any,
+        operands: list[Operand],
+        histories: list[History] | None,
+        items: float,
+        blocking: bool,
+        after: Any,
+    ) -> Task:
+        """With no `items`, it is not timed."""
+        switched, contest.latest = contest.latest is not way, way
+        way.ready = way.rate.used = True
+        way.untimed += way.seconds
+        due = way.learning or way.untimed > (_TIMED_EVERY if blocking else _TIMED_EVERY_IF_QUEUED)
+        why = _why(contest, way) if _TRACES else ""
+        if not due or not items or way.watched or len(contest.ways) < 2 or _is_disturbed():
+            return self._start(contest, way, work, histories, False, why, after)
+        last = self.backlog.last if self.backlog.in_order else None
+        ahead = stopwatch.work_ahead(operands, [*(after or ()), *([last] if last else [])])
+        sample = _Sample(contest, way, self.engines, contest.items / items, switched)
+        began = perf_counter()
+        task = self._start(contest, way, work, histories, True, why, after)
+        sample.note_start(work.shares if way.engine is None else None)
+        stopwatch.watch(ahead, task, began, sample.end)
+        return task
+
+    def _start(
+        self,
+        contest: Contest,
+        way: Way,
+        work: Any,
+        histories: list[History] | None,
+        timed: bool,
+        why: str,
+        after: Any,
+    ) -> Task:
+        cuts = way.cuts
+        if way.engine is not None:
+            self.latest = way.engine
+            task = cast(Task, work.start(way.engine, self.backlog, after, why))
+        elif _TRACES and tracing.Observer().forbids:
+            raise AccessError("a split may have to copy")
+        else:
+            task = cast(Task, work.start_split(cuts, self.backlog, after, timed, why))
+        if histories is not None:
+            for past in histories:
+                past.cuts = cuts
+        return task
+
+
+class _Sample:
+    """One launch that is being timed."""
+
+    _shares: Any = None
+
+    def __init__(
+        self, contest: Contest, way: Way, engines: list[Engine], scale: float, switched: bool
+    ) -> None:
+        self._contest, self._way, self._engines = contest, way, engines
+        self._scale, self._switched = scale, switched
+        self._toll, self._cuts = way.toll, way.cuts
+        self._warmth = _warmth(engines)
+        self._is_first = not way.tried
+
+    def note_start(self, shares: Any) -> None:
+        self._shares, way = shares, self._way
+        way.watched, way.tried, way.untimed = True, True, 0.0
+
+    def end(self, seconds: float | None) -> None:
+        way = self._way
+        way.watched = False
+        if seconds is None or self._toll > 0.1 * seconds:
+            return
+        cold = self._is_first or _warmth(self._engines) != self._warmth
+        counts = seconds > (_COLD_FOR if cold else _WARM_AFTER if self._switched else 0.0)
+        way.cold = 0 if counts else way.cold + 1
+        if counts and self._shares and way.cuts is self._cuts:
+            taken = [sum([job.measured for job in jobs]) for jobs in self._shares]
+            if len(taken) == len(way.cuts) and min(taken) > 0:
+                way.cuts = rebalanced(way.cuts, taken)
+        self._contest.record(way, seconds * self._scale, counts or way.cold > 3)
+
+
+def _warmth(engines: list[Engine]) -> int:
+    """A count that changes when a launch pays for something that later ones will not."""
+    total = 0
+    for engine in engines:
+        compiled: int = engine.programs.compiled
+        total += engine.pool.grown + compiled
+    return total
+
+
+def _is_disturbed() -> bool:
+    """Whether work may be held up by an open accessor, or placed against the model's choice."""
+    return bool(tracker.holders) or (bool(_TRACES) and tracing.Observer().forbids)
+
+
+def _cost(way: Way) -> float:
+    return way.doubt + way.toll
+
+
+def _split_toll(splits: list[Any]) -> float:
+    seen: set[object] = set()
+    total = 0.0
+    for split in splits:
+        for job in split.jobs:
+            for operand, mode in zip(job.operands, job.modes, strict=True):
+                storage, key = operand.storage, (job.engine, operand.key)
+                if storage is not None and not storage.is_temporary and key not in seen:
+                    seen.add(key)
+                    total += toll(operand, mode, job.engine)
+    return total if any(split.jobs for split in splits) else inf
+
+
+def _why(contest: Contest, chosen: Way) -> str:
+    parts = []
+    for way in sorted(contest.ways, key=_cost):
+        if way is chosen or _cost(way) < inf:
+            name = "a split" if way.engine is None else way.engine.id
+            moving = f" and {time_text(way.toll)} to move buffers" if 0 < way.toll < inf else ""
+            time = time_text(way.seconds) if way.seconds < inf else "unknown"
+            parts.append(f"{name} {time}{' (timed)' if way.times else ''}{moving}")
+    return f"accelerators: {', '.join(parts)}"
+
+
+def _prepare(contest: Contest, work: Any) -> None:
+    """Have a helper compile for the way that is wanted, while launches go on elsewhere."""
+    way, contest.wanted = contest.wanted, None
+    if way is None or way.preparing:
+        return
+    try:
+        if way.engine is not None:
+            jobs = work.offer(way.engine, True)
+        else:
+            jobs = [job for split in work.splits(way.cuts, True) for job in split.jobs]
+        steps = [forecast.rehearsal(job) for job in jobs]
+    except (HetmemError, ValueError) as error:
+        if is_interrupt(error):
+            raise
+        steps = []
+    if steps:
+        tasks.issuers.submit(partial(_rehearse, contest, way, steps))
+        way.preparing = not way.ready
+    else:
+        contest.bar(way)
+
+
+def _rehearse(contest: Contest, way: Way, steps: list[Any]) -> None:
+    try:
+        for step in steps:
+            if not STATE.exiting:
+                step()
+        way.ready = True
+    except Exception:  # the way is left out, and so the program is spared this error
+        contest.bar(way, True)

@@ -1,0 +1,139 @@
+"""Running a launch as shares of its rows, each on another accelerator, side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hetmem._errors import HetmemError
+from hetmem._execute import residency
+from hetmem._execute.arrays import plain
+from hetmem._execute.engine import Engine
+from hetmem._execute.executor import PATIENCE, Operation, failure_of, submit
+from hetmem._execute.graphs import Spoil
+from hetmem._execute.launch import Launch
+from hetmem._memory.layout import as_ndarray
+from hetmem._memory.operand import Operand
+from hetmem._memory.process import STATE
+from hetmem._memory.tasks import Backlog, Task
+from hetmem._memory.tracker import READS, WRITES
+from hetmem._plan import shares
+
+Cuts = Sequence[tuple[Engine, float]]
+"""Each engine, with the share of the rows at which its part ends."""
+
+_ALIGNED_ROWS = 1024
+
+
+class _Gather(Operation):
+    """Ends once all the shares have, and combines their partial results on the host."""
+
+    def __init__(self, split: Split) -> None:
+        super().__init__([target for target, _, _ in split.totals], [])
+        self.modes = [READS | WRITES] * len(self.operands)
+        self.sources = list(split.jobs)
+        self._totals = split.totals
+
+    def run(self) -> None:
+        if self._totals:
+            self.wait_for_inputs()
+            residency.untangle(self)
+        for target, _, _ in self._totals:
+            residency.fetch(self, target, "the shares' partial results are combined")
+        for target, combiner, partials in self._totals:
+            self.wrote, total = True, as_ndarray(target.layout)
+            with np.errstate(all="ignore"):
+                for each in partials:
+                    combiner(total, each, out=total)
+            residency.note_write(target, None)
+
+    def finish(self) -> None:
+        super().finish()
+        self._totals = []
+
+
+class Split:
+    """One launch's shares. If there are fewer than two `jobs`, it cannot be split so."""
+
+    def __init__(self, offer: Callable[[Engine], Launch], cuts: Cuts) -> None:
+        """`offer` gives the whole launch as each engine would run it."""
+        self.jobs: list[Launch] = []
+        self.totals: list[tuple[Operand, np.ufunc, list[Any]]] = []
+        wholes = [offer(engine) for engine, _ in cuts]
+        self._whole = whole = wholes[0]
+        reduced = [shares.reduced_slots(each.recipe, each.frame) for each in wholes]
+        alike = all(_layout(each) == _layout(whole) for each in wholes)
+        if reduced[0] is None or reduced.count(reduced[0]) < len(reduced) or not alike:
+            return
+        totals = {k: (whole.operands[k], each, list[Any]()) for k, each in reduced[0].items()}
+        total, step = whole.frame.extent[0], (whole.recipe.kernel.group or (1,))[0]
+        step *= _ALIGNED_ROWS if total >= 64 * _ALIGNED_ROWS * step else 1
+        first, jobs = 0, []
+        for each, (_, end) in zip(wholes, cuts, strict=True):
+            stop = total if end >= 1 else min(round(total * end / step) * step, total)
+            if stop > first:
+                jobs.append(_share(each, first, stop - first, totals))
+                first = stop
+        if len(jobs) > 1 and all(jobs):
+            self.jobs, self.totals = [job for job in jobs if job], list(totals.values())
+
+    def submit(self, backlog: Backlog, after: Any, timed: bool, why: str) -> Task:
+        """With `timed`, each of the `jobs` is `measured` by the time it ends."""
+        blocking, jobs = self._whole.recipe.blocking, self.jobs
+        ahead = [*(after or ()), *([backlog.last] if backlog.in_order and backlog.last else [])]
+        for job in jobs:
+            job.exact, job.timed, job.why = True, timed or blocking, why
+            job.vet()
+        gather, own = _Gather(self), Backlog(False)
+        gather.blocking = jobs[-1].blocking = blocking
+        try:
+            for job in jobs:
+                submit(job, own, ahead or None)
+            submit(gather, backlog, list(jobs))
+        except BaseException as error:
+            self._abandon(gather, backlog, error)
+            raise
+        finally:
+            for job in jobs:
+                if job.shares and blocking:
+                    job.engine.pool.collect()  # the driver is to let go of the user's arrays
+        return gather
+
+    def _abandon(self, gather: _Gather, backlog: Backlog, error: BaseException) -> None:
+        """Rows that were written, beside rows that were not, must not pass for a result."""
+        begun: list[Task] = [job for job in self.jobs if job.entered]
+        if not begun or STATE.exiting or STATE.forked or (gather.entered and not gather.blocking):
+            return
+        whole = self._whole
+        pairs = zip(whole.operands, whole.modes, strict=True)
+        written = [operand for operand, mode in pairs if mode & WRITES and operand.nbytes]
+        kept = [each for each in written if each.storage is None or not each.storage.closed]
+        spoil = Spoil(kept, failure_of(error, True))
+        # The caller's plain arrays are free again only once no share can write them.
+        spoil.blocking, spoil.reads_spoilt, spoil.patience = gather.blocking, True, PATIENCE
+        try:
+            submit(spoil, backlog, begun)
+        except HetmemError:
+            return
+
+
+def _layout(job: Launch) -> object:
+    """Equal for two engines' launches if the same cuts divide both in the same way."""
+    pairs = zip(job.recipe.slots, job.frame.windows, job.operands, strict=True)
+    arrays = [(w or s.window, o.shape, s.fixed or o.address) for s, w, o in pairs]
+    return job.frame.extent, arrays
+
+
+def _share(
+    whole: Launch, first: int, count: int, totals: Mapping[int, tuple[Operand, np.ufunc, list[Any]]]
+) -> Launch | None:
+    arrays, partials = list(whole.arrays or ()), {}
+    for k, (target, combiner, found) in totals.items():
+        found.append(array := shares.partial_result(target, combiner))
+        arrays.append(array)
+        partials[k] = plain(array)
+    engine = whole.engine
+    made = shares.share_of(whole.recipe, whole.frame, first, count, partials, engine.profile)
+    return None if made is None else Launch(engine, *made, arrays)

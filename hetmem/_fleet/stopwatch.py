@@ -1,0 +1,66 @@
+"""Timing work as the program submits it, without making a call wait that otherwise would not."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from time import perf_counter, sleep
+
+from hetmem._memory.operand import Operand
+from hetmem._memory.process import LOCK
+from hetmem._memory.tasks import Task
+from hetmem._threads import Helpers
+
+_PATIENCE = 1e-3
+"""For so long the caller polls. A helper's clock is too coarse for less, as it needs the GIL."""
+
+_watchers = Helpers(16)
+_yield: Callable[[], None] = getattr(os, "sched_yield", partial(sleep, 0))
+
+
+def work_ahead(operands: Sequence[Operand], after: Sequence[Task]) -> list[Task]:
+    """What new work on these arrays may have to wait for, of which none ends at once."""
+    ahead = list(after)
+    with LOCK:
+        for operand in operands:
+            if operand.storage is not None:
+                frontier = operand.storage.frontier
+                ahead += [*(frontier.others or ()), *([frontier.last] if frontier.last else [])]
+    return [] if _end_soon(ahead) else ahead
+
+
+def _end_soon(tasks: Sequence[Task]) -> bool:
+    deadline = perf_counter() + _PATIENCE
+    for task in tasks:
+        while not task.poll():
+            if perf_counter() > deadline:
+                return False
+            _yield()
+    return True
+
+
+def watch(
+    ahead: list[Task], task: Task, began: float, report: Callable[[float | None], None]
+) -> None:
+    """Report the seconds that a task takes in its turn, or None if they cannot be told."""
+    if not ahead and _end_soon([task]):
+        report(None if task.failure else perf_counter() - began)
+    elif task.done:
+        report(None)
+    else:
+        _watchers.submit(partial(_wait_out, ahead, task, began, report))
+
+
+def _wait_out(
+    ahead: list[Task], task: Task, began: float, report: Callable[[float | None], None]
+) -> None:
+    seconds = 0.0
+    with suppress(Exception, SystemExit):  # whoever waits for the task is told
+        for each in ahead:
+            each.settle()
+        began = perf_counter() if ahead else began
+        task.settle()
+        seconds = 0.0 if task.failure else perf_counter() - began
+    report(seconds if seconds > _PATIENCE / 2 else None)

@@ -1,0 +1,278 @@
+"""Choosing among accelerators, for the launches of one signature.
+
+Each way to run them has a time: a forecast at first, and then what launches have shown. A way is
+judged by a hopeful share of that time until it has been timed often, so close ones get tried.
+
+Buffers stay where they are until the time lost by that, over all the kernels that use them, has
+paid for their move. So a loop settles where it is fastest as a whole, and does not bounce.
+"""
+
+from __future__ import annotations
+
+from math import inf
+from typing import Any, Final
+
+from hetmem._placement.history import History
+
+_HOPES: Final = (0.4, 0.6, 0.75, 0.85, 0.9, 0.95, 1.0)
+"""By how often a way has been timed, the share of its time that it may yet turn out to take."""
+_TIE: Final = 1e-5
+_CLEAR_WIN: Final = 0.97
+_CURIOSITY: Final = 0.01
+"""The share of all time that may go into trying ways again that were found slower."""
+_LONGEST_TRIAL: Final = 4
+_BAR: Final = 256
+"""For how many launches a way that has failed is left out."""
+_SHORT: Final = 3e-4
+"""A launch of fewer seconds may not fill its device."""
+_SPLITTING: Final = 2e-4
+"""The host's own time for a split."""
+_LEAST_SHARE: Final = 0.1
+_SPLIT_MARGIN: Final = 1.06
+"""A split occupies all its devices, so it has to be faster by this ratio."""
+
+
+class Rate:
+    """How fast one kind of device does one kernel's work. It serves launches of all sizes."""
+
+    def __init__(self, guess: float) -> None:
+        self.value = guess
+        self.known = False
+        self.used = False
+        """Whether the kernel has run there, and so is likely to be compiled."""
+
+    def learn(self, work: float, fixed: float, seconds: float) -> None:
+        if seconds > max(_SHORT, 1.5 * fixed):
+            self.value, self.known = work / (seconds - fixed), True
+        else:  # transfers or the launch itself hide the kernel's time
+            self.value = max(self.value, work / seconds)
+            self.known = self.known or seconds > _SHORT
+
+
+class Way:
+    """An accelerator, or a split. Its times are those of a launch whose buffers are there already.
+
+    Threads may race on its fields. The worst outcome is a slower choice.
+    """
+
+    ready: bool = False
+    """Whether a launch can take it without waiting for a compiler."""
+    preparing: bool = False
+    watched: bool = False
+    """Whether a launch is being timed."""
+    tried: bool = False
+    barred_until: int = 0
+    cold: int = 0
+    """How many timings in a row have not counted."""
+    samples: int = 0
+    untimed: float = 0.0
+    """The seconds of the launches since the last one that was timed."""
+    credit: float = 0.0
+    """What it might have saved since it was last taken."""
+    toll: float = 0.0
+    """What it costs to bring the present launch's buffers there."""
+    setup: float = 0.0
+    """What its first launch is taken to spend on starting the device and compiling."""
+    hidden: float = 0.0
+    """The part of a timed launch that is not spent if nobody waits for it."""
+    unknown: float = 0.0
+    """The work that it may have besides, in loops whose length the data decides."""
+    hardware: object = None
+    cuts: Any = None
+    """For a split: each engine with the share of the rows at which its part ends."""
+
+    def __init__(self, engine: Any, fixed: float, work: float, rate: Rate) -> None:
+        self.engine = engine
+        """None for a split."""
+        self.fixed, self.work, self.rate = fixed, work, rate
+        self.times: list[float] = []
+        self.seconds = self.hope = self.doubt = inf
+
+    @property
+    def learning(self) -> bool:
+        return self.samples < len(_HOPES) - 1
+
+    def assess(self) -> None:
+        if self.times:
+            # Noise only adds, but the least of several timings may be luck.
+            seconds, unknown = sorted(self.times)[len(self.times) // 3], 0.0
+        else:
+            seconds = self.fixed + self.work / self.rate.value
+            unknown = 0.0 if self.rate.known else self.unknown / self.rate.value
+        seconds = max(seconds - self.hidden, 0.0) * (_SPLIT_MARGIN if self.engine is None else 1.0)
+        hope = _HOPES[min(self.samples, len(_HOPES) - 1)]
+        if self.engine is None:  # its forecast is the best that it could do
+            hope = max(hope, 0.85) if self.times else 1.0
+        self.seconds, self.hope, self.doubt = seconds, seconds * hope, seconds + unknown
+
+
+class Contest:
+    """The ways of one signature. `items` is the size of the launch that their times are for."""
+
+    split: Way | None = None
+    latest: Way | None = None
+    wanted: Way | None = None
+    """A way that would be tried if it were `ready`."""
+    _trial: int = 0
+    """How many more launches `latest` gets, unless one of them gives a timing."""
+    _launches: int = 0
+
+    def __init__(self, ways: list[Way], items: float, splits: bool) -> None:
+        self.singles = ways
+        self.ways = list(ways)
+        self.items = items
+        if splits and len({way.hardware for way in ways}) > 1:
+            self.split = Way(None, inf, 0.0, Rate(1.0))
+            self.split.setup = sum(way.setup for way in ways)
+            self.ways.append(self.split)
+        self._reassess()
+
+    def _reassess(self) -> None:
+        for way in self.singles:
+            way.assess()
+        split = self.split
+        if split is not None:
+            if not split.times:
+                self._plan_split(split)
+            split.assess()
+
+    def _plan_split(self, split: Way) -> None:
+        best: dict[object, Way] = {}
+        for way in self.singles:
+            if way.hardware not in best or way.doubt < best[way.hardware].doubt:
+                best[way.hardware] = way
+        speeds = [(way.engine, 1 / max(way.doubt, 1e-6)) for way in best.values()]
+        least = _LEAST_SHARE * sum([speed for _, speed in speeds])
+        speeds = [pair for pair in speeds if pair[1] >= least]
+        split.cuts = cuts_of(speeds)
+        total: float = sum([speed for _, speed in speeds])
+        split.fixed = 1 / total + _SPLITTING if len(speeds) > 1 else inf
+
+    def follow(self, cuts: Any) -> None:
+        """Split where another launch has, if its engines can all run this one."""
+        split, ways = self.split, {way.engine: way for way in self.singles}
+        if split is not None and all(engine in ways for engine, _ in cuts):
+            split.cuts, longest, start = cuts, 0.0, 0.0
+            for engine, end in cuts:
+                longest, start = max(longest, (end - start) * ways[engine].doubt), end
+            split.fixed = longest + _SPLITTING
+            split.assess()
+
+    def might_split(self) -> bool:
+        """Whether a split could be the fastest way, leaving tolls aside."""
+        split = self.split
+        if split is None or split is self.latest:
+            return split is not None
+        for way in self.singles:
+            if way.seconds < (split.hope / 2 if split.times else split.hope):
+                return False
+        return True
+
+    def pick(self, histories: list[History] | None) -> Way:
+        """Set each way's `toll` first. `histories` are those of the buffers that stay."""
+        self._launches += 1
+        latest, stay, least = self.latest, None, inf
+        if latest is not None and self._trial and latest.barred_until < self._launches:
+            self._trial -= 1
+            return latest
+        for way in self.ways:
+            cost = way.doubt * (_CLEAR_WIN if way is latest else 1.0) + way.toll
+            if way.ready and cost < least and way.barred_until < self._launches:
+                stay, least = way, cost
+        if stay is None:
+            return self._first(histories is not None)
+        best, most = stay, 0.0
+        for way in self.ways:
+            if way is not stay and way.barred_until < self._launches:
+                lead = self._lead(stay, way, histories)
+                if lead > most:
+                    best, most = way, lead
+        if best is not stay:
+            best.credit, self._trial = 0.0, _LONGEST_TRIAL - 1
+        for past in histories or _NO_HISTORIES:
+            if past.credit is not None:
+                past.credit.pop(best.engine, None)
+            if best is not stay:  # so that placement moves it at once
+                past.rent = max(past.rent, best.toll)
+        return best
+
+    def _first(self, has_buffers: bool) -> Way:
+        """Compiling takes longer than moving most buffers, but only once."""
+        best, least = self.ways[0], inf
+        for way in self.ways:
+            cost = way.doubt + way.toll + (0.0 if has_buffers and not way.toll else way.setup)
+            cost += 1e6 * (way.barred_until >= self._launches)
+            if cost < least:
+                best, least = way, cost
+        return best
+
+    def _lead(self, stay: Way, way: Way, histories: list[History] | None) -> float:
+        """By how much a way is now to be preferred to that which costs this launch the least."""
+        gain = stay.seconds - way.hope
+        gain = gain if abs(gain) >= _TIE else 0.0
+        lead = gain + stay.toll - way.toll
+        if histories is not None:
+            lead += _account(histories, way.engine, gain)
+        elif lead <= 0 and way.times and _TIE < stay.seconds < way.seconds < 4 * stay.seconds:
+            lead = _CURIOSITY * stay.seconds - way.toll
+        if not lead > 0:
+            return 0.0
+        way.credit += lead
+        if not way.ready and lead < way.setup:
+            self.wanted = way
+            return 0.0
+        risk = way.doubt - stay.doubt
+        if not way.learning or gain <= 0:
+            risk = 2 * max(risk, 0.0) + stay.seconds / 2 * (histories is None)
+        return lead if way.credit >= risk else 0.0
+
+    def record(self, way: Way, seconds: float, counts: bool) -> None:
+        """One that does not count paid for more than later ones will. It may still be the best."""
+        if counts or seconds < way.seconds:
+            way.times = [*way.times[-4:], seconds]
+            if way.engine is not None:
+                way.rate.learn(way.work, way.fixed, seconds)
+        if counts:
+            way.samples += 1
+            self._trial = 0 if way is self.latest else self._trial
+        self._reassess()
+
+    def bar(self, way: Way, for_good: bool = False) -> None:
+        way.barred_until = 1 << 60 if for_good else self._launches + _BAR
+
+
+_NO_HISTORIES: Final[list[History]] = []
+
+
+def _account(histories: list[History], key: object, gain: float) -> float:
+    """Share a gain or a loss among buffers, and give what they had to their credit before."""
+    before, each = 0.0, gain / len(histories)
+    for past in histories:
+        credit = past.credit
+        if credit is None:
+            if each <= 0:
+                continue
+            credit = past.credit = {}
+        saved = credit.get(key, 0.0)
+        before += saved
+        credit[key] = max(saved + each, 0.0)
+    return before
+
+
+def cuts_of(speeds: list[tuple[Any, float]]) -> Any:
+    """Rows in proportion to the speeds."""
+    total: float = sum([speed for _, speed in speeds])
+    cuts, reached = [], 0.0
+    for engine, speed in speeds:
+        reached += speed / total
+        cuts.append((engine, reached))
+    return (*cuts[:-1], (cuts[-1][0], 1.0))
+
+
+def rebalanced(cuts: Any, seconds: list[float]) -> Any:
+    """Cuts at which the parts that took so long would end more nearly together."""
+    speeds, start = [], 0.0
+    for (engine, end), taken in zip(cuts, seconds, strict=True):
+        speeds.append((engine, max(end - start, 0.02) * (max(seconds) / taken) ** 0.7))
+        start = end
+    return cuts_of(speeds)
