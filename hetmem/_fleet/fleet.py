@@ -13,6 +13,7 @@ from hetmem._execute.engine import Engine
 from hetmem._execute.launch import Launch
 from hetmem._fleet import forecast
 from hetmem._fleet.forecast import Rates
+from hetmem._memory.timeline import Failure
 from hetmem._placement.contest import Contest, Way
 
 
@@ -40,7 +41,7 @@ class Fleet:
     ) -> Contest:
         """Among the engines for which `offer` gives the launches, and does not raise."""
         found: dict[Engine, tuple[list[Launch], Way]] = {}
-        errors: list[Exception] = []
+        refused: list[Failure] = []  # an exception would keep the caller's buffers from closing
         for engine in self.all:
             if found and engine in self.reserves and self._suffice(found):
                 break
@@ -49,9 +50,9 @@ class Fleet:
             except (HetmemError, ValueError) as error:
                 if is_interrupt(error):
                     raise
-                errors.append(error)
+                refused.append(Failure(error))
         if not found:
-            raise errors[0]
+            raise refused[0].report()
         exact = [engine for engine in found if engine.info.doubles]
         if 0 < len(exact) < len(found) and any(map(forecast.has_doubles, found[exact[0]][0])):
             found = {engine: found[engine] for engine in exact}

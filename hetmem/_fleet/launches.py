@@ -15,6 +15,7 @@ from hetmem._fleet.dispatch import Dispatcher
 from hetmem._fleet.splitting import Split
 from hetmem._memory.operand import Operand
 from hetmem._memory.tasks import Backlog, Task
+from hetmem._memory.timeline import Failure
 from hetmem._placement.contest import Contest
 from hetmem._plan.shares import reduced_slots
 
@@ -119,6 +120,8 @@ class Launcher(Dispatcher):
         if is_interrupt(error):
             raise error
         homes = [each.home for each in _operands(args) if each.home in self.fleet.all]
+        # To hold an exception here would keep the caller's buffers from closing.
+        refusal, mendable = Failure(error), not isinstance(error, UnsupportedError)
         for engine in homes[:1] or self.fleet.all:
             try:
                 if engine is not tried:
@@ -126,9 +129,9 @@ class Launcher(Dispatcher):
             except (UnsupportedError, ValueError) as other:
                 if homes or is_interrupt(other):
                     raise other from None
-                # A refusal that is not for want of an ability is the one to mend.
-                error = other if isinstance(error, UnsupportedError) else error
-        raise error
+                if not mendable and not isinstance(other, UnsupportedError):
+                    refusal, mendable = Failure(other), True
+        raise refusal.report() from None
 
     def engine_for(self, *arrays: Any) -> Engine:
         """For a copy or a fill: the engine that has the first of these that any has."""
