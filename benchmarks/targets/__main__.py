@@ -13,6 +13,7 @@ from hetmem._bench.workloads import GRAIN, WORKLOADS
 
 from . import (
     blocks,
+    choice,
     compiler,
     copies,
     functions,
@@ -40,6 +41,7 @@ TARGETS = {
         ),
         *(graphs.graph_chain, graphs.graph_sweeps, graphs.graph_fusion, graphs.graph_launches),
         *(graphs.graph_map, process.first_use, textbook.textbook, placement.grid),
+        *(choice.default_queue, choice.split),
     )
 }
 

@@ -63,7 +63,7 @@ def k_means(i, points, centres, out):
 @hm.kernel
 def n_body(i, p, mass, out):
     ax = ay = az = 0.0
-    for j in range(p.shape[0]):
+    for j in range(mass.shape[0]):
         if j != i:
             dx, dy, dz = p[j, 0] - p[i, 0], p[j, 1] - p[i, 1], p[j, 2] - p[i, 2]
             r2 = dx * dx + dy * dy + dz * dz + 1e-4
