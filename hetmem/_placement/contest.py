@@ -14,7 +14,7 @@ from typing import Any, Final
 
 from hetmem._placement.history import History
 
-_HOPES: Final = (0.4, 0.6, 0.75, 0.85, 0.9, 0.95, 1.0)
+_HOPES: Final[list[float]] = [0.4, 0.6, 0.75, 0.85, 0.9, 0.95, 1.0]
 """By how often a way has been timed, the share of its time that it may yet turn out to take."""
 _TIE: Final = 1e-5
 _CLEAR_WIN: Final = 0.97
