@@ -97,7 +97,8 @@ def zoom_and_turn(i, image, middle, cos, sin, out):
 
 
 def resampling(acc, pixels, turn, expected, exact, stack) -> Rival:
-    loop = Loop(stack, acc, "hetmem", LAUNCHES, tolerance=1e-5 if exact else 1e-2)
+    promised = np.ptp(pixels) / 100 + (pixels.dtype.kind == "u")  # The tolerance is absolute.
+    loop = Loop(stack, acc, "hetmem", LAUNCHES, tolerance=1e-5 if exact else float(promised))
     data = stack.enter_context(hm.Buffer(pixels.copy()))
     arguments = hm.Image(data, exact=exact), *turn, loop.resident(expected * 0, expected)
     launch = pixels.shape[:2], zoom_and_turn, *arguments
