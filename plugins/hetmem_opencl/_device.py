@@ -70,6 +70,11 @@ def _has_svm(device: Any, capability: str) -> bool:
     return bool(abilities and abilities & getattr(cl.device_svm_capabilities, capability))
 
 
+def _local_memory(device: Any) -> int:
+    """NVIDIA's compiler takes one byte for itself, and aligns a kernel's own arrays after that."""
+    return int(device.local_mem_size) - (16 if "NVIDIA" in device.platform.name else 0)
+
+
 class OpenCLDevice(Device):
     def __init__(self, device: Any) -> None:
         self.device = device
@@ -103,7 +108,7 @@ class OpenCLDevice(Device):
                 memory=device.global_mem_size,
                 max_allocation=device.max_mem_alloc_size,
                 constant_memory=device.max_constant_buffer_size,
-                local_memory=device.local_mem_size,
+                local_memory=_local_memory(device),
                 group_size=device.max_work_group_size,
             ),
             dialect=OPENCL_C,

@@ -114,6 +114,18 @@ def device_memory(context: Any, nbytes: int) -> Memory:
 
 
 def pinned_memory(queue: Any, nbytes: int) -> Memory:
+    """It starts on a page, as the arrays of `hm.pinned_arrays` must, unless it is too large to."""
+    block, address = _pin(queue, nbytes)
+    padded = nbytes + mmap.PAGESIZE
+    # NVIDIA's driver packs small blocks behind others of any size.
+    if address % mmap.PAGESIZE and padded <= queue.device.max_mem_alloc_size:
+        block.free()
+        block, address = _pin(queue, padded)
+        address += -address % mmap.PAGESIZE
+    return Memory(block, nbytes, address)
+
+
+def _pin(queue: Any, nbytes: int) -> tuple[Block, int]:
     buffer = cl.Buffer(queue.context, _FLAGS.READ_WRITE | _FLAGS.ALLOC_HOST_PTR, nbytes)
     mapped, _ = cl.enqueue_map_buffer(
         queue, buffer, cl.map_flags.WRITE_INVALIDATE_REGION, 0, (nbytes,), np.uint8
@@ -121,7 +133,7 @@ def pinned_memory(queue: Any, nbytes: int) -> Memory:
     block = Block(
         buffer, backing=mapped, release=lambda: mapped.base.release(queue).wait(), staging=True
     )
-    return Memory(block, nbytes, mapped.ctypes.data)
+    return block, mapped.ctypes.data
 
 
 def wrapped_memory(context: Any, address: int, nbytes: int, backing: object = None) -> Memory:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import hetmem as hm
-from hetmem.backend import KernelError, Source, Span, UnsupportedError
+from hetmem.backend import KernelError, Source, Span, UnsupportedError, host_bytes
 from hetmem.testing._rules import RULES
 from hetmem.testing._subject import Subject
 from tests.plugins.drivers import SCALE, SCALE_PARAMETERS, devices, run, shared
@@ -53,6 +53,22 @@ def rebuilt(device, monkeypatch, copies):
 
     monkeypatch.setattr(cl, "Buffer", buffer)
     return type(device)(device.device)
+
+
+def test_pinned_blocks_start_on_pages():
+    for found in devices("opencl"):
+        device = type(found)(found.device)
+        device.info = replace(device.info, kinds=device.info.kinds | {"pinned"})
+        blocks = [device.allocate(n, "pinned", False) for n in (100, 1 << 18, 1000, 1 << 18)]
+        stream, data = device.create_stream(), np.arange(1 << 16, dtype="i4")
+        there = device.allocate(data.nbytes, "device", False)
+        stream.copy(data.ctypes.data, Span(there), data.nbytes)
+        stream.copy(Span(there), Span(blocks[1]), data.nbytes)
+        stream.fence().wait()
+        assert [block.address % mmap.PAGESIZE for block in blocks] == [0] * 4
+        assert (host_bytes(blocks[1].address, data.nbytes).view("i4") == data).all()
+        for block in [*blocks, there]:
+            device.free(block)
 
 
 def test_a_driver_that_copies_host_pointers_is_not_called_zero_copy(cpus, monkeypatch):
