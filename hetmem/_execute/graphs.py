@@ -190,6 +190,8 @@ class _Run:
 
     def submit(self, work: Work) -> None:
         self.job = None
+        if work.has_scratch:
+            self.engine.pool.collect()  # so that it gets the last run's blocks, and its bindings
         try:
             job = self._submit(work.node, work.has_temporaries, work.latest)
             work.latest = job if work.has_scratch else None

@@ -90,7 +90,7 @@ class Task(Work):
         """Queue what a driver has bound, or a `Series`."""
         timeline = self.timeline
         assert timeline is not None
-        launches = bound.bound_on(timeline) if isinstance(bound, Series) else [bound]
+        launches = bound.next_run(timeline) if isinstance(bound, Series) else [bound]
         with timeline.lock:
             for each in launches:
                 self.commands += 1

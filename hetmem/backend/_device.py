@@ -167,6 +167,15 @@ class Device(ABC):
         """
         return None
 
+    def bind_sequence(self, launches: Sequence[Any]) -> Any:
+        """Optional: one binding that runs these results of `Program.bind`, each after the last.
+
+        It runs nothing, and may be slow: hetmem asks only for launches that it keeps repeating.
+        The result is used as `bind`'s is, and may be dropped while it runs. Raises
+        `UnsupportedError` for any that the driver cannot join, which hetmem then launches singly.
+        """
+        raise UnsupportedError("its driver takes launches one at a time")
+
     def texture_limit(self, dtype: np.dtype[Any], channels: int) -> tuple[int, int]:
         """Optional: the most rows and columns of a `Texture` with such pixels, or (0, 0).
 

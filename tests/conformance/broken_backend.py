@@ -8,13 +8,16 @@ import os
 import shutil
 import threading
 import time
+import weakref
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from hetmem_cpu._device import ReferenceDevice
 
 from examples.hetmem_c import hetmem_c
 from hetmem import backend as hb
+from hetmem.testing._subject import in_threads
 
 FAULTS = {}
 
@@ -110,6 +113,10 @@ class Sound(ReferenceDevice):
 
     def bind(self, program, groups, group, arguments):
         return program.bind(groups, group, arguments)
+
+    def bind_sequence(self, launches):
+        launches = tuple(launches)
+        return lambda: [launch() for launch in launches]
 
 
 def at_start(location):
@@ -563,6 +570,68 @@ class EveryGroupIsTheFirst(SoundC):
     def __init__(self):
         super().__init__()
         self.respell(group_id=("0", "0", "0"))
+
+
+@caught_by("replay.order")
+class SequenceBackwards(Sound):
+    def bind_sequence(self, launches):
+        return super().bind_sequence(launches[::-1])
+
+
+@caught_by("replay.order")
+class SequenceSideBySide(Sound):
+    """As a graph with no edges runs."""
+
+    def bind_sequence(self, launches):
+        return lambda: in_threads(len(launches), lambda k: launches[k]())
+
+
+@caught_by("replay.order")
+class SequenceRunAsItIsBound(Sound):
+    def bind_sequence(self, launches):
+        (sequence := super().bind_sequence(launches))()
+        return sequence
+
+
+@caught_by("replay.reusable")
+class OneSequenceAtATime(Sound):
+    def bind_sequence(self, launches):
+        self.latest = super().bind_sequence(launches)
+        return lambda: self.latest()
+
+
+@caught_by("replay.groups")
+class SequenceWithItsFirstGroups(Sound):
+    def bind_sequence(self, launches):
+        shape = launches[0].args[:2]
+        return super().bind_sequence([partial(f.func, *shape, f.args[2]) for f in launches])
+
+
+@caught_by("replay.current")
+class SequenceWithOldConstants(Sound):
+    def bind_sequence(self, launches):
+        def frozen(launch):
+            *shape, arguments = launch.args
+            if len(arguments) != 4:
+                return launch
+            block, table, *rest = arguments
+            old = table.memory.handle.data.tobytes()
+            return partial(launch.func, *shape, (block, old, *rest))
+
+        return super().bind_sequence([frozen(each) for each in launches])
+
+
+@caught_by("replay.dropped")
+class SequenceStoppedWhenDropped(Sound):
+    def bind_sequence(self, launches):
+        return Patched(None, launches=tuple(launches))
+
+    def launch(self, stream, bound):
+        if not isinstance(bound, Patched):
+            return stream.launch(bound)
+        alive = weakref.ref(bound)
+        for launch in bound.launches:
+            stream.launch(lambda launch=launch: alive() and launch())
 
 
 class Hang(Sound):

@@ -12,7 +12,9 @@ from unittest import mock
 import numpy as np
 
 import hetmem as hm
+from hetmem._memory.series import REPLAYED_FROM
 from hetmem._plan import stages
+from hetmem.backend import Device
 
 
 @hm.kernel
@@ -299,8 +301,19 @@ class Program:
         key = self.random.choice([np.s_[:], np.s_[0], np.s_[5:9], np.s_[:, 1], np.s_[3, 2, ...]])
         self.calls.append(("fill", (self._of(self._input()[0], lambda a: a[key]), 7), {}))
 
-    def outcome(self, acc, as_graph, limit=None, runs=1):
-        """The contents of all but the temporaries, and the graph's plan."""
+    def make_resident(self):
+        """Have buffers in place of the plain arrays, and keep them on the device."""
+        plain = ("plain", "fortran", "gaps")
+        self.arrays = [(*each, "new" if kind in plain else kind) for *each, kind in self.arrays]
+        for name, _, named in self.calls:
+            if name == "parallel_for":
+                named["placement"] = "copy"
+
+    def outcome(self, acc, as_graph, limit=None, runs=1, waits=0):
+        """The contents of all but the temporaries, and the graph's plan.
+
+        It waits for each of the graph's first `waits` runs.
+        """
         queue, data, plan = hm.Queue(acc), np.random.default_rng(0), ""
         target = hm.Graph(queue) if as_graph else queue
         with ExitStack() as stack:
@@ -312,9 +325,11 @@ class Program:
                 for name, args, named in self.calls:
                     given = [a[1](made[a[0]]) if _is_view(a) else a for a in args]
                     getattr(target, name)(*given, **named)
-            for _ in range(runs if as_graph else 0):
-                plan = target.explain()
-                target.run()
+            for run in range(runs if as_graph else 0):
+                plan = plan if waits else target.explain()
+                event = target.run()
+                if run < waits:
+                    event.wait()
             queue.wait()
             kept = (a for a, each in zip(made, self.arrays, strict=True) if each[2] != "temporary")
             return [_contents(queue, array) for array in kept], plan
@@ -369,23 +384,46 @@ def check(acc, seed):
         except hm.OutOfMemoryError:
             return "refused"
         raise
+    _compare(found, expected, seed, plan)
+    return plan
+
+
+def check_replays(acc, seed):
+    """Run the graph on buffers until it is replayed. Says whether the device bound a sequence."""
+    program, device, bound = Program(seed), acc._engine.device, []
+    program.make_resident()
+    expected, _ = program.outcome(acc, False, runs=REPLAYED_FROM + 2)
+
+    def bind_sequence(launches, real=device.bind_sequence):
+        bound.append(real(launches))
+        return bound[-1]
+
+    with mock.patch.object(device, "bind_sequence", bind_sequence):
+        found, _ = program.outcome(acc, True, runs=REPLAYED_FROM + 2, waits=REPLAYED_FROM)
+    _compare(found, expected, seed, "run on buffers, until it is replayed")
+    return bool(bound)
+
+
+def _compare(found, expected, seed, plan):
     for ours, theirs in zip(found, expected, strict=True):
         if ours.shape in ((1,), (2,)) and ours.dtype == "f4":
             assert np.allclose(ours, theirs, rtol=1e-3), f"seed {seed}\n{plan}"
         else:
             assert ours.tobytes() == theirs.tobytes(), f"seed {seed}\n{plan}"
-    return plan
 
 
 FEATURES = ("stream together", "run whole", "in registers", "a chunk at a time", "halo", "refused")
 
 
 def check_all(acc, seeds):
-    """Counts the graphs whose plans have each feature."""
-    seen = Counter()
+    """Counts the graphs whose plans have each feature, and those that were replayed."""
+    seen, device = Counter(), acc._engine.device
+    replays = getattr(device, "replays", type(device).bind_sequence is not Device.bind_sequence)
     for seed in seeds:
         try:
             plan = check(acc, seed)
+            if replays and device.info.dialect is not None and seed % 2:
+                seen["replayed"] += check_replays(acc, seed)
         except Exception as error:
             error.add_note(f"in the random graph of seed {seed}")
             raise

@@ -35,7 +35,7 @@ class _Program(Program):
         memories = [a.memory for a in arguments if isinstance(a, Span)]
         if any(self.device.live.get(memory) == "pinned" for memory in memories):
             self.device.misuses.append("a kernel was given pinned memory")
-        return self.inner.bind(groups, group, arguments), memories
+        return [self.inner.bind(groups, group, arguments)], memories
 
 
 class _Stream(Stream):
@@ -62,7 +62,8 @@ class _Stream(Stream):
 
     def launch(self, bound):
         if self._runs("launch", bound[1]):
-            self.inner.launch(bound[0])
+            for each in bound[0]:
+                self.inner.launch(each)
 
     def fence(self):
         self.device.check("fence")
@@ -80,14 +81,14 @@ class Wrapper(Device):
     """Passes all on to `inner`, but for the commands that `fails` picks, which do not run.
 
     `fails(name, number, memories)` returns None, or an exception type. With `late`, a copy's or
-    a launch's error comes from the next fence.
+    a launch's error comes from the next fence. With `replays`, it binds sequences.
     """
 
     def __init__(self, inner, **claims):
         self.inner = inner
         limits = replace(inner.info.limits, **claims.pop("limits", {}))
         self.info = replace(inner.info, limits=limits, **claims)
-        self.fails, self.late = None, False
+        self.fails, self.late, self.replays = None, False, False
         self.calls = Counter()
         self.live = {}
         self.misuses = []
@@ -141,6 +142,12 @@ class Wrapper(Device):
             _programs[self.inner, source] = self.inner.compile(source, binary)
         return _Program(self, _programs[self.inner, source])
 
+    def bind_sequence(self, launches):
+        if not self.replays:
+            return super().bind_sequence(launches)
+        self.check("sequence")
+        return tuple([each for bound in launches for each in bound[k]] for k in (0, 1))
+
     def create_stream(self):
         return _Stream(self)
 
@@ -182,4 +189,6 @@ def named(name):
     if name not in DISCRETE:
         return hm.accelerator(name)
     base, claims = DISCRETE[name]
-    return wrap(base(), type="discrete_gpu", **claims)[0]
+    acc, device = wrap(base(), type="discrete_gpu", **claims)
+    device.replays = claims is _LIKE_CUDA
+    return acc

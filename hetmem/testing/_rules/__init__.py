@@ -15,6 +15,7 @@ from hetmem.testing._rules import (
     placement,
     queues,
     reductions,
+    replay,
     sharing,
     streams,
     textures,
@@ -22,12 +23,13 @@ from hetmem.testing._rules import (
 
 # In this order the first failure is the nearest to the cause.
 _INTERFACE = (blocks, launches, streams, sharing, exchange)
-_ON_TOP = (allocations, buffers, accessors, queues, placement, kernels, reductions, textures)
+_ON_TOP = (allocations, buffers, accessors, queues, placement, kernels, reductions)
+_OPTIONAL = (textures, replay)
 _IN_FULL = (functions, limits, contention)
 
 RULES = {
     value.name: value
-    for module in _INTERFACE + _ON_TOP + _IN_FULL
+    for module in _INTERFACE + _ON_TOP + _OPTIONAL + _IN_FULL
     for value in vars(module).values()
     if isinstance(value, Rule)
 }
