@@ -101,6 +101,7 @@ _BITWISE = ("and", "or", "xor")
 _APPROXIMATE = ("exp", "log", "log2", "log10", "sin", "cos", "tan")
 
 # OpenCL 1.2 has no atomic addition of floats, and a loop of exchanges crawls on a large GPU.
+# The sampler must be declared: NVIDIA's compiler ignores flags that are passed in its place.
 _OPENCL_PRELUDE = """\
 #pragma OPENCL FP_CONTRACT OFF
 #ifdef cl_khr_fp64
@@ -125,10 +126,13 @@ static inline float hm_nvidia_add(__global float *p, float v) {
     && popcount(get_max_sub_group_size()) == 1 ? get_max_sub_group_size() : 1u)
 #define hm_sub_group_shuffle(bits, lane, lanes) intel_sub_group_shuffle(bits, lane)
 #endif
+#ifdef __IMAGE_SUPPORT__
+__constant sampler_t hm_sampler =
+    CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP_TO_EDGE | CLK_FILTER_LINEAR;
+#endif
 #define hm_texture __read_only image2d_t
-#define hm_texture_sample(texture, row, column, out) vstore4(read_imagef(texture, \\
-    CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP_TO_EDGE | CLK_FILTER_LINEAR, \\
-    (float2)(column, row) + 0.5f), 0, out)
+#define hm_texture_sample(texture, row, column, out) \\
+    vstore4(read_imagef(texture, hm_sampler, (float2)(column, row) + 0.5f), 0, out)
 """
 
 _FLOAT_ADDS = [(bits, space) for bits in (32, 64) for space in ("global", "local")]
@@ -228,6 +232,11 @@ static __device__ inline unsigned short hm_shorten(float f) {
 #define hm_signed(f, p, v) (long long)f((unsigned long long *)(p), (unsigned long long)(v))
 #define hm_sub_group_size 32u
 #define hm_sub_group_shuffle(bits, lane, lanes) __shfl_sync(~0u >> (32 - (lanes)), bits, lane)
+#define hm_texture unsigned long long
+#define hm_texture_sample(texture, row, column, out) \\
+    asm("tex.2d.v4.f32.f32 {%0, %1, %2, %3}, [%4, {%5, %6}];" \\
+        : "=f"(out[0]), "=f"(out[1]), "=f"(out[2]), "=f"(out[3]) \\
+        : "l"(texture), "f"((column) + 0.5f), "f"((row) + 0.5f))
 """
 
 _CUDA_ATOMICS = {name: f"atomic{name.title()[:4]}" for name in ("add", "exchange", *_BITWISE)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from ctypes import addressof, c_void_p
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -24,12 +24,14 @@ from hetmem.backend import (
     UnsupportedError,
 )
 from hetmem_cuda import _exchange
-from hetmem_cuda._direct import Function
 from hetmem_cuda._driver import Context, checked
+from hetmem_cuda._graphs import bind_graph
+from hetmem_cuda._handles import Handle, Handles
 from hetmem_cuda._pages import REGISTRY, Piece
 from hetmem_cuda._pinning import Pinner
-from hetmem_cuda._program import CudaProgram, Modules
+from hetmem_cuda._program import CudaProgram
 from hetmem_cuda._stream import CudaStream
+from hetmem_cuda._textures import Textures
 
 
 def attribute(device: Any, name: str) -> int:
@@ -39,19 +41,6 @@ def attribute(device: Any, name: str) -> int:
 
 def name_of(device: Any) -> str:
     return str(checked(cu.cuDeviceGetName(256, device)).partition(b"\0")[0].decode().strip())
-
-
-class _Allocation:
-    """The driver writes the pointer here itself, so that an interrupt cannot lose it."""
-
-    def __init__(self, free: Function) -> None:
-        self.pointer = c_void_p()
-        self._free = free
-
-    def free(self) -> int:
-        """Free it, in its context, if that is yet to be done."""
-        taken, self.pointer.value = self.pointer.value, None
-        return self._free(taken) if taken else 0
 
 
 class CudaDevice(Device):
@@ -71,9 +60,10 @@ class CudaDevice(Device):
         self._importer = _exchange.Importer(self.context, ordinal)
         # This saves a call for each foreign array of each launch.
         self.import_array = self._importer.describe  # type: ignore[method-assign]
-        self._allocations: dict[Memory, _Allocation] = {}
+        self._allocations: dict[Memory, Handle] = {}
         self._shares: dict[Memory, list[Piece]] = {}
-        self._modules = Modules(self.context)
+        self._modules, self._graphs = Handles(self.context), Handles(self.context)
+        self._textures = Textures(self.context, ask)
         memory = int(checked(cu.cuDeviceTotalMem(device)))
         self.info = DeviceInfo(
             name=name_of(device),
@@ -102,16 +92,15 @@ class CudaDevice(Device):
         if kind not in self.info.kinds:
             raise UnsupportedError(f"{self.info.name} has no {kind} memory")
         direct = self.context.direct
-        allocation = _Allocation(direct.free_host if kind == "host" else direct.free)
+        allocation = Handle(direct.free_host if kind == "host" else direct.free)
         try:
             if nbytes >> 63:  # The call would wrap it.
                 raise OutOfMemoryError
             if kind == "host":
                 memory = self._allocate_host(allocation, nbytes, write_combined)
             else:
-                pointer = allocation.pointer
-                self.context.call_direct(direct.allocate, addressof(pointer), nbytes)
-                memory = Memory(pointer.value, nbytes)
+                self.context.call_direct(direct.allocate, allocation.place, nbytes)
+                memory = Memory(allocation.value, nbytes)
             self._allocations[memory] = allocation
         except OutOfMemoryError:
             raise OutOfMemoryError(f"cannot allocate {nbytes} bytes of {kind} memory") from None
@@ -121,16 +110,16 @@ class CudaDevice(Device):
             raise
         return memory
 
-    def _allocate_host(self, allocation: _Allocation, nbytes: int, write_combined: bool) -> Memory:
-        context, pointer = self.context, allocation.pointer
+    def _allocate_host(self, allocation: Handle, nbytes: int, write_combined: bool) -> Memory:
+        context = self.context
         flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
         if write_combined:
             flags |= cu.CU_MEMHOSTALLOC_WRITECOMBINED
 
         def allocate(padding: int) -> int:
             size = nbytes + padding
-            context.call_direct(context.direct.allocate_host, addressof(pointer), size, flags)
-            return pointer.value or 0
+            context.call_direct(context.direct.allocate_host, allocation.place, size, flags)
+            return allocation.value
 
         base = allocate(-nbytes % mmap.PAGESIZE)
         if base % mmap.PAGESIZE:  # The driver packs small blocks behind other libraries' odd sizes.
@@ -153,6 +142,8 @@ class CudaDevice(Device):
             REGISTRY.release(self._pinner, self._shares[memory])
             del self._shares[memory]
         elif memory in self._allocations:
+            self._graphs.collect()
+            self._textures.release(memory)
             self.context.call_direct(self._allocations[memory].free)
             del self._allocations[memory]
 
@@ -176,8 +167,17 @@ class CudaDevice(Device):
     def compile(self, source: Source, binary: bytes | None) -> Program:
         if source.language not in self.info.languages:
             raise UnsupportedError(f"{self.info.name} does not build {source.language}")
+        self._graphs.collect()  # They hold modules.
         limit = self.info.limits.local_memory
-        return CudaProgram(self._modules, self._target, limit, source, binary)
+        return CudaProgram(
+            self.context, self._modules, self._textures, self._target, limit, source, binary
+        )
+
+    def bind_sequence(self, launches: Sequence[Any]) -> Any:
+        return bind_graph(self.context, self._graphs, launches)
+
+    def texture_limit(self, dtype: Any, channels: int) -> tuple[int, int]:
+        return self._textures.limit(dtype, channels)
 
     def create_stream(self) -> Stream:
         return CudaStream(self.context)

@@ -7,7 +7,8 @@ the parameters as the kernel lays them out.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from struct import Struct, calcsize
+from ctypes import addressof, c_uint64, create_string_buffer
+from struct import Struct, calcsize, unpack_from
 from typing import Any, NamedTuple, NoReturn
 
 from hetmem.backend import Argument, KernelError, LocalBytes, Parameter, Span, Triple
@@ -15,9 +16,10 @@ from hetmem.backend import Argument, KernelError, LocalBytes, Parameter, Span, T
 _CONFIG = "=7I28x"  # The grid, the block and the shared bytes. The rest is zero.
 _POINTER_BYTES = 8
 STREAM_AT = 32
-SIZE_AT = calcsize(_CONFIG)
-PARAMETERS_AT = SIZE_AT + 8
-MOST_BYTES = PARAMETERS_AT + (32 << 10)
+_SIZE_AT = calcsize(_CONFIG)
+_PARAMETERS_AT = _SIZE_AT + 8
+_MOST_BYTES = _PARAMETERS_AT + (32 << 10)
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*.
 
 Bind = Callable[[Triple, Triple, Sequence[Argument]], Any]
 
@@ -29,7 +31,7 @@ def bind(groups, group, arguments):
     if {misfit}:
         refuse(arguments)
     packed = pack(x, y, z, width, height, depth, {local}, {size}, {values})
-    return function, packed, {constants}, module
+    return function, packed, {inputs}, module
 """
 
 
@@ -40,6 +42,23 @@ class Slot(NamedTuple):
     size: int
 
 
+class LaunchBuffer:
+    """Room for one packed launch. The driver finds it by the addresses `config` and `extra`."""
+
+    def __init__(self) -> None:
+        self.bytes = create_string_buffer(_MOST_BYTES)
+        self.config = at = addressof(self.bytes)
+        options = _BUFFER_POINTER, at + _PARAMETERS_AT, _BUFFER_SIZE, at + _SIZE_AT, _END
+        self._options = (c_uint64 * len(options))(*options)
+        self.extra = addressof(self._options)
+
+
+def shape_of(packed: bytes) -> tuple[Triple, Triple, int]:
+    """A packed launch's groups, its group, and its bytes of local memory."""
+    x, y, z, width, height, depth, local = unpack_from(_CONFIG, packed)
+    return (x, y, z), (width, height, depth), local
+
+
 def write_bind(
     name: str,
     function: int,
@@ -47,12 +66,13 @@ def write_bind(
     parameters: Sequence[Parameter],
     slots: Sequence[Slot],
     allow_local: Callable[[int], int],
-    constants: Callable[[Sequence[Argument]], object] | None,
+    inputs: Callable[[Sequence[Argument]], object] | None,
 ) -> Bind:
     """Write one kernel's `bind`, which takes a third of the time of a loop over the arguments.
 
-    It returns `function`, the packed launch, what `constants` makes of the arguments or None, and
+    It returns `function`, the packed launch, what `inputs` makes of the arguments or None, and
     `module`. Arguments of local memory have no slot: their total passes through `allow_local`.
+    A texture is given as the bytes of its handle.
     """
 
     def refuse(arguments: Sequence[Argument]) -> NoReturn:
@@ -74,7 +94,7 @@ def write_bind(
             local.append(f"{argument}.nbytes")
             continue
         offset, size = next(free_slots)
-        if parameter == "value":
+        if parameter in ("value", "texture"):
             layout += f"{offset - end}x{size}s"
             values.append(argument)
             misfits.append(f"len({argument}) != {size}")
@@ -90,7 +110,7 @@ def write_bind(
         local=f"allow_local({' + '.join(local)})" if local else 0,
         size=end,
         values=", ".join(values),
-        constants="constants(arguments)" if constants else None,
+        inputs="inputs(arguments)" if inputs else None,
     )
     scope: dict[str, Any] = {
         "function": function,
@@ -98,7 +118,7 @@ def write_bind(
         "pack": Struct(layout).pack,
         "refuse": refuse,
         "allow_local": allow_local,
-        "constants": constants,
+        "inputs": inputs,
     }
     exec(compile(text, f"<bind of {name}>", "exec"), scope)
     bind: Bind = scope.pop("bind")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -22,7 +21,9 @@ from hetmem.backend import (
 )
 from hetmem_cuda import _compiler
 from hetmem_cuda._driver import Context
+from hetmem_cuda._handles import Handle, Handles, Owner
 from hetmem_cuda._packing import write_bind
+from hetmem_cuda._textures import Rectangle, Textures
 
 _ATTRIBUTE = cu.CUfunction_attribute
 _SHARED_WITHOUT_ASKING = 48 << 10
@@ -39,46 +40,44 @@ class Constants(NamedTuple):
     """The event that the symbols' last user has ended."""
 
 
-class Modules:
-    """A context's loaded modules. Those that nothing uses are unloaded as the next one loads."""
+class Inputs(NamedTuple):
+    """The copies that must come before each launch of a binding."""
 
-    def __init__(self, context: Context) -> None:
-        self.context = context
-        self._loaded: dict[weakref.ref[Module], Any] = {}
-
-    def load(self, image: bytes) -> Module:
-        for unused in [each for each in list(self._loaded) if each() is None]:
-            if (handle := self._loaded.pop(unused, None)) is not None:
-                self.context.attempt(cu.cuModuleUnload, handle)
-        module = Module(self.context.call(cu.cuModuleLoadData, image))
-        self._loaded[weakref.ref(module)] = module.handle
-        return module
+    constants: Constants | None
+    textures: Sequence[Rectangle] = ()
 
 
-class Module:
-    """A program holds it, and so does each launch that the program has bound."""
-
-    def __init__(self, handle: Any) -> None:
-        self.handle = handle
+def _load(context: Context, modules: Handles, image: bytes) -> tuple[Any, Owner]:
+    """A program holds the module's owner, and so does each launch that the program has bound."""
+    modules.collect()
+    owner = modules.add(handle := Handle(context.direct.unload_module))
+    module = context.call(cu.cuModuleLoadData, image)
+    handle.pointer.value = int(module)
+    return module, owner
 
 
 class CudaProgram(Program):
     def __init__(
-        self, modules: Modules, target: str, local_limit: int, source: Source, binary: bytes | None
+        self,
+        context: Context,
+        modules: Handles,
+        textures: Textures,
+        target: str,
+        local_limit: int,
+        source: Source,
+        binary: bytes | None,
     ) -> None:
-        self._context = context = modules.context
+        self._context = context
         self._name = source.name
         built, module = _compiler.Binary.loads(binary or b""), None
         if built is not None:
             with suppress(DeviceError):
-                module = modules.load(built.image)
+                module, owner = _load(context, modules, built.image)
         if built is None or module is None:
             built = _compiler.build(source, target)
-            module = modules.load(built.image)
+            module, owner = _load(context, modules, built.image)
         self.binary = built.dumps()
-        missing, self._function = context.attempt(
-            cu.cuModuleGetFunction, module.handle, built.symbol
-        )
+        missing, self._function = context.attempt(cu.cuModuleGetFunction, module, built.symbol)
         if missing:
             raise KernelError(f"the source has no kernel named `{source.name}`")
 
@@ -98,7 +97,7 @@ class CudaProgram(Program):
         for position, parameter in enumerate(source.parameters):
             if parameter == "constant" and not source.native:
                 name = f"hm_constant_{position}".encode()
-                unused, pointer, size = context.attempt(cu.cuModuleGetGlobal, module.handle, name)
+                unused, pointer, size = context.attempt(cu.cuModuleGetGlobal, module, name)
                 if not unused:
                     self._symbols.append((position, int(pointer), size))
         self._symbols_lock = threading.Lock()
@@ -107,13 +106,16 @@ class CudaProgram(Program):
         self._bind = write_bind(
             source.name,
             int(self._function),
-            module,
+            owner,
             source.parameters,
             slots,
             self._allow_local,
             self._constants if self._symbols else None,
         )
-        self.bind = self._bind  # type: ignore[method-assign,assignment]  # It saves a call.
+        self._textures = textures
+        self._sampled = [k for k, each in enumerate(source.parameters) if each == "texture"]
+        if not self._sampled:
+            self.bind = self._bind  # type: ignore[method-assign,assignment]  # It saves a call.
 
     def _attribute(self, attribute: Any) -> int:
         return int(self._context.call(cu.cuFuncGetAttribute, attribute, self._function))
@@ -136,14 +138,25 @@ class CudaProgram(Program):
         self._local_allowed = self._local_limit
         return dynamic
 
-    def _constants(self, arguments: Sequence[Argument]) -> Constants:
+    def _constants(self, arguments: Sequence[Argument]) -> Inputs:
         uploads = []
         for position, symbol, size in self._symbols:
             span = arguments[position]
             assert isinstance(span, Span)
             memory = span.memory
             uploads.append((memory.address or memory.handle, symbol, min(size, memory.nbytes)))
-        return Constants(uploads, self._symbols_lock, self._symbols_unused)
+        return Inputs(Constants(uploads, self._symbols_lock, self._symbols_unused))
 
     def bind(self, groups: Triple, group: Triple, arguments: Sequence[Argument]) -> Any:
-        return self._bind(groups, group, arguments)
+        given: list[Any] = list(arguments)
+        owners, copies = [], []
+        for position in self._sampled:
+            texture, owner = self._textures.find(given[position])
+            given[position] = bytes(texture.handle.pointer)
+            owners.append(owner)
+            if texture.refresh is not None:
+                copies.append(texture.refresh)
+        function, packed, inputs, module = self._bind(groups, group, given)
+        if copies:
+            inputs = Inputs(inputs and inputs.constants, copies)
+        return function, packed, inputs, (module, owners)

@@ -6,7 +6,6 @@ thread has. Only if the driver objects is it made again, with the device's pushe
 
 from __future__ import annotations
 
-from ctypes import addressof, c_uint64, create_string_buffer
 from typing import Any
 from weakref import ref
 
@@ -17,10 +16,9 @@ from hetmem_cuda import _packing
 from hetmem_cuda._direct import EntryPoints
 from hetmem_cuda._driver import Context, Status, checked, failure
 from hetmem_cuda._pages import REGISTRY
-from hetmem_cuda._program import Constants
+from hetmem_cuda._program import Constants, Inputs
 
 _NOT_READY = int(Status.CUDA_ERROR_NOT_READY)
-_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*.
 _STREAM_WORD = _packing.STREAM_AT // 8
 _registered, _reach = REGISTRY.pieces, REGISTRY.reach
 
@@ -72,15 +70,11 @@ class CudaStream(Stream):
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
         self._handle = int(context.call(cu.cuStreamCreate, int(flags)))
 
-        self._launch = create_string_buffer(_packing.MOST_BYTES)
+        self._buffer = buffer = _packing.LaunchBuffer()
+        self._launch, self._config, self._extra = buffer.bytes, buffer.config, buffer.extra
         self._packed = b""
         """What the buffer holds."""
         self._launch_words = memoryview(self._launch).cast("B").cast("Q")
-        at = addressof(self._launch)
-        self._options = (c_uint64 * 5)(
-            _BUFFER_POINTER, at + _packing.PARAMETERS_AT, _BUFFER_SIZE, at + _packing.SIZE_AT, _END
-        )
-        self._config, self._extra = at, addressof(self._options)
 
         self._leases: dict[int, _Lease] = {}  # A weak reference calls back only while it is kept.
         self._ended: list[_Lease] = []
@@ -133,15 +127,27 @@ class CudaStream(Stream):
             self.copy_rectangle(read, source_pitch, write, target_pitch, width, count)
 
     def launch(self, bound: Any) -> None:
-        function, packed, constants, _ = bound
-        if constants is not None:
-            self._context.attempt(self._launch_with_constants, function, packed, constants)
+        function, packed, inputs, _ = bound
+        if inputs is not None:
+            self._context.attempt(self._launch_with_inputs, function, packed, inputs)
+            return
+        if packed is None:
+            if self._direct.launch_graph(function, self._handle):
+                self._context.call_direct(self._direct.launch_graph, function, self._handle)
             return
         if packed is not self._packed:
             self._launch.raw = self._packed = packed
             self._launch_words[_STREAM_WORD] = self._handle
         if self._direct.launch(self._config, function, 0, self._extra):
             self._context.call_direct(self._direct.launch, self._config, function, 0, self._extra)
+
+    def _launch_with_inputs(self, function: int, packed: bytes, inputs: Inputs) -> None:
+        for rectangle in inputs.textures:
+            self.copy_rectangle(*rectangle)
+        if inputs.constants is None:
+            self.launch((function, packed, None, None))
+        else:
+            self._launch_with_constants(function, packed, inputs.constants)
 
     def _launch_with_constants(self, function: int, packed: bytes, constants: Constants) -> None:
         uploads, lock, unused = constants

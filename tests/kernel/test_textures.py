@@ -43,6 +43,14 @@ def bound(acc, monkeypatch):
             return real(self, groups, group, arguments)
 
         monkeypatch.setattr(OpenCLProgram, "bind", bind)
+    elif kind == "hetmem_cuda":
+        from hetmem_cuda._textures import Textures
+
+        def find(self, texture, real=Textures.find):
+            found.append(texture)
+            return real(self, texture)
+
+        monkeypatch.setattr(Textures, "find", find)
     yield found
     assert all(each.start.memory.address is None for each in found)
 
@@ -85,6 +93,8 @@ def test_any_pixels_are_sampled(textured, bound, dtype, channels):
 
 
 def test_a_pyopencl_built_for_opencl_1_2_copies_its_textures(textured, bound, monkeypatch):
+    if textured.backend != "opencl":
+        pytest.skip("it has no PyOpenCL")
     monkeypatch.delattr("pyopencl.Device.image_pitch_alignment", raising=False)
     check(textured, pixels(7, 256))
     assert len(bound) == 1
@@ -108,11 +118,24 @@ def test_a_texture_follows_its_buffer_and_a_view_with_gaps_is_sampled_in_softwar
 
 
 @long
+@pytest.mark.parametrize("columns", [7, 256])
+def test_many_frames_of_one_buffer_are_sampled_with_no_wait_between(textured, columns):
+    levels = np.arange(40, dtype="f4")
+    frames = hm.Buffer(levels[:, None, None] * np.ones((4, columns), "f4"))
+    points, out = hm.Buffer(np.ones((1, 2), "f4")), hm.Buffer(np.zeros(40, "f4"))
+    for k in [*range(40)] * 2:
+        image = hm.Image(frames[k], exact=False)
+        textured.queue.parallel_for(1, sample, image, points, out[k : k + 1], placement="copy")
+    np.testing.assert_allclose(np.array(out), levels, rtol=1e-6)
+
+
+@long
 def test_what_cannot_be_a_texture_is_sampled_in_software(textured, bound):
     data = pixels(3, 4)
     check(textured, data.T)
     check(textured, pixels(1, textured.__hetmem__.device.texture_limit(data.dtype, 1)[1] + 1))
-    for kind, cpu_access in (("host", "read_write"), ("device", "none")):
+    in_place = [("host", "read_write")] * textured._engine.reaches_host
+    for kind, cpu_access in (*in_place, ("device", "none")):
         assert bound == []
         with textured.allocate(data.shape, data.dtype, kind, cpu_access=cpu_access) as memory:
             textured.queue.copy(data, memory)
@@ -153,10 +176,23 @@ def test_explain_names_the_textures(textured):
     assert "Textures" not in explain() + explain(filter="nearest", exact=False)
 
 
-@pytest.mark.parametrize(
-    ("name", "fault"), [("texture.current", "stale"), ("texture.formats", "no offset")]
-)
-def test_a_planted_fault_breaks_its_rule(textured, name, fault, monkeypatch):
+def plant_in_cuda(fault, monkeypatch):
+    from hetmem_cuda._stream import CudaStream
+    from hetmem_cuda._textures import Textures
+
+    def stale(self, *rectangle, real=CudaStream.copy_rectangle):
+        self.copied = getattr(self, "copied", False) or real(self, *rectangle) or True
+
+    def no_offset(self, texture, real=Textures.find):
+        return real(self, texture._replace(start=texture.start._replace(offset=0)))
+
+    if fault == "stale":
+        monkeypatch.setattr(CudaStream, "copy_rectangle", stale)
+    else:
+        monkeypatch.setattr(Textures, "find", no_offset)
+
+
+def plant_in_opencl(fault, monkeypatch):
     from hetmem_opencl._textures import BoundTexture
 
     def stale(self, queue, real=BoundTexture.image_on):
@@ -168,5 +204,12 @@ def test_a_planted_fault_breaks_its_rule(textured, name, fault, monkeypatch):
         return real(self, queue)
 
     monkeypatch.setattr(BoundTexture, "image_on", stale if fault == "stale" else no_offset)
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"), [("texture.current", "stale"), ("texture.formats", "no offset")]
+)
+def test_a_planted_fault_breaks_its_rule(textured, name, fault, monkeypatch):
+    (plant_in_cuda if textured.backend == "cuda" else plant_in_opencl)(fault, monkeypatch)
     with pytest.raises(Violation, match="after 1 changes" if fault == "stale" else "at offset"):
         RULES[name].check(Subject(textured))

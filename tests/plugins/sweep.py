@@ -22,6 +22,13 @@ def noticed(function):
     return _call
 
 
+def as_if_compiled(function):
+    """A model of a C function, inside which the sweep raises nothing."""
+    _MODELS.add(function.__code__)
+    return function
+
+
+_MODELS = set()
 _FOREIGN = ctypes.CFUNCTYPE(None).__base__
 _WRAPPER = noticed(None).__code__
 
@@ -49,6 +56,8 @@ def _interrupted(action, point):
     def handler(frame, event, argument):
         # dpctl's Cython code reports its calls, but runs no signal handler.
         code = frame.f_code
+        if code in _MODELS:
+            return
         compiled = code.co_filename.endswith((".pyx", ".pxd", ".pxi", "stringsource>"))
         entry = event == "call" and code is not _WRAPPER and not compiled
         if (entry or event == "c_return") and next(points) == point:

@@ -5,6 +5,7 @@ import gc
 import mmap
 import os
 import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -76,6 +77,11 @@ def test_every_feature_builds_for_the_oldest_gpu_that_nvrtc_knows(compiler):
     for name, launch, options in features.launches(doubles=True):
         _, image, _ = compiler.build(launch.code(gpu(CUDA_C), **options).source, oldest)
         assert image.startswith(b"\x7fELF"), name
+
+
+def test_an_image_builds_as_a_texture(compiler):
+    code = features.sampling(False).code(gpu(CUDA_C), textures=frozenset({1}))
+    assert b"tex.2d.v4.f32.f32" in compiler.build(code.source, "compute_75").image
 
 
 def test_the_layout_of_parameters_is_read_from_ptx(compiler):
@@ -194,10 +200,44 @@ def test_a_module_is_unloaded_once_no_program_or_launch_has_it(device):
         stream.launch(bound)
         del bound
         gc.collect()
-        counts.append(len(device._modules._loaded))
+        counts.append(len(device._modules._held))
     stream.launch(first)
     assert read(stream, block, 1) == 16
     assert counts[-1] <= counts[1]
+
+
+def test_a_graph_is_destroyed_once_it_is_dropped_and_then_its_module(device):
+    stream, block = device.create_stream(), Span(device.allocate(64, "device", False))
+    zero = np.zeros(1, "f4")
+    stream.copy(zero.ctypes.data, block, 4)
+    handles = []
+    for step in range(1, 4):
+        text = f"__global__ void k(float *x) {{ {PAUSE} x[0] += {step}; }}"
+        bound = device.compile(source(text, "global"), None).bind(ONE, ONE, [block])
+        stream.launch(graph := device.bind_sequence([bound, bound]))
+        handles.append(device._graphs._held[weakref.ref(graph[-1])][0])
+        handles.append(device._modules._held[weakref.ref(bound[-1])][0])
+        del bound, graph
+        gc.collect()
+    assert read(stream, block, 1) == 12
+    assert [bool(each.value) for each in handles] == [False] * 4 + [True] * 2
+
+
+def test_a_graph_gives_each_launch_its_local_memory(device):
+    text = """__global__ void k(float *x, int n) {
+        extern __shared__ volatile float t[];
+        t[n - 1] = n;
+        x[0] += t[n - 1];
+    }"""
+    program = device.compile(source(text, "global", "local", "value"), None)
+    stream, block = device.create_stream(), Span(device.allocate(64, "device", False))
+    zero, counts = np.zeros(1, "f4"), (4, device.info.limits.local_memory // 4)
+    stream.copy(zero.ctypes.data, block, 4)
+    launches = [
+        program.bind(ONE, ONE, [block, LocalBytes(4 * n), np.int32(n).tobytes()]) for n in counts
+    ]
+    stream.launch(device.bind_sequence(launches))
+    assert read(stream, block, 1) == sum(counts)
 
 
 def test_two_streams_do_not_overwrite_each_others_constants(device):

@@ -158,6 +158,23 @@ def test_no_cuda_context_is_left_pushed(counter):
     device.free(block)
 
 
+@pytest.mark.parametrize("counter", ["cuda"], indirect=True)
+def test_a_sequence_runs_whole_or_not_at_all(counter):
+    stream, words = counter.streams[0], (Span(counter.block), Span(counter.block, 4096))
+    values = struct.pack("4I", 1, 1000, 0, 0)
+    launches = [counter.program.bind(ONE, ONE, (word, word, values)) for word in words]
+
+    def action():
+        stream.launch(counter.device.bind_sequence(launches))
+
+    def check():
+        counter.check()
+        assert counter.words[0] == counter.words[1024]
+
+    sweep(action, check)
+    assert counter.words[0]
+
+
 class Pinner:
     """A driver for which the bytes from 100 to 120 are pinned already."""
 
