@@ -20,6 +20,15 @@ from .process import Gauge, afresh
 from .sheet import GiB, MiB, Sheet, ratio
 
 SWEEPS, ITEMS, RUNS = 16, 1024, 100
+CUDA = f"""
+extern "C" __global__ void smooth(const float *x, float *y) {{
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    y[i] = 0.25f * (x[max(i - 1, 0)] + x[min(i + 1, {ITEMS - 1})]) + 0.5f * x[i];
+}}
+extern "C" __global__ void shift(const float *x, float *y, float k) {{
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    y[i] = x[i] + k;
+}}"""
 
 
 @hm.kernel
@@ -69,6 +78,16 @@ def smoothed(x: np.ndarray) -> np.ndarray:
     return 0.25 * (padded[:-2] + padded[2:]) + 0.5 * x
 
 
+def copy_of(x: np.ndarray) -> np.ndarray:
+    arrays.copy(x, made := np.empty_like(x))
+    return made
+
+
+def sweep_rows(old: np.ndarray, new: np.ndarray, interior: slice) -> None:
+    x = old[interior.start : interior.stop + 2]
+    new[1:-1, 1:-1][interior] = 0.25 * (x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:])
+
+
 def limited(acc: hm.Accelerator, nbytes: int) -> hm.Accelerator:
     """A twin over the same device, which has a pool and a limit of its own."""
     twin = hm.Accelerator(acc.backend, int(acc.id.rpartition(":")[2]), acc.__hetmem__.device)
@@ -113,9 +132,10 @@ def graph_sweeps(arena: Arena, options: Namespace, sheet: Sheet) -> None:
     for size in options.sizes or [512 * MiB if on_gpu else 32 * MiB]:
         values, twin = arena.values(size // 2), limited(arena.acc, size // 4)
         start = values.reshape(-1, min(1 << values.size.bit_length() // 2 - 1, 1024))
-        a, b, e = start.copy(), start.copy(), start.copy()
-        for _ in range(SWEEPS):
-            e[1:-1, 1:-1] = 0.25 * (e[:-2, 1:-1] + e[2:, 1:-1] + e[1:-1, :-2] + e[1:-1, 2:])
+        a, b, e = copy_of(start), copy_of(start), copy_of(start)
+        for old, new in [(e, b), (b, e)] * (SWEEPS // 2):
+            arrays.in_blocks(new[1:-1], partial(sweep_rows, old, new), 1 << 15)
+        arrays.copy(start, b)
 
         def submit(target, a=a, b=b) -> None:
             for old, new in [(a, b), (b, a)] * (SWEEPS // 2):
@@ -156,11 +176,12 @@ def graph_fusion(arena: Arena, options: Namespace, sheet: Sheet) -> None:
 
 
 def graph_launches(arena: Arena, options: Namespace, sheet: Sheet) -> None:
-    """Ten small launches on resident buffers: on a queue, as a kept graph, and as a new one."""
+    """Ten small launches on resident buffers: on a queue, as a kept graph, as a new one, and as a
+    CUDA graph through CuPy."""
     start = np.linspace(0, 1, ITEMS, dtype=np.float32)
 
     def rival(kernel, more: tuple, end: np.ndarray, name: str, stack) -> Rival:
-        loop = Loop(stack, arena.acc, "hetmem", RUNS)
+        loop = Loop(stack, arena.acc, "cupy" if name == "CUDA graph" else "hetmem", RUNS)
         x, y, z, queue = (
             loop.resident(start),
             loop.resident(start),
@@ -168,6 +189,15 @@ def graph_launches(arena: Arena, options: Namespace, sheet: Sheet) -> None:
             loop.queue,
         )
         pairs = [(x, y), *[(y, z), (z, y)] * 4, (y, z)]
+        if cp := loop.cupy:
+            raw, stream = cp.RawKernel(CUDA, kernel.__name__), cp.cuda.Stream(non_blocking=True)
+            raw.compile()
+            with stream:
+                stream.begin_capture()
+                for pair in pairs:
+                    raw((ITEMS // 256,), (256,), (*pair, *map(np.float32, more)))
+                captured = stream.end_capture()
+            return loop.rival(lambda _: captured.launch(stream))
 
         def submit(target):
             for source, result in pairs:
@@ -186,8 +216,11 @@ def graph_launches(arena: Arena, options: Namespace, sheet: Sheet) -> None:
     for _ in range(10):
         smoothest = smoothed(smoothest)
     for case, *work in (("stencils", smooth, (), smoothest), ("fusible", shift, (1,), start + 10)):
-        makers = {n: partial(rival, *work, n) for n in ("queue", "kept graph", "new graph")}
-        launched, kept, new = sheet.contest(case, makers, options.effort, RUNS).values()
+        names = "queue", "kept graph", "new graph", "CUDA graph"
+        makers = {name: partial(rival, *work, name) for name in names}
+        launched, kept, new, theirs = sheet.contest(case, makers, options.effort, RUNS).values()
+        replayed, on_cuda = ratio(kept, theirs), arena.acc.backend == "cuda"
+        sheet.judge(f"kept graph / CUDA graph, {case}", replayed, "<=", 1.3, applies=on_cuda)
         sheet.state(f"kept graph / ten launches, {case}", ratio(kept, launched))
         sheet.judge(f"new graph / ten launches, {case}", ratio(new, launched), "<=", 1)
 
