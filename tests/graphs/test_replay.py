@@ -146,4 +146,5 @@ def test_a_graph_that_is_run_often_reports_faults_everywhere(acc):
 
 
 def test_a_few_random_graphs_are_replayed(replaying):
-    assert all(random_graphs.check_replays(replaying[0], seed) for seed in (0, 1))
+    """The second has a temporary, which must get the same block at each run."""
+    assert all(random_graphs.check_replays(replaying[0], seed) for seed in (1, 33))
