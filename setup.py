@@ -21,7 +21,7 @@ LAUNCH_PATH = {
     "_plan": "records nodes",
     "_execute": "engine executor submit launch placing pipeline copying residency mover arrays "
     "views lifetime spares access reports recording graphs",
-    "_fleet": "tolls dispatch launches",
+    "_fleet": "tolls dispatch launches splitting",
 }
 
 

@@ -47,7 +47,7 @@ typedef struct Stream {
     Condition more, progress;
     Command *oldest, *waiting, *newest;
     int64_t given, dropped;
-    Counter ended;
+    Counter ended, offered; /* the second is `given`, for the stream's thread to watch */
     int threads, serving, closed, generation;
     Share shares[];
 } Stream;
@@ -134,6 +134,13 @@ static void carry_out(Command *command, Stream *stream) {
         advance(command, stream, INT64_MAX);
 }
 
+/* Waking a thread takes longer than a small task does, and a loop will soon give another. */
+static void look_out(Stream *stream, int64_t ended) {
+    for (int64_t bedtime = nanoseconds() + SPIN; nanoseconds() < bedtime;)
+        for (int turn = 0; turn < 32; turn++, relax())
+            if (counted(&stream->offered) != ended) return;
+}
+
 static ThreadResult THREAD_CALL lead(void *argument) {
     Stream *stream = argument;
     lock_acquire(&stream->lock);
@@ -145,10 +152,16 @@ static ThreadResult THREAD_CALL lead(void *argument) {
         }
         lock_release(&stream->lock);
         carry_out(command, stream);
+        int spare_core = command->threads < stream->threads && stream->threads > 1;
         lock_acquire(&stream->lock);
         stream->waiting = command->next;
-        count_on(&stream->ended, 1);
+        int64_t ended = count_on(&stream->ended, 1) + 1;
         condition_signal_all(&stream->progress);
+        if (spare_core && !stream->waiting) {
+            lock_release(&stream->lock);
+            look_out(stream, ended);
+            lock_acquire(&stream->lock);
+        }
     }
     lock_release(&stream->lock);
     free(stream);
@@ -229,6 +242,7 @@ static int give(Stream *stream, const Command *given) {
     stream->newest = command, stream->given++;
     if (!stream->waiting) stream->waiting = command;
     lock_release(&stream->lock);
+    set_count(&stream->offered, stream->given);
     condition_signal(&stream->more);
     return 0;
 }

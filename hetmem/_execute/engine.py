@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
 from hetmem._execute import checking
 from hetmem._execute.host import Copier
@@ -17,7 +17,10 @@ from hetmem._memory.storage import Space
 from hetmem._memory.timeline import Timelines
 from hetmem._placement.profile import first_guess
 from hetmem._plan.kernels import Target
-from hetmem.backend import Device, DeviceInfo, MemoryKind
+from hetmem.backend import Device, DeviceInfo, MemoryKind, Span
+
+ADDRESS_SPACE: Final = (4096, 1 << 57)
+"""Its first address, and its size."""
 
 
 class Engine(Space):
@@ -49,6 +52,11 @@ class Engine(Space):
         self.copier: Any = Copier(spins=info.type == "discrete_gpu")
         self.mover = Mover(self.target, self.pool, self.copier)
         self.profile: Any = first_guess(info.type, self.unified)
+        self.everywhere: Site | None = None
+        """All host memory as one block, in which launches on plain arrays need no sharing."""
+        if self.shares and info.shares_all_memory and info.type == "cpu":
+            whole = device.share(*ADDRESS_SPACE, True)
+            self.everywhere = Site(self.pool, Span(whole), whole.address or 0, None)
         self.foreign_sites: dict[object, Site] = {}
         self.spares: list[tuple[int, Operand]] = []
         """Dropped results that `spares` keeps, the oldest first. `LOCK` guards it."""

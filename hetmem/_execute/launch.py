@@ -156,7 +156,9 @@ class Launch(Operation):
                 if storage.mapped
                 else None
             )
-        site = self.engine.pool.pinned(operand.start, operand.stop, operand.borrowed)
+        site = self.engine.everywhere or self.engine.pool.pinned(
+            operand.start, operand.stop, operand.borrowed
+        )
         if site is not None:
             self.pinned = self.pinned or {}
             self.pinned[k] = site

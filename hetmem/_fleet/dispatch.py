@@ -24,7 +24,7 @@ from hetmem._fleet import forecast, stopwatch
 from hetmem._fleet.tolls import STAYS, class_of, toll
 from hetmem._memory import tasks, tracker
 from hetmem._memory.operand import Operand
-from hetmem._memory.process import STATE
+from hetmem._memory.process import LOCK, STATE
 from hetmem._memory.tasks import Backlog, Task
 from hetmem._placement.contest import Contest, Way, rebalanced
 from hetmem._placement.history import History
@@ -34,10 +34,6 @@ _TRACES: Final[list[Any]] = tracing.active
 _TIMED_EVERY: Final = 2e-3
 """Once a way is known, a launch is timed after this many seconds of launches."""
 _TIMED_EVERY_IF_QUEUED: Final = 0.1
-_WARM_AFTER: Final = 5e-3
-"""A shorter launch that follows one elsewhere finds cold caches and sleeping threads."""
-_COLD_FOR: Final = 2.0
-"""Compiling and allocating add little to a launch of more seconds."""
 
 
 class Dispatcher:
@@ -138,20 +134,20 @@ class Dispatcher:
         after: Any,
     ) -> Task:
         """With no `items`, it is not timed."""
-        switched, contest.latest = contest.latest is not way, way
-        way.ready = way.rate.used = True
-        way.untimed += way.seconds
-        due = way.learning or way.untimed > (_TIMED_EVERY if blocking else _TIMED_EVERY_IF_QUEUED)
+        contest.take(way)
+        due = contest.is_due(way, _TIMED_EVERY if blocking else _TIMED_EVERY_IF_QUEUED)
         why = _why(contest, way) if _TRACES else ""
-        if not due or not items or way.watched or len(contest.ways) < 2 or _is_disturbed():
+        if not due or not items or _is_disturbed():
             return self._start(contest, way, work, histories, False, why, after)
-        last = self.backlog.last if self.backlog.in_order else None
-        ahead = stopwatch.work_ahead(operands, [*(after or ()), *([last] if last else [])])
-        sample = _Sample(contest, way, self.engines, contest.items / items, switched)
+        ahead = _ahead(operands, self.backlog, after)
+        sample = _Sample(contest, way, self.engines, contest.items / items)
         began = perf_counter()
         task = self._start(contest, way, work, histories, True, why, after)
         sample.note_start(work.shares if way.engine is None else None)
-        stopwatch.watch(ahead, task, began, sample.end)
+        if task.done and not ahead and task.failure is None:
+            sample.end(perf_counter() - began)
+        else:
+            stopwatch.watch(ahead, task, began, sample.end)
         return task
 
     def _start(
@@ -183,14 +179,10 @@ class _Sample:
 
     _shares: Any = None
 
-    def __init__(
-        self, contest: Contest, way: Way, engines: list[Engine], scale: float, switched: bool
-    ) -> None:
-        self._contest, self._way, self._engines = contest, way, engines
-        self._scale, self._switched = scale, switched
+    def __init__(self, contest: Contest, way: Way, engines: list[Engine], scale: float) -> None:
+        self._contest, self._way, self._engines, self._scale = contest, way, engines, scale
         self._toll, self._cuts = way.toll, way.cuts
-        self._warmth = _warmth(engines)
-        self._is_first = not way.tried
+        self._warmth = _warmth(engines) if way.tried else -1
 
     def note_start(self, shares: Any) -> None:
         self._shares, way = shares, self._way
@@ -201,14 +193,11 @@ class _Sample:
         way.watched = False
         if seconds is None or self._toll > 0.1 * seconds:
             return
-        cold = self._is_first or _warmth(self._engines) != self._warmth
-        counts = seconds > (_COLD_FOR if cold else _WARM_AFTER if self._switched else 0.0)
-        way.cold = 0 if counts else way.cold + 1
-        if counts and self._shares and way.cuts is self._cuts:
+        cold = _warmth(self._engines) != self._warmth
+        if self._contest.record(way, seconds, self._scale, cold) and self._shares:
             taken = [sum([job.measured for job in jobs]) for jobs in self._shares]
-            if len(taken) == len(way.cuts) and min(taken) > 0:
+            if way.cuts is self._cuts and len(taken) == len(way.cuts) and min(taken) > 0:
                 way.cuts = rebalanced(way.cuts, taken)
-        self._contest.record(way, seconds * self._scale, counts or way.cold > 3)
 
 
 def _warmth(engines: list[Engine]) -> int:
@@ -218,6 +207,19 @@ def _warmth(engines: list[Engine]) -> int:
         compiled: int = engine.programs.compiled
         total += engine.pool.grown + compiled
     return total
+
+
+def _ahead(operands: list[Operand], backlog: Backlog, after: Any) -> list[Task]:
+    """What work on these arrays may have to wait for. It is empty if all of that ends at once."""
+    found: list[Task] = list(after or ())
+    if backlog.in_order and backlog.last is not None:
+        found.append(backlog.last)
+    with LOCK:
+        for operand in operands:
+            if operand.storage is not None:
+                frontier = operand.storage.frontier
+                found += [*(frontier.others or ()), *([frontier.last] if frontier.last else [])]
+    return found if found and not stopwatch.end_soon(found) else []
 
 
 def _is_disturbed() -> bool:

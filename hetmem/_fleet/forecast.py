@@ -28,6 +28,8 @@ from hetmem.backend import Span
 _CORE_RATE = 8e9
 _INTERPRETER_RATE = 5e8
 _CPU_LATENCY = 8e-6
+_FILL_A_GPU, _FILL_A_CORE = 1 << 15, 16
+"""A launch of fewer items is taken to last as long as one of this many."""
 _UNKNOWN_WORK = 250
 """For each item, if the data decides how long its loops are."""
 _COMPILING = 0.15
@@ -42,17 +44,19 @@ def way_of(jobs: Sequence[Launch], engine: Engine, rates: Rates) -> Way:
     """For these launches in turn. Raises what placing them would."""
     calibration.load_profile(engine)
     info, profile = engine.info, replace(engine.profile, device_rate=1e30)
-    guess = engine.profile.device_rate
+    guess, filling = engine.profile.device_rate, _FILL_A_GPU
     if info.dialect is None:
-        guess = _INTERPRETER_RATE
+        guess, filling = _INTERPRETER_RATE, 1
     elif info.type == "cpu":
-        guess, profile = _CORE_RATE * usable_cpus(), replace(profile, launch_latency=_CPU_LATENCY)
+        guess, filling = _CORE_RATE * usable_cpus(), _FILL_A_CORE * usable_cpus()
+        profile = replace(profile, launch_latency=_CPU_LATENCY, share_latency=0.0)
     fixed = work = unknown = 0.0
     for job in jobs:
         problem = _problem(job)[0]
         fixed += model.choose(problem, profile)[0].seconds
-        work += model.work_of(problem)
-        unknown += _UNKNOWN_WORK * prod(job.frame.extent) * (problem.operations is None)
+        items = prod(job.frame.extent)
+        work += model.work_of(problem) * max(items, filling) / items
+        unknown += _UNKNOWN_WORK * max(items, filling) * (problem.operations is None)
     kind = engine.backend, info.name
     is_new = kind not in rates or not rates[kind].used
     way = Way(engine, fixed, max(work, 1.0), rates.setdefault(kind, Rate(guess)))

@@ -36,6 +36,10 @@ class _Gather(Operation):
         self.sources = list(split.jobs)
         self._totals = split.totals
 
+    def enter(self) -> bool:
+        self.waits_first = False  # the shares have begun, so their failure must leave its mark
+        return super().enter()
+
     def run(self) -> None:
         if self._totals:
             self.wait_for_inputs()

@@ -8,8 +8,6 @@ from contextlib import suppress
 from functools import partial
 from time import perf_counter, sleep
 
-from hetmem._memory.operand import Operand
-from hetmem._memory.process import LOCK
 from hetmem._memory.tasks import Task
 from hetmem._threads import Helpers
 
@@ -20,18 +18,7 @@ _watchers = Helpers(16)
 _yield: Callable[[], None] = getattr(os, "sched_yield", partial(sleep, 0))
 
 
-def work_ahead(operands: Sequence[Operand], after: Sequence[Task]) -> list[Task]:
-    """What new work on these arrays may have to wait for, of which none ends at once."""
-    ahead = list(after)
-    with LOCK:
-        for operand in operands:
-            if operand.storage is not None:
-                frontier = operand.storage.frontier
-                ahead += [*(frontier.others or ()), *([frontier.last] if frontier.last else [])]
-    return [] if _end_soon(ahead) else ahead
-
-
-def _end_soon(tasks: Sequence[Task]) -> bool:
+def end_soon(tasks: Sequence[Task]) -> bool:
     deadline = perf_counter() + _PATIENCE
     for task in tasks:
         while not task.poll():
@@ -45,7 +32,7 @@ def watch(
     ahead: list[Task], task: Task, began: float, report: Callable[[float | None], None]
 ) -> None:
     """Report the seconds that a task takes in its turn, or None if they cannot be told."""
-    if not ahead and _end_soon([task]):
+    if not ahead and end_soon([task]):
         report(None if task.failure else perf_counter() - began)
     elif task.done:
         report(None)

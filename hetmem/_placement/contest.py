@@ -20,11 +20,16 @@ _TIE: Final = 1e-5
 _CLEAR_WIN: Final = 0.97
 _CURIOSITY: Final = 0.01
 """The share of all time that may go into trying ways again that were found slower."""
-_LONGEST_TRIAL: Final = 4
+_WARM_AFTER: Final = 4e-3
+"""For this long after a switch, launches find cold caches and sleeping threads."""
+_COLD_FOR: Final = 2.0
+"""Compiling and allocating add little to a launch of more seconds."""
+_MOST_COLD: Final = 3
+_LONGEST_TRIAL: Final = 400
 _BAR: Final = 256
 """For how many launches a way that has failed is left out."""
 _SHORT: Final = 3e-4
-"""A launch of fewer seconds may not fill its device."""
+"""A launch of fewer seconds says little of a rate."""
 _SPLITTING: Final = 2e-4
 """The host's own time for a split."""
 _LEAST_SHARE: Final = 0.1
@@ -35,17 +40,18 @@ _SPLIT_MARGIN: Final = 1.06
 class Rate:
     """How fast one kind of device does one kernel's work. It serves launches of all sizes."""
 
+    known: bool = False
+    used: bool = False
+    """Whether the kernel has run there, and so is likely to be compiled."""
+
     def __init__(self, guess: float) -> None:
         self.value = guess
-        self.known = False
-        self.used = False
-        """Whether the kernel has run there, and so is likely to be compiled."""
 
-    def learn(self, work: float, fixed: float, seconds: float) -> None:
-        if seconds > max(_SHORT, 1.5 * fixed):
-            self.value, self.known = work / (seconds - fixed), True
+    def learn(self, way: Way, seconds: float) -> None:
+        if seconds > max(_SHORT, 1.5 * way.fixed):
+            self.value, self.known = way.work / (seconds - way.fixed), True
         else:  # transfers or the launch itself hide the kernel's time
-            self.value = max(self.value, work / seconds)
+            self.value = max(self.value, way.work / seconds)
             self.known = self.known or seconds > _SHORT
 
 
@@ -85,6 +91,7 @@ class Way:
         self.engine = engine
         """None for a split."""
         self.fixed, self.work, self.rate = fixed, work, rate
+        """Its forecast is `fixed + work / rate`. Units that it leaves idle count as work."""
         self.times: list[float] = []
         self.seconds = self.hope = self.doubt = inf
 
@@ -92,10 +99,14 @@ class Way:
     def learning(self) -> bool:
         return self.samples < len(_HOPES) - 1
 
+    @property
+    def timed(self) -> float:
+        """Noise only adds, but the least of several timings may be luck."""
+        return sorted(self.times)[len(self.times) // 3]
+
     def assess(self) -> None:
         if self.times:
-            # Noise only adds, but the least of several timings may be luck.
-            seconds, unknown = sorted(self.times)[len(self.times) // 3], 0.0
+            seconds, unknown = self.timed, 0.0
         else:
             seconds = self.fixed + self.work / self.rate.value
             unknown = 0.0 if self.rate.known else self.unknown / self.rate.value
@@ -114,7 +125,10 @@ class Contest:
     wanted: Way | None = None
     """A way that would be tried if it were `ready`."""
     _trial: int = 0
-    """How many more launches `latest` gets, unless one of them gives a timing."""
+    """How many more launches `latest` gets, unless they give its timings sooner."""
+    _streak: float = 0.0
+    """The seconds that have been timed since `latest` changed."""
+    _counted: int = 0
     _launches: int = 0
 
     def __init__(self, ways: list[Way], items: float, splits: bool) -> None:
@@ -174,7 +188,9 @@ class Contest:
         latest, stay, least = self.latest, None, inf
         if latest is not None and self._trial and latest.barred_until < self._launches:
             self._trial -= 1
-            return latest
+            if latest.toll <= latest.seconds / 10:  # else other kernels want its buffers elsewhere
+                return latest
+            self._trial = 0
         for way in self.ways:
             cost = way.doubt * (_CLEAR_WIN if way is latest else 1.0) + way.toll
             if way.ready and cost < least and way.barred_until < self._launches:
@@ -188,7 +204,7 @@ class Contest:
                 if lead > most:
                     best, most = way, lead
         if best is not stay:
-            best.credit, self._trial = 0.0, _LONGEST_TRIAL - 1
+            best.credit, self._trial = 0.0, _trial_of(best) + _MOST_COLD
         for past in histories or _NO_HISTORIES:
             if past.credit is not None:
                 past.credit.pop(best.engine, None)
@@ -218,24 +234,48 @@ class Contest:
         if not lead > 0:
             return 0.0
         way.credit += lead
-        if not way.ready and lead < way.setup:
+        has_the_data = not way.toll and stay.toll > 0
+        if not way.ready and lead < way.setup and not has_the_data:
             self.wanted = way
             return 0.0
-        risk = way.doubt - stay.doubt
-        if not way.learning or gain <= 0:
-            risk = 2 * max(risk, 0.0) + stay.seconds / 2 * (histories is None)
-        return lead if way.credit >= risk else 0.0
+        loss = way.doubt - stay.doubt
+        if gain <= 0:  # it is only curiosity, or the tolls
+            loss = max(loss, stay.seconds / 4 * (histories is None))
+        return lead if way.credit >= loss * (_trial_of(way) if way.times else 1) else 0.0
 
-    def record(self, way: Way, seconds: float, counts: bool) -> None:
-        """One that does not count paid for more than later ones will. It may still be the best."""
-        if counts or seconds < way.seconds:
-            way.times = [*way.times[-4:], seconds]
+    def take(self, way: Way) -> None:
+        if way is not self.latest:
+            self.latest, self._streak, self._counted = way, 0.0, 0
+        way.ready = way.rate.used = True
+        way.untimed += way.seconds
+
+    def is_due(self, way: Way, every: float) -> bool:
+        """Whether to time this launch. Once a way is known, one in so many seconds is."""
+        due = way.learning or self._trial > 0 or way.untimed > every
+        return due and not way.watched and len(self.ways) > 1
+
+    def record(self, way: Way, seconds: float, scale: float, cold: bool) -> bool:
+        """Says whether the timing counts. One that does not may still show a way to be fast.
+
+        `scale` brings it to `items`. A `cold` launch has also compiled, or grown a pool.
+        """
+        way.cold = way.cold + 1 if cold else 0
+        if cold and seconds < _COLD_FOR and way.cold <= _MOST_COLD:
+            counts = False
+        else:
+            # Only a trial is cut short by a slow timing. Any other way goes on being timed.
+            self._streak += seconds if self._trial else max(seconds, _WARM_AFTER / 3)
+            counts = self._streak > _WARM_AFTER
+        if counts or seconds * scale < way.seconds:
+            way.times = [*way.times[-4:], seconds * scale]
             if way.engine is not None:
-                way.rate.learn(way.work, way.fixed, seconds)
+                way.rate.learn(way, way.timed)
         if counts:
-            way.samples += 1
-            self._trial = 0 if way is self.latest else self._trial
+            way.samples, self._counted = way.samples + 1, self._counted + 1
+            if self._counted * seconds > _WARM_AFTER or self._counted >= 3:
+                self._trial = 0
         self._reassess()
+        return counts
 
     def bar(self, way: Way, for_good: bool = False) -> None:
         way.barred_until = 1 << 60 if for_good else self._launches + _BAR
@@ -276,3 +316,8 @@ def rebalanced(cuts: Any, seconds: list[float]) -> Any:
         speeds.append((engine, max(end - start, 0.02) * (max(seconds) / taken) ** 0.7))
         start = end
     return cuts_of(speeds)
+
+
+def _trial_of(way: Way) -> int:
+    """About how many launches it takes to time a way."""
+    return min(int(_WARM_AFTER / max(way.seconds, _TIE)) + 1, _LONGEST_TRIAL)

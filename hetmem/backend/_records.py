@@ -51,6 +51,8 @@ class DeviceInfo:
             kernels cannot use; kernels use `host` and `shared` in place, with no copy hidden in the
             driver.
         shares_host_memory: Whether `Device.share` works.
+        shares_all_memory: For a "cpu" that shares, whether that does nothing to the memory.
+            `share` is then also asked, once, for the whole address space, mapped or not.
         copies_rectangles: Whether `Stream.copy_rectangle` works.
         doubles: Whether kernels may use float64.
         subnormals: Whether float32 arithmetic keeps subnormal numbers. float64 arithmetic always
@@ -80,6 +82,7 @@ class DeviceInfo:
     alignment: int = 1
     max_groups: Triple = (2**31 - 1, 2**31 - 1, 2**31 - 1)
     max_group: Triple | None = None
+    shares_all_memory: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -73,6 +73,7 @@ class MulticoreDevice(Device):
             dialect=DIALECT,
             kinds=frozenset({"device", "host", "shared"}),
             shares_host_memory=True,
+            shares_all_memory=True,
             copies_rectangles=True,
         )
 

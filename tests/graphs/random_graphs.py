@@ -384,7 +384,7 @@ def check(acc, seed):
         except hm.OutOfMemoryError:
             return "refused"
         raise
-    _compare(found, expected, seed, plan)
+    compare(found, expected, seed, plan)
     return plan
 
 
@@ -400,11 +400,11 @@ def check_replays(acc, seed):
 
     with mock.patch.object(device, "bind_sequence", bind_sequence):
         found, _ = program.outcome(acc, True, runs=REPLAYED_FROM + 2, waits=REPLAYED_FROM)
-    _compare(found, expected, seed, "run on buffers, until it is replayed")
+    compare(found, expected, seed, "run on buffers, until it is replayed")
     return bool(bound)
 
 
-def _compare(found, expected, seed, plan):
+def compare(found, expected, seed, plan):
     for ours, theirs in zip(found, expected, strict=True):
         if ours.shape in ((1,), (2,)) and ours.dtype == "f4":
             assert np.allclose(ours, theirs, rtol=1e-3), f"seed {seed}\n{plan}"

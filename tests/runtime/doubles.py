@@ -87,6 +87,7 @@ class Wrapper(Device):
     def __init__(self, inner, **claims):
         self.inner = inner
         limits = replace(inner.info.limits, **claims.pop("limits", {}))
+        claims.setdefault("shares_all_memory", False)
         self.info = replace(inner.info, limits=limits, **claims)
         self.fails, self.late, self.replays = None, False, False
         self.calls = Counter()

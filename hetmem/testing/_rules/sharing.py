@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from hetmem._execute.engine import ADDRESS_SPACE
 from hetmem.backend import Memory, Span, UnsupportedError
 from hetmem.testing._probe_kernels import PAGE_WORDS
 from hetmem.testing._rule import NotApplicable, Violation, equal, expect, needs, raises, rule, same
@@ -118,6 +119,16 @@ def ragged_in_place(s: Subject) -> None:
     _check_both_ways(s, "a range that starts 20 bytes into a page", span, words)
     _check_live(s, "a range that starts 20 bytes into a page", span, words)
     equal("the bytes around the range", [*pages[:20], *pages[20 + data.size :]], 0)
+
+
+@rule("share.everything")
+def everything_in_place(s: Subject) -> None:
+    """With `shares_all_memory`, one block for the whole address space reaches any host memory."""
+    needs(s.info.shares_all_memory, "the device does not share all memory at once")
+    block = s.device.share(*ADDRESS_SPACE, True)
+    for data in (s.pages(3), np.zeros(4096, np.uint8)):
+        span, words = _aligned_part(s, block, data)
+        _check_both_ways(s, "memory that was mapped after it was shared", span, words)
 
 
 @rule("share.overlap")
