@@ -10,7 +10,7 @@ from time import perf_counter
 import numpy as np
 
 import hetmem as hm
-from hetmem._api.hardware import for_default_queue
+from hetmem._api.hardware import one_for_each_device, selected
 from hetmem._bench import arrays
 from hetmem._bench.case import Arena
 from hetmem._bench.scenarios.peers import cupy_on
@@ -97,7 +97,7 @@ def behind(ours: float | None, others: Sequence[float | None]) -> float | None:
 
 
 def grid_of(problems: Sequence[Problem], arena: Arena, options: Namespace, sheet: Sheet) -> None:
-    singles, cells = for_default_queue()[0], {}
+    singles, cells = one_for_each_device(selected())[0], {}
     sizes = sorted(options.sizes or (4 * KiB, 64 * KiB, MiB, 16 * MiB, 256 * MiB, GiB))
     for problem in problems:
         skip: dict[str, str] = {}
@@ -145,7 +145,7 @@ def default_queue(arena: Arena, options: Namespace, sheet: Sheet) -> None:
 
 def split(arena: Arena, options: Namespace, sheet: Sheet) -> None:
     """On pinned arrays: the default queue, beside the GPU alone and the host's cores alone."""
-    singles, gains = for_default_queue()[0], {}
+    singles, gains = one_for_each_device(selected())[0], {}
     queues = {"default": hm.default_queue(), **{each.id: each.queue for each in singles}}
     chosen = [p for p in PROBLEMS if p.kernel.__name__ in ("black_scholes", "k_means", "affine")]
     for problem in chosen if len(singles) > 1 else ():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 
 from hetmem._api.accelerator import Accelerator
 from hetmem._api.discovery import accelerator, accelerators, find, select
@@ -10,15 +11,21 @@ from hetmem._execute import checking
 from hetmem._fleet.fleet import hardware_of
 
 
-def for_default_queue() -> tuple[list[Accelerator], list[Accelerator]]:
-    """Those that it chooses among, and the others, which get only what those cannot run."""
+def selected() -> list[Accelerator]:
+    """What the default queue is made from."""
     selector = os.environ.get("HETMEM_ACCELERATOR", "").strip()
-    if checking.ENABLED and not selector:
-        return [accelerator()], []
-    found = select(selector) if selector else accelerators() or [accelerator()]
+    if selector:
+        return select(selector)
+    return [accelerator()] if checking.ENABLED else accelerators() or [accelerator()]
+
+
+def one_for_each_device(
+    found: Sequence[Accelerator],
+) -> tuple[list[Accelerator], list[Accelerator]]:
+    """Those to choose among, and the others, which get only what those cannot run."""
     real = [acc for acc in found if acc.__hetmem__.info.dialect is not None]
     if not real:
-        return found[:1], found[1:]
+        return [found[0]], list(found[1:])
     hardware, by_device = hardware_of([acc.__hetmem__ for acc in real]), dict[object, Accelerator]()
     for acc in real:
         # Which backend can use an array in place on an integrated GPU depends on the array.

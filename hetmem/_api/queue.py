@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn, Self
 
 from hetmem._api.event import Event
@@ -115,13 +115,22 @@ def default_queue() -> Queue:
     """
     selector = os.environ.get("HETMEM_ACCELERATOR")
     if selector not in _defaults:
-        # Accelerators have queues, so this cannot be imported above.
-        chosen, reserves = importlib.import_module("hetmem._api.hardware").for_default_queue()
-        queue = chosen[0].queue if len(chosen + reserves) == 1 else Queue(chosen)
-        if reserves:
-            queue._use(*(tuple(map(engine_of, each)) for each in (chosen, reserves)))  # noqa: SLF001
-        _defaults.setdefault(selector, queue)
+        _defaults.setdefault(selector, queue_among(_hardware().selected()))
     return _defaults[selector]
+
+
+def queue_among(accelerators: Sequence[Handle]) -> Queue:
+    """The default queue of a machine that has just these."""
+    chosen, reserves = _hardware().one_for_each_device(accelerators)
+    queue: Queue = chosen[0].queue if len(accelerators) == 1 else Queue(chosen)
+    if reserves:
+        queue._use(*(tuple(map(engine_of, each)) for each in (chosen, reserves)))  # noqa: SLF001
+    return queue
+
+
+def _hardware() -> Any:
+    """Accelerators have queues, so this cannot be imported above."""
+    return importlib.import_module("hetmem._api.hardware")
 
 
 def engines_of(queue: Queue) -> tuple[Engine, ...]:

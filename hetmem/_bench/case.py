@@ -58,8 +58,11 @@ class Case(AbstractContextManager["Case"]):
     current copy is in device memory, and the result stays wherever the launch leaves it.
     """
 
-    def __init__(self, arena: Arena, problem: Problem, data: Data = "pageable") -> None:
-        self._queue = arena.acc.queue
+    def __init__(
+        self, arena: Arena, problem: Problem, data: Data = "pageable", queue: hm.Queue | None = None
+    ) -> None:
+        self._home = arena.acc.queue
+        self._queue = queue or self._home
         self._problem = problem
         pinned = data != "pageable"
         self._arrays = list(problem.inputs)
@@ -110,6 +113,7 @@ class Case(AbstractContextManager["Case"]):
             [(b.shape, kernels.rewrite, b) for b in self._buffers[:inputs]]
             + [(b.shape, kernels.assign, b, start) for b in self._buffers[inputs:]],
             "copy",
+            self._home,
         )
 
     def poison(self) -> None:
@@ -126,8 +130,8 @@ class Case(AbstractContextManager["Case"]):
             self._buffers[len(self._problem.inputs)].synchronize()
         return arrays.difference(self._output, self._problem.expected, self._problem.tolerance)
 
-    def _launch(self, launches: Any, placement: Placement) -> None:
-        queue = self._queue
+    def _launch(self, launches: Any, placement: Placement, queue: hm.Queue | None = None) -> None:
+        queue = queue or self._queue
         try:
             for launch in launches:
                 queue.parallel_for(*launch, placement=placement)
@@ -136,11 +140,16 @@ class Case(AbstractContextManager["Case"]):
 
 
 def placements(
-    stack: ExitStack, arena: Arena, size: int, workload: Workload, data: Data = "pageable"
+    stack: ExitStack,
+    arena: Arena,
+    size: int,
+    workload: Workload,
+    data: Data = "pageable",
+    queue: hm.Queue | None = None,
 ) -> Callable[[Any], Rival]:
-    """The scenario of a workload under each placement."""
+    """The scenario of a workload under each placement, on the arena's own queue or another."""
     if isinstance(workload, BuiltIn):
-        return stack.enter_context(Case(arena, arena.problem(workload, size), data)).rival
+        return stack.enter_context(Case(arena, arena.problem(workload, size), data, queue)).rival
     made = workload.make(size)
     args = made if isinstance(made, tuple | list) else [made]
-    return Arguments(workload.run, args, workload.expected).rivals(stack, arena.acc, data)
+    return Arguments(workload.run, args, workload.expected).rivals(stack, arena.acc, data, queue)

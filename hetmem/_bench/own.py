@@ -158,7 +158,11 @@ class Arguments:
             kept.write(kept.start)
 
     def rivals(
-        self, stack: ExitStack, acc: hm.Accelerator, data: str = "pageable"
+        self,
+        stack: ExitStack,
+        acc: hm.Accelerator,
+        data: str = "pageable",
+        instead: hm.Queue | None = None,
     ) -> Callable[[str], Rival]:
         for kept in self._kept.values():
             if data != "pageable" and isinstance(kept.value, np.ndarray):
@@ -178,7 +182,7 @@ class Arguments:
                     acc.queue.parallel_for(len(words), rewrite, words, placement="copy").wait()
 
         def rival(placement: str) -> Rival:
-            queue = ForcingQueue(acc, placement)
+            queue = instead or ForcingQueue(acc, placement)
 
             def run() -> None:
                 with queue:
@@ -186,7 +190,7 @@ class Arguments:
 
             def check() -> str | None:
                 wrong = self._check(f"{placement} on {acc.id}")
-                if not queue.used:
+                if isinstance(queue, ForcingQueue) and not queue.used:
                     warnings.warn("`run` launched no kernel on its queue.", stacklevel=1)
                 elif not (wrong or self.changed):
                     warnings.warn(_UNCHANGED, stacklevel=1)

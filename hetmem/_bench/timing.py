@@ -80,6 +80,7 @@ class Timing:
     bytes_to_device: int | None = None
     bytes_to_host: int | None = None
     decisions: tuple[Decision, ...] = ()
+    accelerators: tuple[str, ...] = ()
 
     @property
     def seconds(self) -> float | None:
@@ -168,6 +169,7 @@ def _trace(rival: Rival, timing: Timing) -> None:
     timing.bytes_to_device, timing.bytes_to_host = seen.bytes_to_device, seen.bytes_to_host
     decisions = (Decision(d.argument, d.placement, d.reason) for d in seen.decisions)
     timing.decisions = tuple(dict.fromkeys(decisions))
+    timing.accelerators = tuple({getattr(d, "accelerator", ""): 0 for d in seen.decisions})
 
 
 @contextmanager

@@ -21,10 +21,10 @@ Launch = tuple[Any, ...]
 """The positional arguments of `Queue.parallel_for`."""
 
 _ROUNDING = 2.0**-23
-_SWEEPS = 6
+SWEEPS = 6
 _BINS = 4096
-_REACH = 8
-_STEPS = 12
+REACH = 8
+STEPS = 12
 _PRIME = 1_000_003
 
 
@@ -144,7 +144,7 @@ def _reduction(values: Array) -> Problem:
     )
 
 
-def _neighbours(grid: Array) -> Array:
+def neighbours(grid: Array) -> Array:
     padded = np.pad(grid, 1, "edge")
     total: Array = padded[:-2, 1:-1] + padded[2:, 1:-1]
     total += padded[1:-1, :-2] + padded[1:-1, 2:]
@@ -156,7 +156,7 @@ def _swept(grid: Array, weight: float, sweeps: int) -> Array:
         first = max(part.start - sweeps, 0)
         state = source = grid[first : part.stop + sweeps]
         for _ in range(sweeps):
-            state = _neighbours(state)
+            state = neighbours(state)
             state += source
             state *= weight
         return state[part.start - first : part.stop - first]
@@ -171,11 +171,11 @@ def _stencil(values: Array) -> Problem:
 
 def _solver(values: Array) -> Problem:
     def launches(source: Any, result: Any, scratch: Any) -> list[Launch]:
-        states = [source, *[scratch, result] * (_SWEEPS // 2)]
-        return [(source.shape, kernels.relax, source, *states[k : k + 2]) for k in range(_SWEEPS)]
+        states = [source, *[scratch, result] * (SWEEPS // 2)]
+        return [(source.shape, kernels.relax, source, *states[k : k + 2]) for k in range(SWEEPS)]
 
     grid = _as_matrix(values, 1024)
-    return Problem([grid], _swept(grid, 0.25, _SWEEPS), launches, iterates=True)
+    return Problem([grid], _swept(grid, 0.25, SWEEPS), launches, iterates=True)
 
 
 def _matmul(values: Array) -> Problem:
@@ -235,10 +235,10 @@ def _earlier(values: Array, part: slice, reach: int) -> list[Array]:
 
 
 def _filter(values: Array) -> Problem:
-    taps = np.linspace(0.2, 0.05, _REACH, dtype=np.float32)
+    taps = np.linspace(0.2, 0.05, REACH, dtype=np.float32)
 
     def filtered(part: slice) -> Array:
-        terms = zip(taps, _earlier(values, part, _REACH), strict=True)
+        terms = zip(taps, _earlier(values, part, REACH), strict=True)
         return np.asarray(reduce(np.add, (tap * term for tap, term in terms)))
 
     return Problem([values, taps], _blockwise(values, filtered), _over_output(kernels.smooth))
@@ -249,11 +249,11 @@ def _runs(values: Array) -> Problem:
     level = np.float32(least / 2 + most / 2)
 
     def lengths(part: slice) -> Array:
-        above = (term > level for term in _earlier(values, part, _REACH))
+        above = (term > level for term in _earlier(values, part, REACH))
         return np.asarray(np.sum(list(accumulate(above, np.logical_and)), axis=0, dtype=np.float32))
 
     expected = _blockwise(values, lengths)
-    return Problem([values], expected, _over_output(kernels.run_length, level, _REACH))
+    return Problem([values], expected, _over_output(kernels.run_length, level, REACH))
 
 
 def _matvec(values: Array) -> Problem:
@@ -275,13 +275,13 @@ def _scatter(values: Array) -> Problem:
 def _springs(values: Array) -> Problem:
     def swung(part: slice) -> Array:
         position, velocity = values[part].copy(), np.zeros_like(values[part])
-        for _ in range(_STEPS):
+        for _ in range(STEPS):
             velocity -= 0.125 * position
             position += 0.125 * velocity
         return position
 
     def launches(x: Any, *state: Any) -> list[Launch]:
-        return [(x.shape, kernels.release, x, *state), *[(x.shape, kernels.swing, *state)] * _STEPS]
+        return [(x.shape, kernels.release, x, *state), *[(x.shape, kernels.swing, *state)] * STEPS]
 
     return Problem([values], _blockwise(values, swung), launches, iterates=True)
 
@@ -299,13 +299,13 @@ WORKLOADS = {
             for n in (1, 2, 4, 8, 16, 32)
         ),
         _built_in("gather", "read 0.1% of the array, at random", 0.001, _gather),
-        _built_in("solver", f"{_SWEEPS} Jacobi sweeps on buffers", 5 * _SWEEPS, _solver),
+        _built_in("solver", f"{SWEEPS} Jacobi sweeps on buffers", 5 * SWEEPS, _solver),
         _built_in("histogram", f"count into {_BINS} bins with atomics", 1, _histogram),
         _built_in("transpose", "transpose a matrix, reading down its columns", 1, _transpose),
-        _built_in("filter", f"a circular filter of {_REACH} taps", _REACH, _filter),
+        _built_in("filter", f"a circular filter of {REACH} taps", REACH, _filter),
         _built_in("runs", "run lengths, in a loop that the data ends", 2, _runs),
         _built_in("matvec", "a matrix, up to 64 wide, times a vector", 1, _matvec),
         _built_in("scatter", "write each element far from its neighbours", 1, _scatter),
-        _built_in("springs", f"{_STEPS} time steps in place, on buffers", 3 * _STEPS, _springs),
+        _built_in("springs", f"{STEPS} time steps in place, on buffers", 3 * STEPS, _springs),
     )
 }

@@ -14,6 +14,7 @@ from hetmem._bench import charts, display, verdicts
 from hetmem._bench.arrays import seeded
 from hetmem._bench.case import DATA, Arena
 from hetmem._bench.cells import Series
+from hetmem._bench.closing import Closing
 from hetmem._bench.internals import calibrate
 from hetmem._bench.results import Result, document
 from hetmem._bench.workloads import GRAIN, WORKLOADS, BuiltIn, Named
@@ -75,6 +76,7 @@ def run(args: argparse.Namespace) -> int:
     goal, patience = values.nbytes, math.inf if args.size else patience
     selected = _options.accelerators(args.accelerator)
     results: list[Result] = []
+    closing = Closing(selected, values, args.data)
     for position, acc in enumerate(selected):
         arena, largest = Arena(acc, values), []
         with redirect_stdout(sys.stderr), progress(len(selected) * len(workloads)) as show:
@@ -97,11 +99,16 @@ def run(args: argparse.Namespace) -> int:
         display.show(verdicts.summary(results, " or ".join(bases)))
         if sum(result.nbytes == goal for result in results) < 4 * len(selected) * len(workloads):
             print(f"Slow rows stop short of {size_text(goal)}; --size makes them go on.")
+        with redirect_stdout(sys.stderr), progress(len(workloads)) as show:
+            for done, workload in enumerate(workloads):
+                show(done, f"the default queue: {workload.name}")
+                closing.add(workload, results)
+        display.show(closing.blocks())
     if args.plot:
         charts.wins(selected, results).savefig(args.plot, dpi=110)
         console(stderr=args.json).print(f"The plot is in {printable(args.plot)}", soft_wrap=True)
     statuses = {result.status for result in results}
-    return 1 if statuses & {"wrong", "failed"} or "ok" not in statuses else 0
+    return 1 if statuses & {"wrong", "failed"} or "ok" not in statuses or closing.faults else 0
 
 
 def _workloads(args: argparse.Namespace) -> list[Named]:

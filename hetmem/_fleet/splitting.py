@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hetmem._errors import HetmemError
+from hetmem._errors import DeviceError, HetmemError
 from hetmem._execute import residency
 from hetmem._execute.arrays import plain
 from hetmem._execute.engine import Engine
@@ -110,6 +110,8 @@ class Split:
         begun: list[Task] = [job for job in self.jobs if job.entered]
         if not begun or STATE.exiting or STATE.forked or (gather.entered and not gather.blocking):
             return
+        for job in self.jobs:
+            job.progress = None if job.done else _stop
         whole = self._whole
         pairs = zip(whole.operands, whole.modes, strict=True)
         written = [operand for operand, mode in pairs if mode & WRITES and operand.nbytes]
@@ -121,6 +123,11 @@ class Split:
             submit(spoil, backlog, begun)
         except HetmemError:
             return
+
+
+def _stop(_: float) -> None:
+    """A share that streams is told this between its chunks."""
+    raise DeviceError("the launch was cut short, as another share of it failed or was interrupted")
 
 
 def _layout(job: Launch) -> object:

@@ -12,10 +12,10 @@ import numpy as np
 import hetmem as hm
 from hetmem._bench import kernels, tracking
 from hetmem._bench.grid import Grid, Params, grid, identifier, nbytes
-from hetmem._bench.scenarios import cg, everyday, parts, peers
+from hetmem._bench.scenarios import cg, choice, everyday, parts, peers
 
 __all__ = ["Alignment", "Allocation", "ConjugateGradient", "Everyday", "Footprint", "Import"]
-__all__ += ["Launch", "Placement", "RoundTrip", "Space", "Transfer"]
+__all__ += ["DefaultQueue", "Launch", "Placement", "RoundTrip", "Space", "Transfer"]
 
 _KINDS = ("device", "host", "shared")
 _SLOW_TO_IMPORT = ("numba", "dpnp", "torch", "torch_pinned", "torch_streams")
@@ -52,6 +52,21 @@ class RoundTrip(tracking.Scenario, topic="peers"):
     _prepare, _figures = peers.round_trip, _TIME
     _axes = dict(library=lambda found: ("hetmem", "hetmem_pinned", *found.peers), size=_sizes)
     _left_out, _gated = _once_for_each_device, False
+
+
+class DefaultQueue(tracking.Scenario, topic="placement"):
+    """The workloads of `hetmem compare` on ordinary arrays, wherever the default queue runs them.
+
+    It is timed once for the machine, beside the first accelerator's own queue and plain NumPy.
+    """
+
+    _prepare, _figures, _gated = choice.prepare, _TIME, False
+    _axes = dict(queue=("default", "accelerator", "numpy"), size=_sizes)
+    _axes |= dict(workload=attrgetter("workloads"))
+
+    @classmethod
+    def _values(cls, found: Grid) -> tracking.Axes:
+        return super()._values(found) | {"accelerator": found.accelerators[:1]}
 
 
 class Transfer(tracking.Scenario, topic="memory"):

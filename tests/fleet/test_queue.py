@@ -243,12 +243,7 @@ def test_functions_of_whole_arrays_run_on_it(pair):
 
 
 class TestTheDefaultQueue:
-    def chosen(self, monkeypatch, *found):
-        monkeypatch.delenv("HETMEM_ACCELERATOR", raising=False)
-        monkeypatch.setattr(hardware, "accelerators", lambda: list(found))
-        return hardware.for_default_queue()
-
-    def test_it_uses_each_device_through_one_backend(self, monkeypatch):
+    def test_it_uses_each_device_through_one_backend(self):
         def device(driver, kind="discrete_gpu"):
             return doubles.wrap(doubles._compiled(), type=kind, name="X", driver=driver)[0]
 
@@ -256,7 +251,7 @@ class TestTheDefaultQueue:
         twins = [device("second"), device("second")]
         integrated = [device("first", "integrated_gpu"), device("second", "integrated_gpu")]
         cpus = [acc for acc in hm.accelerators() if acc.type == "cpu"]
-        chosen, reserves = self.chosen(monkeypatch, *ours, *twins, *integrated, *cpus)
+        chosen, reserves = hardware.one_for_each_device([*ours, *twins, *integrated, *cpus])
         assert chosen == [*ours, *integrated, hm.accelerator("multicore")]
         assert set(reserves) == {*twins, *cpus} - set(chosen)
         assert hm.Queue(integrated)._where.fleet.hardware == dict.fromkeys(
@@ -265,9 +260,8 @@ class TestTheDefaultQueue:
 
     def test_the_reference_serves_only_when_there_is_nothing_else(self, monkeypatch):
         references = hm.accelerator("cpu:0"), hm.accelerator("cpu:1")
-        assert self.chosen(monkeypatch, *references)[0] == [references[0]]
+        assert hardware.one_for_each_device(references)[0] == [references[0]]
         x, y = references[1].allocate(4, "f4"), np.empty(4, "f4")
-        monkeypatch.undo()
         monkeypatch.setenv("HETMEM_ACCELERATOR", "")
         hm.default_queue().fill(x, 1)
         assert ran_on(hm.default_queue(), 4, affine, x, y) == {"cpu:1"} and (y == 3).all()
