@@ -27,9 +27,9 @@ _numba = cache(lambda kernel, rank, count: with_numba(kernel, (0,) * rank, count
 
 
 def settle(run: Callable[[], object]) -> list[float]:
-    """The times of a program's first calls: 32 or more, for 0.2 s or more, within 2 s."""
+    """The times of a program's first calls: 150 or more, for 0.2 s or more, within 1.5 s."""
     times, began = [], perf_counter()
-    while len(times) < 4 or perf_counter() - began < (0.2 if len(times) >= 32 else 2):
+    while len(times) < 4 or perf_counter() - began < (0.2 if len(times) >= 150 else 1.5):
         start = perf_counter()
         run()
         times.append(perf_counter() - start)
@@ -46,7 +46,7 @@ def rival(run, out, expected, exactly: bool, **parts) -> Rival:
         return f"{wrong} elements differ" if wrong > out.size // 500 else None
 
     poison = partial(arrays.fill, out, -1)
-    return Rival(run=run, poison=poison, check=check, starts_alone=True, may_drop=True, **parts)
+    return Rival(run=run, poison=poison, check=check, starts_alone=True, **parts)
 
 
 def with_cupy(acc, problem: Problem, extent, inputs, out) -> Callable[[], object]:
@@ -70,7 +70,14 @@ def cell(acc, problem: Problem, singles, size: int, effort: float, skip: dict) -
         if name in queues:
             run = partial(queues[name].parallel_for, extent, problem.kernel, *inputs, out)
             firsts.extend(settle(run) if name == "default" else ())
-            return rival(run, out, expected, True, warm_ups=1 if name == "default" else 32)
+            return rival(
+                run,
+                out,
+                expected,
+                True,
+                warm_ups=1 if name == "default" else 32,
+                may_drop=name != "default",
+            )
         if name == "Numba":
             run = partial(
                 _numba(problem.kernel, len(extent), len(inputs) + 1), extent, *inputs, out
@@ -79,7 +86,7 @@ def cell(acc, problem: Problem, singles, size: int, effort: float, skip: dict) -
             run = with_cupy(acc, problem, extent, inputs, out)
         else:
             run = partial(problem.numpy, *inputs, out)
-        return rival(run, out, expected, False, spins_long=name == "Numba")
+        return rival(run, out, expected, False, spins_long=name == "Numba", may_drop=True)
 
     timings = Contest(lambda _: make).once([*queues, *PEERS], 0.3 * effort, (), skip)
     return timings, firsts, where(queues["default"], extent, problem.kernel, *inputs, out)

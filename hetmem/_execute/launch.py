@@ -52,8 +52,6 @@ class Launch(Operation):
     """By slot, the pinned blocks that hold plain arrays."""
     changes: bool = False
     """Whether it changes where any data is valid."""
-    timed: bool = False
-    """Whether it is waited for in its turn, though its caller does not wait, and so `measured`."""
     measured: float = 0.0
     why: str = ""
     """For traces: why it runs on this accelerator, if its queue has others."""
@@ -193,27 +191,23 @@ class Launch(Operation):
         if plan is None:
             plan = placing.plan_for(self, engine, recipe, self.frame, situations, room)
         self.plan, tuner = plan, plan.tuner
-        if self.timed:
-            self._time(plan, tuner, room)
-        elif tuner is None or not (self.blocking or plan.guesses):
+        if tuner is None or not (self.blocking or plan.guesses):
             self._carry_out(plan, 0, settled, room)
         elif self.blocking or tuner.learning:
             self._time(plan, tuner, room)
         else:
             self._carry_out(plan, tuner.pick, settled, room)
 
-    def _time(self, plan: Plan, tuner: Tuner | None, room: int) -> None:
+    def _time(self, plan: Plan, tuner: Tuner, room: int) -> None:
         self.will_wait()
         self.wait_for_all()
         began, items = perf_counter(), 1
-        warmth = self._warmth() if tuner is not None and tuner.learning else -1
-        self._carry_out(plan, 0 if tuner is None else tuner.pick, False, room)
+        warmth = self._warmth() if tuner.learning else -1
+        self._carry_out(plan, tuner.pick, False, room)
         if self.timeline is not None:
             self.sync(0, self.recipe.brief)
             self.timeline = None
         self.measured = perf_counter() - began
-        if tuner is None:
-            return
         for length in self.frame.extent:
             items *= length
         # Launches of other lengths in its size class count as if they had the traced one.

@@ -138,12 +138,12 @@ class Dispatcher:
         due = contest.is_due(way, _TIMED_EVERY if blocking else _TIMED_EVERY_IF_QUEUED)
         why = _why(contest, way) if _TRACES else ""
         if not due or not items or _is_disturbed():
-            return self._start(contest, way, work, histories, False, why, after)
+            return self._start(contest, way, work, histories, why, after)
         ahead = _ahead(operands, self.backlog, after)
         sample = _Sample(contest, way, self.engines, contest.items / items)
         began = perf_counter()
-        task = self._start(contest, way, work, histories, True, why, after)
-        sample.note_start(work.shares if way.engine is None else None)
+        task = self._start(contest, way, work, histories, why, after)
+        sample.note_start(work.started_splits if way.engine is None else None)
         if task.done and not ahead and task.failure is None:
             sample.end(perf_counter() - began)
         else:
@@ -156,7 +156,6 @@ class Dispatcher:
         way: Way,
         work: Any,
         histories: list[History] | None,
-        timed: bool,
         why: str,
         after: Any,
     ) -> Task:
@@ -167,7 +166,7 @@ class Dispatcher:
         elif _TRACES and tracing.Observer().forbids:
             raise AccessError("a split may have to copy")
         else:
-            task = cast(Task, work.start_split(cuts, self.backlog, after, timed, why))
+            task = cast(Task, work.start_split(cuts, self.backlog, after, why))
         if histories is not None:
             for past in histories:
                 past.cuts = cuts
@@ -177,15 +176,15 @@ class Dispatcher:
 class _Sample:
     """One launch that is being timed."""
 
-    _shares: Any = None
+    _splits: Any = None
 
     def __init__(self, contest: Contest, way: Way, engines: list[Engine], scale: float) -> None:
         self._contest, self._way, self._engines, self._scale = contest, way, engines, scale
         self._toll, self._cuts = way.toll, way.cuts
         self._warmth = _warmth(engines) if way.tried else -1
 
-    def note_start(self, shares: Any) -> None:
-        self._shares, way = shares, self._way
+    def note_start(self, splits: Any) -> None:
+        self._splits, way = splits, self._way
         way.watched, way.tried, way.untimed = True, True, 0.0
 
     def end(self, seconds: float | None) -> None:
@@ -194,9 +193,12 @@ class _Sample:
         if seconds is None or self._toll > 0.1 * seconds:
             return
         cold = _warmth(self._engines) != self._warmth
-        if self._contest.record(way, seconds, self._scale, cold) and self._shares:
-            taken = [sum([job.measured for job in jobs]) for jobs in self._shares]
-            if way.cuts is self._cuts and len(taken) == len(way.cuts) and min(taken) > 0:
+        self._contest.record(way, seconds, self._scale, cold)
+        if self._splits and not cold and way.cuts is self._cuts:
+            earlier = 1 - 0.3 / (1 + way.samples) if way.learning else 0.98
+            whole = [s.seconds(earlier) for s in self._splits if len(s.jobs) == len(way.cuts)]
+            taken = [sum(each) for each in zip(*whole, strict=True)]
+            if taken and min(taken) > 0:
                 way.cuts = rebalanced(way.cuts, taken)
 
 

@@ -50,21 +50,34 @@ def way_of(jobs: Sequence[Launch], engine: Engine, rates: Rates) -> Way:
     elif info.type == "cpu":
         guess, filling = _CORE_RATE * usable_cpus(), _FILL_A_CORE * usable_cpus()
         profile = replace(profile, launch_latency=_CPU_LATENCY, share_latency=0.0)
-    fixed = work = unknown = 0.0
+    fixed = work = unknown = staged = 0.0
     for job in jobs:
         problem = _problem(job)[0]
-        fixed += model.choose(problem, profile)[0].seconds
+        choice = model.choose(problem, profile)[0]
+        fixed += choice.seconds
+        for array, route in zip(problem.arrays, choice.routes, strict=True):
+            if route == "staged" or not (array.direct or array.settled or route == "zero_copy"):
+                staged += array.nbytes * (array.writes + (not array.overwrites))
         items = prod(job.frame.extent)
-        work += model.work_of(problem) * max(items, filling) / items
+        work += _work(problem) * max(items, filling) / items
         unknown += _UNKNOWN_WORK * max(items, filling) * (problem.operations is None)
     kind = engine.backend, info.name
     is_new = kind not in rates or not rates[kind].used
     way = Way(engine, fixed, max(work, 1.0), rates.setdefault(kind, Rate(guess)))
-    way.unknown = unknown
+    way.unknown, way.staging = unknown, staged / _CORE_RATE
     way.setup = _COMPILING * is_new + _STARTING * (info.type != "cpu" and not engine.started)
     if not any(job.recipe.blocking for job in jobs):
         way.hidden = 0.6 * profile.launch_latency
     return way
+
+
+def _work(problem: Problem) -> float:
+    """In bytes from memory. An operation, or a byte that a cache serves, counts for less."""
+    work = (problem.operations or 0) / 8
+    for array in problem.arrays:
+        touched = array.nbytes if array.touches is None else array.touches * array.itemsize
+        work += min(touched, array.nbytes) + touched / 16
+    return work
 
 
 def _problem(job: Launch) -> tuple[Problem, tuple[Any, ...]]:

@@ -139,7 +139,7 @@ class _GraphRun:
     def __init__(self, graph: FleetRunner, show: Any) -> None:
         self._graph, self._show = graph, show
         self._run: Run | None = None
-        self.shares: list[list[Launch]] = []
+        self.started_splits: list[Split] = []
 
     def offer(self, engine: Engine, to_keep: bool = False) -> list[Launch]:
         nodes = [work.node for work in self._graph.runner(engine).schedule().works]
@@ -172,9 +172,8 @@ class _GraphRun:
             for stage in self._stages(cuts).values()
         ]
 
-    def start_split(self, cuts: Cuts, backlog: Backlog, after: Any, timed: bool, why: str) -> Task:
+    def start_split(self, cuts: Cuts, backlog: Backlog, after: Any, why: str) -> Task:
         stages, (lead, _) = self._stages(cuts), cuts[0]
-        self.shares = [[] for _ in cuts]
 
         def divide(run: Run, work: Work) -> bool:
             self._run = run
@@ -186,9 +185,8 @@ class _GraphRun:
                 run.engine = lead
             if split.jobs:
                 run.wrote = True
-                run.add(split.submit(backlog, after, timed, why))
-                for jobs, job in zip(self.shares, split.jobs, strict=False):
-                    jobs += [job] if len(split.jobs) == len(cuts) else []
+                run.add(split.submit(backlog, after, why))
+                self.started_splits.append(split)
             return bool(split.jobs)
 
         if not stages:

@@ -23,8 +23,7 @@ from hetmem._plan.shares import reduced_slots
 class Call:
     """A checked call, which any engine can be asked for."""
 
-    shares: Any = None
-    """For each part of its split, the launches there."""
+    started_splits: Any = None
     _jobs: dict[Engine, Launch] | None = None
     _started: list[Launch] | None = None
     _split: Any = None
@@ -73,12 +72,12 @@ class Call:
             self._split, self._cuts = Split(self.on, cuts), cuts
         return [self._split]
 
-    def start_split(self, cuts: Any, backlog: Backlog, after: Any, timed: bool, why: str) -> Task:
+    def start_split(self, cuts: Any, backlog: Backlog, after: Any, why: str) -> Task:
         split = self.splits(cuts)[0]
         if not split.jobs:
             raise UnsupportedError("this launch cannot be split")
-        self._started, self._jobs, self.shares = split.jobs, None, [[job] for job in split.jobs]
-        task: Task = split.submit(backlog, after, timed, why)
+        self._started, self._jobs, self.started_splits = split.jobs, None, [split]
+        task: Task = split.submit(backlog, after, why)
         return task
 
     def has_written(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,16 @@ Cuts = Sequence[tuple[Engine, float]]
 """Each engine, with the share of the rows at which its part ends."""
 
 _ALIGNED_ROWS = 1024
+_AT_ONCE = 5e-5
+
+
+class Share(Launch):
+    ended: float = 0.0
+    """When it was seen to have ended."""
+
+    def finish(self) -> None:
+        super().finish()
+        self.ended = self.ended or perf_counter()
 
 
 class _Gather(Operation):
@@ -63,7 +74,8 @@ class Split:
 
     def __init__(self, offer: Callable[[Engine], Launch], cuts: Cuts) -> None:
         """`offer` gives the whole launch as each engine would run it."""
-        self.jobs: list[Launch] = []
+        self.jobs: list[Share] = []
+        self._began = 0.0
         self.totals: list[tuple[Operand, np.ufunc, list[Any]]] = []
         wholes = [offer(engine) for engine, _ in cuts]
         self._whole = whole = wholes[0]
@@ -83,15 +95,25 @@ class Split:
         if len(jobs) > 1 and all(jobs):
             self.jobs, self.totals = [job for job in jobs if job], list(totals.values())
 
-    def submit(self, backlog: Backlog, after: Any, timed: bool, why: str) -> Task:
-        """With `timed`, each of the `jobs` is `measured` by the time it ends."""
-        blocking, jobs = self._whole.recipe.blocking, self.jobs
+    def seconds(self, earlier: float) -> list[float]:
+        """What each share took. One that was seen only once another had ended is taken to have
+        ended `earlier`, as a ratio."""
+        ends = [job.ended for job in self.jobs]
+        hidden = [any(0 < end - other < _AT_ONCE for other in ends) for end in ends]
+        return [
+            (e - self._began) * (earlier if h else 1) for e, h in zip(ends, hidden, strict=True)
+        ]
+
+    def submit(self, backlog: Backlog, after: Any, why: str) -> Task:
+        """The host's own share comes last, since it may keep this thread."""
+        blocking, jobs = self._whole.recipe.blocking, sorted(self.jobs, key=_is_on_the_host)
         ahead = [*(after or ()), *([backlog.last] if backlog.in_order and backlog.last else [])]
         for job in jobs:
-            job.exact, job.timed, job.why = True, timed or blocking, why
+            job.exact, job.why = True, why
             job.vet()
         gather, own = _Gather(self), Backlog(False)
-        gather.blocking = jobs[-1].blocking = blocking
+        gather.blocking, self._began = blocking, perf_counter()
+        jobs[-1].blocking = blocking and _is_on_the_host(jobs[-1])
         try:
             for job in jobs:
                 submit(job, own, ahead or None)
@@ -125,6 +147,10 @@ class Split:
             return
 
 
+def _is_on_the_host(job: Share) -> bool:
+    return bool(job.engine.info.type == "cpu")
+
+
 def _stop(_: float) -> None:
     """A share that streams is told this between its chunks."""
     raise DeviceError("the launch was cut short, as another share of it failed or was interrupted")
@@ -139,7 +165,7 @@ def _layout(job: Launch) -> object:
 
 def _share(
     whole: Launch, first: int, count: int, totals: Mapping[int, tuple[Operand, np.ufunc, list[Any]]]
-) -> Launch | None:
+) -> Share | None:
     arrays, partials = list(whole.arrays or ()), {}
     for k, (target, combiner, found) in totals.items():
         found.append(array := shares.partial_result(target, combiner))
@@ -147,4 +173,4 @@ def _share(
         partials[k] = plain(array)
     engine = whole.engine
     made = shares.share_of(whole.recipe, whole.frame, first, count, partials, engine.profile)
-    return None if made is None else Launch(engine, *made, arrays)
+    return None if made is None else Share(engine, made[0], made[1], arrays)

@@ -33,6 +33,8 @@ _SHORT: Final = 3e-4
 _SPLITTING: Final = 2e-4
 """The host's own time for a split."""
 _LEAST_SHARE: Final = 0.1
+_STEPS: Final = 128
+"""Cuts fall on so many places, so that the shares' plans are used again."""
 _SPLIT_MARGIN: Final = 1.06
 """A split occupies all its devices, so it has to be faster by this ratio."""
 
@@ -83,6 +85,8 @@ class Way:
     """The part of a timed launch that is not spent if nobody waits for it."""
     unknown: float = 0.0
     """The work that it may have besides, in loops whose length the data decides."""
+    staging: float = 0.0
+    """What its host copies add in a split, where they get only one thread."""
     hardware: object = None
     cuts: Any = None
     """For a split: each engine with the share of the rows at which its part ends."""
@@ -146,7 +150,7 @@ class Contest:
             way.assess()
         split = self.split
         if split is not None:
-            if not split.times:
+            if not split.tried:
                 self._plan_split(split)
             split.assess()
 
@@ -155,7 +159,7 @@ class Contest:
         for way in self.singles:
             if way.hardware not in best or way.doubt < best[way.hardware].doubt:
                 best[way.hardware] = way
-        speeds = [(way.engine, 1 / max(way.doubt, 1e-6)) for way in best.values()]
+        speeds = [(way.engine, 1 / max(way.doubt + way.staging, 1e-6)) for way in best.values()]
         least = _LEAST_SHARE * sum([speed for _, speed in speeds])
         speeds = [pair for pair in speeds if pair[1] >= least]
         split.cuts = cuts_of(speeds)
@@ -229,14 +233,15 @@ class Contest:
         lead = gain + stay.toll - way.toll
         if histories is not None:
             lead += _account(histories, way.engine, gain)
-        elif lead <= 0 and way.times and _TIE < stay.seconds < way.seconds < 4 * stay.seconds:
+        elif lead <= 0 and _TIE < way.seconds - stay.seconds < 8 * stay.seconds:
             lead = _CURIOSITY * stay.seconds - way.toll
         if not lead > 0:
             return 0.0
         way.credit += lead
         has_the_data = not way.toll and stay.toll > 0
         if not way.ready and lead < way.setup and not has_the_data:
-            self.wanted = way
+            is_worth_starting = gain > 0 or histories is not None or way.credit >= way.setup
+            self.wanted = way if is_worth_starting else self.wanted
             return 0.0
         loss = way.doubt - stay.doubt
         if gain <= 0:  # it is only curiosity, or the tolls
@@ -254,8 +259,8 @@ class Contest:
         due = way.learning or self._trial > 0 or way.untimed > every
         return due and not way.watched and len(self.ways) > 1
 
-    def record(self, way: Way, seconds: float, scale: float, cold: bool) -> bool:
-        """Says whether the timing counts. One that does not may still show a way to be fast.
+    def record(self, way: Way, seconds: float, scale: float, cold: bool) -> None:
+        """A timing that does not count may still show a way to be fast.
 
         `scale` brings it to `items`. A `cold` launch has also compiled, or grown a pool.
         """
@@ -275,7 +280,6 @@ class Contest:
             if self._counted * seconds > _WARM_AFTER or self._counted >= 3:
                 self._trial = 0
         self._reassess()
-        return counts
 
     def bar(self, way: Way, for_good: bool = False) -> None:
         way.barred_until = 1 << 60 if for_good else self._launches + _BAR
@@ -305,12 +309,12 @@ def cuts_of(speeds: list[tuple[Any, float]]) -> Any:
     cuts, reached = [], 0.0
     for engine, speed in speeds:
         reached += speed / total
-        cuts.append((engine, reached))
+        cuts.append((engine, round(reached * _STEPS) / _STEPS))
     return (*cuts[:-1], (cuts[-1][0], 1.0))
 
 
 def rebalanced(cuts: Any, seconds: list[float]) -> Any:
-    """Cuts at which the parts that took so long would end more nearly together."""
+    """Cuts at which parts that took so long would end more nearly together."""
     speeds, start = [], 0.0
     for (engine, end), taken in zip(cuts, seconds, strict=True):
         speeds.append((engine, max(end - start, 0.02) * (max(seconds) / taken) ** 0.7))

@@ -270,13 +270,9 @@ def price(array: Array, profile: Profile) -> float:
     return 0.9 * moving_cost(array, profile)
 
 
-def work_of(problem: Problem) -> float:
-    """In bytes of the device's own memory, of which one takes as long as four operations."""
-    return (problem.operations or 0) / 4 + sum(map(_traffic, problem.arrays))
-
-
 def _compute(problem: Problem, profile: Profile) -> float:
-    return work_of(problem) / profile.device_rate
+    work = (problem.operations or 0) / 4 + sum(map(_traffic, problem.arrays))
+    return work / profile.device_rate
 
 
 def _overlap(problem: Problem, profile: Profile, cut: Sequence[tuple[Array, Route]]) -> float:

@@ -168,8 +168,14 @@ class Chunks:
         skipped = trace.read(f"values[-1].origins[{k}]", values[-1].origins[k], (-1, 1 << 62))
         if skipped < 0:
             return layout
-        origin = skipped if layout.origin is None else layout.origin + skipped
-        return layout._replace(origin=origin, axis=self._slots[k].usage.axis, wraps=False)
+        if layout.origin is not None:
+            return layout._replace(origin=layout.origin + skipped)
+        axis = self._slots[k].usage.axis
+        offset = layout.offset - skipped * layout.strides[axis]
+        # Where the block has room for the first rows, the whole launch's program serves.
+        if self._kernel.target.info.dialect and layout.strides[axis] > 0 and offset >= 0:
+            return layout._replace(offset=offset)
+        return layout._replace(origin=skipped, axis=axis, wraps=False)
 
     def _whole_layout(self, trace: Trace, k: int, values: Sequence[Any], sites: Any) -> ArrayLayout:
         position, route = self._slots[k].position, self._routes[k]

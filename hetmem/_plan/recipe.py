@@ -103,7 +103,8 @@ def complete(recipe: Recipe, operands: Sequence[Operand], profile: Profile) -> N
     compiled = target.info.dialect is not None and not target.checked
     recipe.brief = compiled and (recipe.operations or _BRIEF_OPERATIONS) < _BRIEF_OPERATIONS
     most = sum(1 << each.size_class for each in traits)
-    if most <= min(_PLANNED_EXACTLY, target.info.limits.max_allocation):
+    exactly = most > _PLANNED_EXACTLY and not recipe.is_share
+    if not exactly and most <= target.info.limits.max_allocation:
         recipe.ample = 0 if any(t.order == "overlapping" for t in traits) else 4 * most + (1 << 16)
     for slot, operand in zip(recipe.slots, operands, strict=True):
         slot.facts = facts_of(slot, operand, slot.window, 1.0, 1 << 62)

@@ -186,5 +186,5 @@ def _recipe(
     made.items, made.rework = items, whole.rework
     made.operations = whole.operations and whole.operations * items / whole.items
     complete(made, operands, profile)
-    made.ample *= bool(whole.ample)
+    made.ample *= whole.steps[0].place is None
     return made
