@@ -164,6 +164,8 @@ def accelerator(selector: str | None = None) -> Accelerator:
     """
     if selector is None:
         selector = os.environ.get("HETMEM_ACCELERATOR", "").strip() or None
+        if selector is not None and ("," in selector or as_word(selector) == "all"):
+            return select(selector)[0]  # the default queue uses the others too
     if selector is None:
         for best in accelerators():
             return best

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import inf
+from time import perf_counter
 from typing import Any, Final
 
+from hetmem._errors import DeviceError, OutOfMemoryError
 from hetmem._execute import checking
 from hetmem._execute.host import Copier
 from hetmem._execute.mover import Mover
@@ -19,6 +22,7 @@ from hetmem._placement.profile import first_guess
 from hetmem._plan.kernels import Target
 from hetmem.backend import Device, DeviceInfo, MemoryKind, Span
 
+_SHORTAGE: Final = 10.0
 ADDRESS_SPACE: Final = (4096, 1 << 57)
 """Its first address, and its size."""
 
@@ -62,6 +66,8 @@ class Engine(Space):
         """Dropped results that `spares` keeps, the oldest first. `LOCK` guards it."""
         self.calibrated = False
         self.calibrating = False
+        self.shunned_until = 0.0
+        """Until then, a queue that has other accelerators avoids it."""
         self.sought = False
         """Whether a stored profile has been looked for."""
         self.reports = Reports(device, self.pool)
@@ -71,6 +77,13 @@ class Engine(Space):
         """The plans of the latest graphs, by their form."""
         self.chains: Any = Form(())
         """Holds the recipes of their chains, as a kernel holds its own."""
+
+    def note_failure(self, kind: type[BaseException]) -> None:
+        """A driver's fault tends to last, while a shortage of memory may pass."""
+        if issubclass(kind, DeviceError):
+            self.shunned_until = inf
+        elif issubclass(kind, OutOfMemoryError):
+            self.shunned_until = max(self.shunned_until, perf_counter() + _SHORTAGE)
 
     @property
     def started(self) -> bool:

@@ -83,6 +83,12 @@ class Launch(Operation):
         self.frame, self.arrays, self.pinned = _NO_FRAME, None, None  # the event may outlive them
         self.inherited = None
 
+    def on_failure(self) -> None:
+        super().on_failure()
+        failure = self.failure
+        if failure is not None and not failure.seen and failure is not self.failed_source():
+            self.engine.note_failure(failure.kind)
+
     def vet(self) -> None:
         engine, slots, operands = self.engine, self.recipe.slots, self.operands
         forced = any(slot.placement in ("zero_copy", "stream") for slot in slots)

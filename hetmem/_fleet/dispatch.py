@@ -34,6 +34,7 @@ _TRACES: Final[list[Any]] = tracing.active
 _TIMED_EVERY: Final = 2e-3
 """Once a way is known, a launch is timed after this many seconds of launches."""
 _TIMED_EVERY_IF_QUEUED: Final = 0.1
+_LAST_RESORT: Final = 1e5
 
 
 class Dispatcher:
@@ -66,44 +67,44 @@ class Dispatcher:
         blocking: bool,
         after: Any,
     ) -> Task:
-        histories = self._set_tolls(contest, work, operands, modes)
+        histories = self._set_tolls(contest, work, operands, modes, blocking)
         way = contest.pick(histories)
         if self.fleet.force is not None:
             way = self.fleet.force(contest) or way
         if contest.wanted is not None:
             _prepare(contest, work)
+        if not way.ready and contest.latest is not None and self.fleet.force is None:
+            _rehearse(contest, way, _steps(way, work))  # a late failure would cost the outputs
+            way = way if way.ready else contest.pick(histories)
         try:
             return self._take(contest, way, work, operands, histories, items, blocking, after)
-        except (UnsupportedError, OutOfMemoryError, AccessError, DeviceError) as error:
-            if is_interrupt(error):
-                raise
-            forbidden = isinstance(error, AccessError)
-            if isinstance(error, DeviceError):
-                contest.bar(way)
-                raise
-            if work.has_written() or (forbidden and not tracing.Observer().forbids):
+        except HetmemError as error:
+            if not _is_refusal(error, way, work):
                 raise
             for other in sorted(contest.singles, key=_cost):
-                if other is not way:
-                    try:
+                try:
+                    if other is not way:
                         task = self._take(contest, other, work, [], histories, 0, blocking, after)
-                    except (UnsupportedError, OutOfMemoryError, AccessError):
-                        if work.has_written():
-                            raise
-                        continue
-                    if not forbidden:
-                        contest.bar(way)
-                    return task
+                        if not isinstance(error, AccessError):
+                            contest.bar(way)
+                        return task
+                except HetmemError as second:
+                    if not _is_refusal(second, other, work):
+                        raise second from None
             raise
 
     def _set_tolls(
-        self, contest: Contest, work: Any, operands: list[Operand], modes: list[int]
+        self, contest: Contest, work: Any, operands: list[Operand], modes: list[int], blocking: bool
     ) -> list[History] | None:
         """Gives the histories of the buffers that stay, if there are any."""
         histories: list[History] | None = None
         cuts: Any = None
-        for way in contest.ways:
-            way.toll = 0.0
+        for way in contest.singles:
+            engine: Engine = way.engine
+            shunned = engine.shunned_until > 0 and engine.shunned_until > perf_counter()
+            if shunned != way.shunned:
+                contest.shun(way, shunned)
+            way.toll = _LAST_RESORT if shunned else 0.0
         for k, operand in enumerate(operands):
             storage = operand.storage
             if storage is not None and class_of(operand, modes[k], None) == STAYS:
@@ -116,7 +117,8 @@ class Dispatcher:
         if split is not None:
             if cuts is not None and not (split.learning and split.times):
                 contest.follow(cuts)  # so that the parts stay where they are
-            if cuts is None and not contest.might_split():
+            split.toll = 0.0
+            if (cuts is None and not contest.might_split()) or not _may_split(blocking):
                 split.toll = inf
             elif histories is not None:
                 split.toll = _split_toll(work.splits(split.cuts))
@@ -134,6 +136,8 @@ class Dispatcher:
         after: Any,
     ) -> Task:
         """With no `items`, it is not timed."""
+        if way.engine is None and not _may_split(blocking):
+            raise UnsupportedError("this launch cannot be split now")
         contest.take(way)
         due = contest.is_due(way, _TIMED_EVERY if blocking else _TIMED_EVERY_IF_QUEUED)
         why = _why(contest, way) if _TRACES else ""
@@ -163,8 +167,6 @@ class Dispatcher:
         if way.engine is not None:
             self.latest = way.engine
             task = cast(Task, work.start(way.engine, self.backlog, after, why))
-        elif _TRACES and tracing.Observer().forbids:
-            raise AccessError("a split may have to copy")
         else:
             task = cast(Task, work.start_split(cuts, self.backlog, after, why))
         if histories is not None:
@@ -190,7 +192,10 @@ class _Sample:
     def end(self, seconds: float | None) -> None:
         way = self._way
         way.watched = False
-        if seconds is None or self._toll > 0.1 * seconds:
+        if seconds is None:
+            return
+        if self._toll > 0.1 * seconds:
+            self._contest.record_with_toll(way, seconds * self._scale)
             return
         cold = _warmth(self._engines) != self._warmth
         self._contest.record(way, seconds, self._scale, cold)
@@ -229,6 +234,24 @@ def _is_disturbed() -> bool:
     return bool(tracker.holders) or (bool(_TRACES) and tracing.Observer().forbids)
 
 
+def _is_refusal(error: HetmemError, way: Way, work: Any) -> bool:
+    """Whether another way may yet do the work. If a device has failed, that is noted."""
+    if is_interrupt(error):
+        return False
+    if work.has_written() or isinstance(error, DeviceError):
+        if way.engine is not None and work.has_failed_itself():
+            way.engine.note_failure(type(error))
+        return False
+    if isinstance(error, AccessError):
+        return bool(tracing.Observer().forbids)
+    return isinstance(error, (UnsupportedError, OutOfMemoryError))
+
+
+def _may_split(blocking: bool) -> bool:
+    """A call that waits could find too late that its own open accessor holds up a share."""
+    return not (blocking and tracker.holders) and not (_TRACES and tracing.Observer().forbids)
+
+
 def _cost(way: Way) -> float:
     return way.doubt + way.toll
 
@@ -249,9 +272,11 @@ def _split_toll(splits: list[Any]) -> float:
 def _why(contest: Contest, chosen: Way) -> str:
     parts = []
     for way in sorted(contest.ways, key=_cost):
-        if way is chosen or _cost(way) < inf:
+        if way is chosen or _cost(way) < _LAST_RESORT:
             name = "a split" if way.engine is None else way.engine.id
-            moving = f" and {time_text(way.toll)} to move buffers" if 0 < way.toll < inf else ""
+            moving = (
+                f" and {time_text(way.toll)} to move buffers" if 0 < way.toll < _LAST_RESORT else ""
+            )
             time = time_text(way.seconds) if way.seconds < inf else "unknown"
             parts.append(f"{name} {time}{' (timed)' if way.times else ''}{moving}")
     return f"accelerators: {', '.join(parts)}"
@@ -260,30 +285,37 @@ def _why(contest: Contest, chosen: Way) -> str:
 def _prepare(contest: Contest, work: Any) -> None:
     """Have a helper compile for the way that is wanted, while launches go on elsewhere."""
     way, contest.wanted = contest.wanted, None
-    if way is None or way.preparing:
-        return
+    if way is not None and not way.preparing:
+        steps, way.preparing = _steps(way, work), True
+        tasks.issuers.submit(partial(_rehearse, contest, way, steps))
+
+
+def _steps(way: Way, work: Any) -> list[Any]:
+    """What gets a way ready. There is nothing if it cannot run the work."""
     try:
         if way.engine is not None:
             jobs = work.offer(way.engine, True)
         else:
             jobs = [job for split in work.splits(way.cuts, True) for job in split.jobs]
-        steps = [forecast.rehearsal(job) for job in jobs]
+        return [forecast.rehearsal(job) for job in jobs]
     except (HetmemError, ValueError) as error:
         if is_interrupt(error):
             raise
-        steps = []
-    if steps:
-        tasks.issuers.submit(partial(_rehearse, contest, way, steps))
-        way.preparing = not way.ready
-    else:
-        contest.bar(way)
+        return []
 
 
 def _rehearse(contest: Contest, way: Way, steps: list[Any]) -> None:
+    """A way that fails here is left out, and so the program is spared the error."""
     try:
         for step in steps:
             if not STATE.exiting:
                 step()
-        way.ready = True
-    except Exception:  # the way is left out, and so the program is spared this error
-        contest.bar(way, True)
+        way.ready = bool(steps)
+        if not steps:
+            contest.bar(way)
+    except HetmemError as error:
+        if is_interrupt(error):
+            raise
+        contest.bar(way, not isinstance(error, OutOfMemoryError))
+    finally:
+        way.preparing = False

@@ -17,6 +17,7 @@ from hetmem._execute.engine import Engine
 from hetmem._execute.launch import Launch
 from hetmem._fleet.tolls import STAYS, class_of
 from hetmem._kernel import ir
+from hetmem._memory.process import call_driver
 from hetmem._placement import facts, model
 from hetmem._placement.contest import Rate, Way
 from hetmem._placement.model import Problem
@@ -134,10 +135,20 @@ def rehearsal(job: Launch) -> Callable[[], None]:
     return partial(_rehearse, job, Plan(problem, choices, situations, None))
 
 
+def _ask_for(engine: Engine, nbytes: int) -> None:
+    """Raise if the driver lacks so much memory, as when another process has taken it."""
+    lacking = min(nbytes - engine.pool.held, engine.info.limits.max_allocation)
+    if lacking > 0:
+        call_driver(
+            engine.device.free, call_driver(engine.device.allocate, lacking, "device", False)
+        )
+
+
 def _rehearse(job: Launch, plan: Plan) -> None:
     recipe, frame = job.recipe, job.frame
     extent, values, windows = frame.extent, frame.values, frame.windows
     job.engine.timelines.choose()
+    _ask_for(job.engine, plan.choices[0].device_bytes)
     commands = plans.commands_of(recipe, plan, 0, values, {})
     sites, chunks = [_Nowhere(recipe.reports)] * (len(recipe.slots) + 1), commands.chunks
     if not commands.chunked:

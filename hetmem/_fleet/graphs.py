@@ -194,6 +194,10 @@ class _GraphRun:
         works = self._graph.divided(lead)
         return self._graph.runner(lead).run_works(works, after, self._show, divide)
 
+    def has_failed_itself(self) -> bool:
+        job = None if self._run is None else self._run.job
+        return job is not None and job.entered
+
     def has_written(self) -> bool:
         return self._run is not None and (bool(self._run.tasks) or self._run.has_written())
 

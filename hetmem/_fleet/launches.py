@@ -80,6 +80,10 @@ class Call:
         task: Task = split.submit(backlog, after, why)
         return task
 
+    def has_failed_itself(self) -> bool:
+        """Not if it only passed on the error of the work whose output it reads."""
+        return any(job.entered for job in self._started or [])
+
     def has_written(self) -> bool:
         jobs = self._started or []
         return any(job.wrote or (job.entered and len(jobs) > 1) for job in jobs)
@@ -112,6 +116,9 @@ class Launcher(Dispatcher):
             assert contest is not None
             for each in [job, *[work.on(way.engine) for way in contest.singles]]:
                 each.recipe.remember_contest(key, contest)
+        if len(contest.ways) == 1:
+            self.latest = contest.ways[0].engine
+            return work.start(self.latest, self.backlog, after, "")
         return self.run(contest, work, operands, modes, items, recipe.blocking, after)
 
     def elsewhere(self, attempt: Any, args: Any, tried: Engine, error: Exception) -> Any:

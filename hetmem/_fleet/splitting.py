@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hetmem._errors import DeviceError, HetmemError
+from hetmem._errors import AccessError, DeviceError, HetmemError, OutOfMemoryError, is_interrupt
 from hetmem._execute import residency
 from hetmem._execute.arrays import plain
 from hetmem._execute.engine import Engine
@@ -116,7 +116,7 @@ class Split:
         jobs[-1].blocking = blocking and _is_on_the_host(jobs[-1])
         try:
             for job in jobs:
-                submit(job, own, ahead or None)
+                _submit(job, own, ahead or None)
             submit(gather, backlog, list(jobs))
         except BaseException as error:
             self._abandon(gather, backlog, error)
@@ -147,13 +147,22 @@ class Split:
             return
 
 
+def _submit(job: Share, backlog: Backlog, after: Any) -> None:
+    try:
+        submit(job, backlog, after)
+    except (DeviceError, OutOfMemoryError) as error:
+        if job.entered and job.failed_source() is None and not is_interrupt(error):
+            job.engine.note_failure(type(error))
+        raise
+
+
 def _is_on_the_host(job: Share) -> bool:
     return bool(job.engine.info.type == "cpu")
 
 
 def _stop(_: float) -> None:
     """A share that streams is told this between its chunks."""
-    raise DeviceError("the launch was cut short, as another share of it failed or was interrupted")
+    raise AccessError("the launch was cut short, as another share of it failed or was interrupted")
 
 
 def _layout(job: Launch) -> object:

@@ -35,13 +35,13 @@ class Failure:
 
     def __init__(self, error: Exception, seen: bool = False) -> None:
         # A traceback would keep frames alive, and with them the user's buffers.
-        self._kind = type(error)
+        self.kind = type(error)
         self._text = str(error)
         self.seen = seen
 
     def report(self) -> Exception:
         self.seen = True
-        return self._kind(self._text)
+        return self.kind(self._text)
 
 
 class Cost:

@@ -27,7 +27,7 @@ _COLD_FOR: Final = 2.0
 _MOST_COLD: Final = 3
 _LONGEST_TRIAL: Final = 400
 _BAR: Final = 256
-"""For how many launches a way that has failed is left out."""
+"""For how many launches a way that has refused one is left out."""
 _SHORT: Final = 3e-4
 """A launch of fewer seconds says little of a rate."""
 _SPLITTING: Final = 2e-4
@@ -72,7 +72,11 @@ class Way:
     barred_until: int = 0
     cold: int = 0
     """How many timings in a row have not counted."""
+    shunned: bool = False
+    """Whether its device has failed. It is then taken only if no other way is left."""
     samples: int = 0
+    obscured: int = 0
+    """How many of its launches could not be timed, since they moved buffers."""
     untimed: float = 0.0
     """The seconds of the launches since the last one that was timed."""
     credit: float = 0.0
@@ -115,7 +119,7 @@ class Way:
             seconds = self.fixed + self.work / self.rate.value
             unknown = 0.0 if self.rate.known else self.unknown / self.rate.value
         seconds = max(seconds - self.hidden, 0.0) * (_SPLIT_MARGIN if self.engine is None else 1.0)
-        hope = _HOPES[min(self.samples, len(_HOPES) - 1)]
+        hope = _HOPES[min(self.samples + self.obscured, len(_HOPES) - 1)]
         if self.engine is None:  # its forecast is the best that it could do
             hope = max(hope, 0.85) if self.times else 1.0
         self.seconds, self.hope, self.doubt = seconds, seconds * hope, seconds + unknown
@@ -156,7 +160,7 @@ class Contest:
 
     def _plan_split(self, split: Way) -> None:
         best: dict[object, Way] = {}
-        for way in self.singles:
+        for way in [way for way in self.singles if not way.shunned] or self.singles[:1]:
             if way.hardware not in best or way.doubt < best[way.hardware].doubt:
                 best[way.hardware] = way
         speeds = [(way.engine, 1 / max(way.doubt + way.staging, 1e-6)) for way in best.values()]
@@ -168,7 +172,7 @@ class Contest:
 
     def follow(self, cuts: Any) -> None:
         """Split where another launch has, if its engines can all run this one."""
-        split, ways = self.split, {way.engine: way for way in self.singles}
+        split, ways = self.split, {way.engine: way for way in self.singles if not way.shunned}
         if split is not None and all(engine in ways for engine, _ in cuts):
             split.cuts, longest, start = cuts, 0.0, 0.0
             for engine, end in cuts:
@@ -176,11 +180,17 @@ class Contest:
             split.fixed = longest + _SPLITTING
             split.assess()
 
+    def shun(self, way: Way, shunned: bool) -> None:
+        way.shunned = shunned
+        if self.split is not None:
+            self.split.times, self.split.samples, self.split.tried = [], 0, False
+        self._reassess()
+
     def might_split(self) -> bool:
         """Whether a split could be the fastest way, leaving tolls aside."""
         split = self.split
         if split is None or split is self.latest:
-            return split is not None
+            return split is not None and split.hope < inf
         for way in self.singles:
             if way.seconds < (split.hope / 2 if split.times else split.hope):
                 return False
@@ -231,14 +241,16 @@ class Contest:
         gain = stay.seconds - way.hope
         gain = gain if abs(gain) >= _TIE else 0.0
         lead = gain + stay.toll - way.toll
+        has_the_data = not way.toll and stay.toll > 0
         if histories is not None:
             lead += _account(histories, way.engine, gain)
+            if lead <= 0 and has_the_data:  # only a launch that moves nothing can be timed
+                lead = 5 * _CURIOSITY * (stay.seconds + stay.toll)
         elif lead <= 0 and _TIE < way.seconds - stay.seconds < 8 * stay.seconds:
             lead = _CURIOSITY * stay.seconds - way.toll
         if not lead > 0:
             return 0.0
         way.credit += lead
-        has_the_data = not way.toll and stay.toll > 0
         if not way.ready and lead < way.setup and not has_the_data:
             is_worth_starting = gain > 0 or histories is not None or way.credit >= way.setup
             self.wanted = way if is_worth_starting else self.wanted
@@ -279,6 +291,13 @@ class Contest:
             way.samples, self._counted = way.samples + 1, self._counted + 1
             if self._counted * seconds > _WARM_AFTER or self._counted >= 3:
                 self._trial = 0
+        self._reassess()
+
+    def record_with_toll(self, way: Way, seconds: float) -> None:
+        """A launch that also moved buffers shows only that the way takes no longer."""
+        way.obscured += 1
+        if seconds < way.seconds:
+            way.times = [*way.times[-4:], seconds]
         self._reassess()
 
     def bar(self, way: Way, for_good: bool = False) -> None:

@@ -21,9 +21,12 @@ def launch(made, truth, histories=None):
     if made.wanted is not None:
         made.wanted.ready, made.wanted = True, None
     made.take(way)
-    if made.is_due(way, 0.002) and not way.toll:
+    if made.is_due(way, 0.002):
         way.untimed = 0.0
-        made.record(way, truth[way.engine], 1.0, False)
+        if way.toll:
+            made.record_with_toll(way, truth[way.engine] + way.toll)
+        else:
+            made.record(way, truth[way.engine], 1.0, False)
     return way.engine
 
 
@@ -71,9 +74,13 @@ def test_a_rate_that_was_learnt_at_one_size_serves_another():
     assert large.singles[0].seconds == pytest.approx(10)
 
 
-def loop(kernels, steps, toll):
+def loop(kernels, steps, toll, beliefs=None):
     """Each kernel is its times by device. They share a buffer, which starts on the CPU."""
     contests, past, at, moves = [contest(**times) for times in kernels], History(), "cpu", []
+    for made, times in zip(contests, beliefs or (), strict=False):
+        for way in made.ways:
+            way.times, way.ready = [times[way.engine]] * 3, True
+            way.assess()
     for step in range(steps):
         for made, times in zip(contests, kernels, strict=True):
             for way in made.ways:
@@ -94,6 +101,19 @@ def test_a_loop_goes_where_it_is_fastest_as_a_whole_and_does_not_bounce(second, 
     kernels = [{"cpu": 3e-3, "gpu": 1e-3}, {"cpu": 1e-3, "gpu": second}]
     at, moves = loop(kernels, 1000, toll=0.02)
     assert at == best and len(moves) <= 2
+
+
+@pytest.mark.parametrize("slow", [3e-4, 1e-3, 3e-3])
+def test_kernels_that_wrongly_prefer_different_devices_stop_bouncing(slow):
+    level = [{"cpu": 3e-4, "gpu": 3e-4}] * 2
+    beliefs = [{"cpu": slow, "gpu": 3e-4}, {"cpu": 3e-4, "gpu": slow}]
+    _, moves = loop(level, 2000, 1e-4, beliefs)
+    assert max(moves, default=0) < 1500
+
+
+def test_kernels_that_gain_more_than_the_move_costs_each_go_their_own_way():
+    _, moves = loop([{"cpu": 0.02, "gpu": 1e-3}, {"cpu": 1e-3, "gpu": 0.02}], 500, 1e-3)
+    assert len(moves) > 950
 
 
 def test_a_long_launch_on_level_devices_is_split_and_a_short_one_is_not():

@@ -131,15 +131,30 @@ def test_a_device_that_refuses_is_passed_over(pair):
         assert ran_on(queue, 100, affine, x, y) == {cpu.id} and (y == 3).all()
 
 
-def test_a_device_that_has_failed_is_left_out():
+@pytest.mark.parametrize("late", [False, True])
+def test_a_device_that_has_failed_is_left_out(late):
     both, x, y = gpus(2), np.ones(100, "f4"), np.empty(100, "f4")
     queue = hm.Queue(both)
     (used,) = ran_on(queue, 100, affine, x, y)
     broken, other = sorted(both, key=lambda acc: acc.id != used)
     broken._engine.device.fails = lambda name, *_: name == "launch" and hm.DeviceError
-    with pytest.raises(hm.DeviceError, match="was made to fail"):
-        queue.parallel_for(100, affine, x, y)
-    assert ran_on(queue, 100, affine, x, y) == {other.id}
+    broken._engine.device.late, out = late, hm.Buffer(shape=100, dtype="f4")
+    with pytest.raises(hm.DeviceError, match="was made to fail"), forced(queue, on(broken)):
+        queue.parallel_for(100, affine, hm.Buffer(x), out).wait()
+    for length in (100, 3, 50):
+        assert ran_on(queue, length, affine, x, y) == {other.id}
+
+
+def test_a_rival_whose_driver_has_no_memory_is_never_given_work():
+    (sound, full), x = gpus(2), np.zeros(1 << 18, "i4")
+    full._engine.device.fails = lambda name, *_: name == "allocate" and hm.OutOfMemoryError
+    queue, expected = hm.Queue([sound, full]), x.copy()
+    with hm.Buffer(x) as data:
+        for _ in range(30):
+            queue.parallel_for(len(x), affine, data, data).wait()
+            expected = 2 * expected + 1
+    assert full._engine.device.calls["allocate"] and not full._engine.device.calls["launch"]
+    assert (x == expected).all()
 
 
 def test_no_call_waits_for_a_second_accelerator_s_compiler():
@@ -272,6 +287,7 @@ class TestTheDefaultQueue:
         assert hm.default_queue() is hm.accelerator("cpu:1").queue
         monkeypatch.setenv("HETMEM_ACCELERATOR", "multicore, cpu:1")
         assert [engine.id for engine in engines_of(hm.default_queue())] == ["multicore:0", "cpu:1"]
+        assert hm.accelerator().id == "multicore:0"
 
     def test_an_integrated_gpu_is_reached_through_the_backend_that_needs_no_copy(self):
         base, x, y = doubles._compiled(), np.ones(1 << 20, "f4"), np.empty(1 << 20, "f4")

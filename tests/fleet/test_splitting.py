@@ -204,6 +204,15 @@ def test_a_device_that_fails_midway_gives_an_error_and_no_wrong_byte(broken, com
     np.testing.assert_array_equal(source, x)
 
 
+def test_a_call_that_the_caller_s_own_accessor_holds_up_writes_nothing():
+    x, y = hm.Buffer(noise(90, 4)), np.zeros((90, 4), "i4")
+    with forced(hm.Queue(gpus(2)), split(1, 1)) as queue:
+        with x.access("read_write"), pytest.raises(hm.AccessError, match="could never end"):
+            queue.parallel_for(y.shape, smooth, x, y)
+        queue.wait()
+    assert np.array(x).any() and not y.any()
+
+
 def test_a_fault_in_a_share_names_the_whole_launch_s_item():
     at, y = np.arange(100), np.zeros(100, "i4")
     at[77] = 500
