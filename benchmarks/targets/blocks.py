@@ -15,6 +15,8 @@ from .sheet import MiB, Sheet, ratio
 
 LAUNCHES = 5
 SEED, EACH = 7, 8
+BLOCK = 1 << 14
+"""The check takes so many draws at a time, which stay in the cache."""
 
 
 @hm.kernel
@@ -34,8 +36,12 @@ def drawing(loop: Loop, step, read) -> Rival:
     plain = loop.rival(step)
 
     def check() -> str | None:
-        drawn = read().astype(np.float64).ravel()
-        moments = [float(np.mean(drawn**power)) for power in (1, 2, 4)]
+        drawn, sums = read().ravel(), np.zeros(3)
+        for start in range(0, drawn.size, BLOCK):
+            block = drawn[start : start + BLOCK].astype(np.float64)
+            squares = block * block
+            sums += block.sum(), squares.sum(), (squares * squares).sum()
+        moments = (sums / drawn.size).tolist()
         allowed = 6 * np.sqrt(np.array([1, 2, 96]) / drawn.size)
         normal = (abs(np.subtract(moments, [0, 1, 3])) < allowed).all()
         return None if normal else f"the moments of order 1, 2 and 4 are {moments}"
