@@ -44,6 +44,8 @@ class Dialect:
               blend of each channel in `float out[4]`, with integers scaled to [0, 1]. The point is
               within the image, and whole coordinates are the centres of pixels.
             - `hm_float16_to_float32(bits)` and `hm_float32_to_float16(value)` convert.
+            - `hm_normal_radius_float32(u)` is `sqrt(-2 * log(u))` within 2e-6, for 2**-32 to 1.
+            - `hm_multiply_wide(a, b)` is the uint64 product of two uint32s.
             - `hm_unlikely(condition)` tells the compiler that a check rarely fails.
         kernel: What stands before the entry point's name.
         fixed_group: What follows `kernel` if the group is known. `{x}`, `{y}`, `{z}` and `{size}`
@@ -227,6 +229,21 @@ static __device__ inline unsigned short hm_shorten(float f) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f));
     return h;
 }
+static __device__ inline float hm_radius(float u) {
+    /* Near 1 the hardware's logarithm has no relative accuracy, so a series takes over. */
+    float d = 1 - u, r;
+    asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(u));
+    r = d < 0.015625f ? d * fmaf(d, fmaf(d, 0.66666667f, 1), 2) : r * -1.38629436f;
+    asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(r));
+    return r;
+}
+static __device__ inline unsigned long long hm_product(unsigned a, unsigned b) {
+    unsigned long long p;
+    asm("mul.wide.u32 %0, %1, %2;" : "=l"(p) : "r"(a), "r"(b));
+    return p;
+}
+#define hm_normal_radius_float32 hm_radius
+#define hm_multiply_wide hm_product
 #define hm_float16_to_float32 hm_widen
 #define hm_float32_to_float16 hm_shorten
 #define hm_signed(f, p, v) (long long)f((unsigned long long *)(p), (unsigned long long)(v))
