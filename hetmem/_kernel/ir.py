@@ -70,6 +70,8 @@ OPERATIONS: dict[str, int] = {  # name: number of operands
     # Integers. A count that is negative, or the width or more, shifts every bit out.
     "left_shift": 2,
     "right_shift": 2,
+    # uint32. The result is the whole product, as a uint64.
+    "multiply_wide": 2,
     # int64, as `add` and `maximum` of timedelta64: the least integer is NaT, and so gives NaT.
     "nat_add": 2,
     "nat_maximum": 2,
@@ -103,6 +105,9 @@ OPERATIONS: dict[str, int] = {  # name: number of operands
     **dict.fromkeys(("erf", "erfc", "tgamma", "lgamma"), 1),
     "atan2": 2,
     "hypot": 2,
+    # Floats, for `hm.rng`, whose normals need only be within a tolerance.
+    "multiply_add": 3,  # a * b + c, rounded once or twice
+    "normal_radius": 1,  # sqrt(-2 * log(a)), for a in (0, 1]
     # A complex number's parts, and a complex number from two floats of half its size.
     "real": 1,
     "imag": 1,
@@ -111,6 +116,10 @@ OPERATIONS: dict[str, int] = {  # name: number of operands
     "bits": 1,
     "from_bits": 1,
 }
+
+
+GENERATOR = "hm.rng"
+"""The label of the private array that holds a generator's state."""
 
 
 def unsigned(size: int) -> DType:

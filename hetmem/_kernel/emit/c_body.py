@@ -27,6 +27,8 @@ from hetmem.backend import Dialect
 
 _BRIEF_LOOP = 1 << 20
 _UNROLLED_TRIPS = range(6, 33)
+_LARGEST_DRAWING = 2000
+"""In nodes. A normal takes about a third of them."""
 
 _SPANS = "return first <= last && last < length;"
 _NEXT = """hm_uint64 left = (hm_uint64)stop - (hm_uint64)at, size = (hm_uint64)step;
@@ -181,7 +183,8 @@ class BodyWriter:
                 a, b, c = (self._expression(part).code for part in (*product.operands, other))
                 if node.name == "subtract":
                     a, c = (f"-{a}", c) if side else (a, f"-{c}")
-                return self._numbers.multiply_add(a, b, c, node.dtype)
+                parts = [Text(code, node.dtype) for code in (a, b, c)]
+                return self._numbers.operation("multiply_add", parts, node.dtype)
         return None
 
     def _length(self, element: ir.Element, axis: int) -> Text:
@@ -367,6 +370,9 @@ class BodyWriter:
             return
         header, guard = self._for(node), foreseeable_guard(node)
         if guard is None or self._grid.cpu or not self._unrolls(node):
+            if not self._grid.cpu and _only_draws(node):
+                # Four turns use whole blocks, so each turn's place in its block is then a constant.
+                self._say("#pragma unroll 4")
             with self._braces(header):
                 self._body(node.body)
             return
@@ -405,6 +411,16 @@ class BodyWriter:
 
 def _has_barrier(node: ir.Node) -> bool:
     return any(isinstance(each, ir.Barrier) for each in ir.walk(node))
+
+
+def _only_draws(loop: ir.For) -> bool:
+    """Whether it is an innermost loop that does little besides drawing random numbers."""
+    nodes = list(ir.walk(*loop.body))
+    return (
+        len(nodes) <= _LARGEST_DRAWING
+        and any(isinstance(n, ir.Store) and n.element.array.label == ir.GENERATOR for n in nodes)
+        and not any(isinstance(n, ir.For | ir.While | ir.Barrier | ir.Collective) for n in nodes)
+    )
 
 
 def _counter_bounds(start: Interval, stop: Interval, step: Interval) -> tuple[Interval, ...]:

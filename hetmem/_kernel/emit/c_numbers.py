@@ -77,6 +77,8 @@ _BODIES = {
     "f": {
         "minimum": "return a < b || a != a ? a : b;",
         "maximum": "return a > b || a != a ? a : b;",
+        # An approximate logarithm may come out above 0.
+        "normal_radius": "return sqrt$f(fabs$f(2 * log$f(a)));",
         "isnan": "return a != a;",
         "isinf": "return hm_bits_$D(a) << 1 == $INFINITY << 1;",
         "isfinite": "return hm_bits_$D(a) << 1 < $INFINITY << 1;",
@@ -242,9 +244,6 @@ class Numbers:
     def fuses(self, dtype: ir.DType) -> bool:
         return dtype.kind == "f" and "fma" in self._fast
 
-    def multiply_add(self, a: str, b: str, c: str, dtype: ir.DType) -> Text:
-        return Text(f"{self._fast['fma']}{self._suffix(dtype)}({a}, {b}, {c})", dtype)
-
     def operation(
         self,
         name: str,
@@ -262,6 +261,15 @@ class Numbers:
             return Text(f"({change}({arguments}))", dtype)
         if held == ir.FLOAT32 and name in self._fast:
             return Text(f"{self._fast[name]}({arguments})", dtype)
+        if name == "multiply_add":
+            a, b, c = codes
+            fused = dict(self.dialect.fast_functions).get("fma")
+            code = f"{fused}{self._suffix(dtype)}({arguments})" if fused else f"({a} * {b} + {c})"
+            return Text(code, dtype)
+        if name == "multiply_wide":
+            parameters, body = "hm_uint32 a, hm_uint32 b", "return (hm_uint64)a * b;"
+            multiply = self.define("hm_multiply_wide", "hm_uint64", parameters, body)
+            return Text(f"{multiply}({arguments})", dtype)
         if name == "complex":
             whole, part = self.type(dtype), self.type(held)
             body = f"{whole} z = {{a, b}};\n    return z;"

@@ -261,6 +261,8 @@ class Builder:
             dtype = ir.part_of(dtype)
         elif name == "complex":
             dtype = np.result_type(dtype, ir.COMPLEX64)
+        elif name == "multiply_wide":
+            dtype = ir.UINT64
         elif name in ("bits", "from_bits"):
             dtype = np.dtype(f"{'u' if name == 'bits' else 'f'}{dtype.itemsize}")
         elif name.startswith(("is", "signbit", "equal", "not_equal", "less", "greater")):

@@ -256,7 +256,8 @@ def _declare(
 
 _NOT_NUMPY = (
     *("erf", "erfc", "tgamma", "lgamma", "real", "imag", "complex"),
-    *("bits", "from_bits", "nat_add", "nat_maximum"),
+    *("bits", "from_bits", "nat_add", "nat_maximum", "multiply_add", "multiply_wide"),
+    "normal_radius",
 )
 _UFUNCS = {
     **{name: name for name in (*ir.OPERATIONS, *formulas.REAL) if name not in _NOT_NUMPY},

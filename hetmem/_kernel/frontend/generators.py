@@ -91,9 +91,8 @@ def _block(key: Term, number: Term, stream: Term) -> tuple[Term, Term]:
         return [ir.Cast(part, _UINT32) for part in (node, apply("right_shift", node, 32))]
 
     def product(word: ir.Expression, side: int) -> list[ir.Expression]:
-        word, factor = builder.share(Number(word)).node, philox.MULTIPLIERS[side]
-        wide = apply("multiply", ir.Cast(word, ir.UINT64), factor)
-        return [apply("multiply", word, factor), halves(wide)[1]]
+        wide = apply("multiply_wide", word, philox.MULTIPLIERS[side])
+        return halves(builder.share(Number(wide)).node)
 
     def mixed(high: ir.Expression, word: ir.Expression, side: int, turn: int) -> ir.Expression:
         own = apply("add", keys[side], philox.KEY_STEPS[side] * turn & _WORD)
@@ -128,7 +127,7 @@ def _parts(stream: Value) -> list[Value]:
 
 def make(builder: Builder, /, seed: Value, stream: Value) -> Value:
     """A generator is its state and a serial number, since each turn of a loop reuses the array."""
-    view = View.of(builder.declare("private", "hm.rng", ir.UINT64, (len(_SLOTS),)), ir.UINT64)
+    view = View.of(builder.declare("private", ir.GENERATOR, ir.UINT64, (len(_SLOTS),)), ir.UINT64)
     key, folded = _bits(builder, seed, "seed"), Term(builder, ir.Constant(0, ir.UINT64))
     for part in _parts(stream):
         folded = folded * philox.STREAM_FACTOR + _bits(builder, part, "stream")
@@ -191,7 +190,7 @@ def _normal(dtype: ir.DType, state: _State) -> Term:
             u, turn = ((bits >> 32).to(word) | 1).to(dtype) * 2.0**-32, bits.to(word)
         else:
             u, turn = (bits >> 11 | 1).to(dtype) * 2.0**-53, state.pair()
-        radius = abs(u("log") * 2)("sqrt")  # an approximate logarithm may come out above 0
+        radius = u("normal_radius")
         cosine, sine = _on_circle(turn, dtype)
         state[spare] = (radius * sine)("bits").to(ir.UINT64)
         builder.emit(ir.Assign(result, (radius * cosine).node))
@@ -210,9 +209,7 @@ def _on_circle(turn: Term, dtype: ir.DType) -> tuple[Term, Term]:
         factors = [(-1) ** k / math.factorial(2 * k + first) for k in range(_SERIES_TERMS[dtype])]
         total = square.like(factors.pop())
         for factor in reversed(factors):
-            # As one expression, so that fast math can fuse it.
-            product = square.builder.operation("multiply", total.node, square.node)
-            total = Term(square.builder, product) + factor
+            total = total("multiply_add", square, factor)
         return total
 
     cosine, sine = series(0), series(1) * angle

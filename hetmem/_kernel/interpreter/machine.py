@@ -87,6 +87,9 @@ class Machine:
         if len(node.operands) == 1:
             only = self._dense(node.operands[0])
             return lambda batch, lanes: function(only(batch, lanes))
+        if len(node.operands) == 3:
+            a, b, c = map(self._dense, node.operands)
+            return lambda batch, lanes: function(a(batch, lanes), b(batch, lanes), c(batch, lanes))
         if shortcut is None or node.operands[0].dtype != ir.INT64:
             left, right = map(self._dense, node.operands)
             return lambda batch, lanes: function(left(batch, lanes), right(batch, lanes))
