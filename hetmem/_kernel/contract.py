@@ -180,6 +180,8 @@ class Code(Protocol):
     source: Source
     reports_faults: bool
     textures: tuple[int, ...]
+    left_to_combiner: frozenset[int]
+    """The positions of the arrays that only its `combiner` touches."""
 
     @property
     def combiner(self) -> Code | None:

@@ -40,6 +40,7 @@ _ON_A_CPU = """\
     }}
 """
 # A group has `width` elements. The work-items of each share its copies, and then make a tree.
+# Eight loads are in flight at a time.
 _ON_A_GPU = """\
     {{
         const hm_int32 width = {width}, place = hm_group * width + hm_item % width;
@@ -48,7 +49,14 @@ _ON_A_GPU = """\
         {type} total = {identity};
         for (hm_int32 k = hm_item / width; k < count;) {{
             {type} run = {identity};
-            for (hm_int32 n = 0; n < 64 && k < count; n++, k += {items} / width) run = {run};
+            for (hm_int32 n = 0; n < 8 && k < count; n++) {{
+                #pragma unroll
+                for (hm_int32 m = 0; m < 8; m++, k += {items} / width) {{
+                    {type} copy = {identity};
+                    if (k < count) copy = {copies}[k * {size} + place];
+                    run = {run};
+                }}
+            }}
             total = {total};
         }}
         totals[hm_item] = total;
@@ -79,6 +87,14 @@ def combining_groups(call: Call, cpu: bool) -> int:
         if not part.direct
     ]
     return max(counts)
+
+
+def left_to_combiner(program: ir.Program, scheme: Scheme) -> frozenset[int]:
+    """The positions of the arrays whose every use goes to a copy."""
+    copied = {id(e) for part in scheme.parts if not part.direct for e in part.reduction.elements}
+    elements = [node for node in ir.walk(*program.body) if isinstance(node, ir.Element)]
+    touched = {element.array for element in elements if id(element) not in copied}
+    return frozenset(array.position or 0 for array in scheme.targets if array not in touched)
 
 
 def write_combiner(
@@ -134,7 +150,7 @@ def write_combiner(
             width=totals.field("width", lambda each: _width(each, items, cpu)),
             local_space=spaced(dialect.local_space),
             room=memory.reserve_local(items * slot_bytes(totals.dtype)),
-            run=totals.combined("run", f"{copies}[k * {size} + place]"),
+            run=totals.combined("run", "copy"),
             total=totals.combined("total", "run"),
             joined=totals.combined("total", "totals[hm_item + apart]"),
             barrier=dialect.barrier,

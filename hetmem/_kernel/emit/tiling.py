@@ -31,6 +31,8 @@ _LONG_RUN = 2048
 """Lanes that are never joined cost little, and a CPU prefetches long runs of a row better."""
 _LEAST_GPU_DEPTH = 16
 """For a kernel with no loops. A few more steps cost less than a second launch."""
+_MOST_PARTIALS = 8192
+"""A GPU reads shallow tiles fastest. One wide group combines this many totals in a single round."""
 
 
 class Part(NamedTuple):
@@ -133,6 +135,7 @@ def tile(
     light = not dependence(program).loops
     widest = floor_power(min(most_lanes, (info.max_group or (most_lanes,))[0]))
     serial = cpu and light and group is None
+    whole = not cpu and all(each.fixed and not each.kept for each in reductions)
     if group is not None:
         lane_axis, lanes, depth = None, prod(group), 1
     else:
@@ -141,9 +144,13 @@ def tile(
         if serial and lanes == 256 and lane_axis not in _left_out(reductions, len(extent), None):
             lanes = _LONG_RUN
         least = 1 if not light else _DEEPEST if cpu else _LEAST_GPU_DEPTH
-        depth = ceil_quotient(prod(extent), _BUSY_CPU if cpu else _BUSY_GPU)
+        busy = _BUSY_CPU if cpu else _BUSY_GPU
+        if whole and light and all(each.dtype.kind != "c" for each in reductions):
+            busy = max(busy, _MOST_PARTIALS * lanes)
+        depth = ceil_quotient(prod(extent), busy)
         depth = _DEEPEST if least == _DEEPEST else min(max(depth, least), _DEEPEST)
-    scheme = Scheme((), frozenset(), lane_axis, lanes, serial, min(64 if cpu else 256, widest))
+    combiners = min(64 if cpu else 1024 if whole else 256, widest)
+    scheme = Scheme((), frozenset(), lane_axis, lanes, serial, combiners)
     found = windows(program, call, reductions, first, rows)
     # On a CPU, a barrier in a kernel that has none costs more than the copies that it saves.
     joins = not cpu if group is None else _has_room_to_join(program, info, call, lanes)

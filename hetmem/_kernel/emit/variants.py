@@ -19,7 +19,7 @@ from hetmem._kernel.analysis.dependence import dependence
 from hetmem._kernel.analysis.survey import Given
 from hetmem._kernel.contract import ArrayLayout, Call, Check, Code, Options, Shape, Specialisation
 from hetmem._kernel.emit.c_checks import REPORT_FORMAT, checks_of
-from hetmem._kernel.emit.c_combine import combining_groups, write_combiner
+from hetmem._kernel.emit.c_combine import combining_groups, left_to_combiner, write_combiner
 from hetmem._kernel.emit.c_kernel import Emitted
 from hetmem._kernel.emit.c_memory import Storage
 from hetmem._kernel.emit.c_runs import writer_for
@@ -55,6 +55,7 @@ class _Variant:
     """A `contract.Code` in a C-family language."""
 
     combiner: Code | None = None
+    left_to_combiner: frozenset[int] = frozenset()
 
     def __init__(self, program: ir.Program, emitted: Emitted, grid: Grid) -> None:
         self.source = emitted.source
@@ -266,6 +267,7 @@ def _write(variants: _Variants, key: _Class) -> _Variant:
         made = variant(_Tiled, TiledWriter(*common, key.checks, scheme).finish())
         if scheme.targets:
             made.combiner = variant(_Combiner, write_combiner(*common, scheme))
+            made.left_to_combiner = left_to_combiner(program, scheme)
     sources = made.source, made.combiner and made.combiner.source
     return variants.by_source.setdefault(
         (sources, key.grid, key.checks, made.emitted.local_bytes, scheme), made

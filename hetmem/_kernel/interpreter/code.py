@@ -47,6 +47,7 @@ _cache: WeakKeyDictionary[ir.Program, tuple[ir.Program, _Machines]] = WeakKeyDic
 class _Interpreted:
     reports_faults = False  # the callable raises
     combiner = None
+    left_to_combiner: frozenset[int] = frozenset()
     textures: tuple[int, ...] = ()
 
     def __init__(
