@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, c_int, c_uint64
+from typing import Any
 
 from cuda.bindings import driver as cu
 
@@ -17,6 +18,7 @@ _NOT_SUPPORTED = 801
 
 try:
     from hetmem_cuda._calls import function as _compiled
+    from hetmem_cuda._calls import launcher as _launcher
 except ImportError:  # There was no C compiler.
     _compiled = None  # type: ignore[assignment]
 
@@ -29,6 +31,14 @@ def _find(name: str, parameters: int, version: int = 12000) -> Function:
     wrap = CFUNCTYPE(c_int, *[c_uint64] * parameters) if _compiled is None else _compiled
     function: Function = wrap(int(address))
     return function
+
+
+def launcher(stream: int, otherwise: Callable[[Any], None]) -> Callable[[Any], None]:
+    """A stream's `launch`, which runs no Python for a plain launch that the driver takes."""
+    failed, address, _ = cu.cuGetProcAddress(b"cuLaunchKernelEx", 12000, 0)
+    if _compiled is None or failed or not address:
+        return otherwise
+    return _launcher(int(address), stream, otherwise)
 
 
 class EntryPoints:

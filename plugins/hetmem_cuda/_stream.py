@@ -13,7 +13,7 @@ from cuda.bindings import driver as cu
 
 from hetmem.backend import Fence, Location, Span, Stream
 from hetmem_cuda import _packing
-from hetmem_cuda._direct import EntryPoints
+from hetmem_cuda._direct import EntryPoints, launcher
 from hetmem_cuda._driver import Context, Status, checked, failure
 from hetmem_cuda._pages import REGISTRY
 from hetmem_cuda._program import Constants, Inputs
@@ -75,6 +75,7 @@ class CudaStream(Stream):
         self._packed = b""
         """What the buffer holds."""
         self._launch_words = memoryview(self._launch).cast("B").cast("Q")
+        self.launch = launcher(self._handle, self.launch)  # type: ignore[method-assign,assignment]
 
         self._leases: dict[int, _Lease] = {}  # A weak reference calls back only while it is kept.
         self._ended: list[_Lease] = []

@@ -126,6 +126,35 @@ def test_a_direct_call_passes_whole_words(compiled, monkeypatch):
         copy(0, 1.5, 0, 0)
 
 
+def test_the_compiled_launch_packs_as_python_does_and_hands_on_the_rest(monkeypatch):
+    direct, seen, left = pytest.importorskip("hetmem_cuda._direct"), [], []
+    if direct._compiled is None:
+        pytest.skip("there is no C compiler")
+    from hetmem_cuda import _packing
+
+    def entry(config, function, parameters, extra):
+        first, start, second, size, end = (ctypes.c_uint64 * 5).from_address(extra)
+        given = ctypes.string_at(start, ctypes.c_uint64.from_address(size).value)
+        seen.append((ctypes.string_at(config, 56), parameters, first, second, end, given))
+        return function
+
+    entry = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 4)(entry)
+    address = ctypes.cast(entry, ctypes.c_void_p).value
+    monkeypatch.setattr(direct.cu, "cuGetProcAddress", lambda *_: (0, address, 0))
+    launch = direct.launcher(1 << 40, left.append)
+    bind = _packing.write_bind("k", 0, None, ["value"], [_packing.Slot(0, 3)], int, None)
+    bound, buffer = bind((1, 2, 3), (4, 5, 6), [b"abc"]), _packing.LaunchBuffer()
+    launch(bound)
+    buffer.bytes.raw = bound[1]
+    ctypes.c_uint64.from_address(buffer.config + _packing.STREAM_AT).value = 1 << 40
+    entry(buffer.config, 0, 0, buffer.extra)
+    assert seen[0] == seen[1] and seen[0][-1] == b"abc" and not left
+    others = [(700, *bound[1:]), (0, None, None, None), (0, bound[1], "inputs", None)]
+    for other in others:
+        launch(other)
+    assert left == others and len(seen) == 3
+
+
 def test_a_failed_build_has_the_compilers_log(compiler):
     with pytest.raises(KernelError, match='"oops" is undefined'):
         compiler.build(source(MULTIPLY_ADD.replace("x[2]", "oops"), "global"), "sm_90")
