@@ -58,7 +58,7 @@ class Engine(Space):
             whole = device.share(*ADDRESS_SPACE, True)
             self.everywhere = Site(self.pool, Span(whole), whole.address or 0, None)
         self.foreign_sites: dict[object, Site] = {}
-        self.spares: list[tuple[int, Operand]] = []
+        self.spares: list[tuple[object, Operand]] = []
         """Dropped results that `spares` keeps, the oldest first. `LOCK` guards it."""
         self.calibrated = False
         self.calibrating = False

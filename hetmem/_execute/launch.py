@@ -28,6 +28,7 @@ from hetmem._plan.records import Commands, Frame, Plan, Recipe, Slot, Steps
 
 _ON_DEVICE: Final[object] = facts.ON_DEVICE
 _IN_PLACE: Final[object] = facts.IN_PLACE
+_SCRATCH: Final[object] = facts.SCRATCH
 _SETTLED: Final[list[object]] = [_ON_DEVICE, _IN_PLACE, None]
 _NO_FRAME: Final = Frame((), [], ())
 _NO_MASKS: Final[dict[int, Any]] = {}
@@ -214,7 +215,8 @@ class Launch(Operation):
         self.measured = perf_counter() - began
         if tuner is None:
             return
-        for length in self.frame.extent:
+        extent: tuple[int, ...] = self.frame.extent
+        for length in extent:
             items *= length
         # Launches of other lengths in its size class count as if they had the traced one.
         seconds = self.measured * self.recipe.items / items
@@ -335,7 +337,7 @@ class Launch(Operation):
                 continue
             elif not operand.nbytes:
                 sites[k] = engine.pool.allocate(1, "device")
-            elif slot.fixed is facts.SCRATCH:
+            elif slot.fixed is _SCRATCH:
                 earlier = self.inherited[k] if self.inherited else None
                 sites[k] = earlier or engine.pool.allocate(operand.stop - operand.start, "device")
             elif k in commands.in_place:

@@ -101,6 +101,12 @@ class Mover:
             end = (site.span, corner, steps, site.alignment)
             _launch(task, self._fill, unit, extent, (end,), word)
 
+    def whole_fill(self, site: Site, nbytes: int, word: bytes) -> Any:
+        """The launch, not yet bound, that fills the start of a replica with 1, 2, 4 or 8 bytes."""
+        unit, value = len(word), int.from_bytes(word, sys.byteorder)
+        end = (site.span, 0, (unit,), site.alignment)
+        return evaluate(self._fill, unit, (nbytes // unit,), (end,), value)
+
     def move(self, task: Task, shape: Shape, itemsize: int, source: End, target: End) -> None:
         """Queue a copy. The host's part in it, if it has one, is done on return."""
         to_host = target.memory is None

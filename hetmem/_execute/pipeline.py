@@ -105,6 +105,7 @@ def carry(
         job.part(task, engine.timelines.borrow())
 
     copier = engine.copier
+    threads, spin = copier.threads, copier.spin
     address = 0 if ring is None else ring.origin
     if ring is None and ring_bytes:
         address = engine.mover.staging(job, ring_bytes)
@@ -134,7 +135,7 @@ def carry(
             task.fence = task.keep = None
             if task.report is not None and not recipe.prints:  # or what it printed would be lost
                 raise_fault(task.report)
-            _copy_all(task.outward, copier, bypass_out)
+            _copy_all(task.outward, threads, bypass_out, spin)
             if job.progress is not None:
                 job.progress((number + 1 - depth) / count)
         if number >= count:
@@ -149,7 +150,7 @@ def carry(
             if not careful and count <= _MOST_KEPT:
                 steps.launches.append((step, bound))
         inward, uploads, launch, downloads, task.outward = step
-        _copy_all(inward, copier, bypass_in)
+        _copy_all(inward, threads, bypass_in, spin)
         assert task.timeline is not None
         stream = task.timeline.stream
         if serial and number:
@@ -184,10 +185,10 @@ def carry(
         engine.timelines.spare.append(task.timeline)
 
 
-def _copy_all(copies: tuple[Any, ...], copier: Any, bypass: bool) -> None:
+def _copy_all(copies: tuple[Any, ...], threads: object, bypass: bool, spin: object) -> None:
     for each in copies:
         parts: tuple[Any, ...] = each
-        _copy(parts[0], parts[1], parts[2], parts[3], copier.threads, bypass, copier.spin)
+        _copy(parts[0], parts[1], parts[2], parts[3], threads, bypass, spin)
 
 
 def _transfer(task: Task, engine: Engine, transfers: Any) -> None:

@@ -113,8 +113,12 @@ class Steps:
     """What the formulas of some commands gave for a frame whose arrays are at `sites`."""
 
     code: Any = None
+    with_fills: Any = None
+    """The last series that had fills put into it, their elements, and the result."""
     _bound: Any = None
-    """For a whole launch, the driver's. If it makes checks, a dict with one for each report."""
+    """For a whole launch, the driver's."""
+    _by_report: dict[Site, Any] | None = None
+    """If it makes checks, one for each report."""
 
     def __init__(
         self, commands: Commands, rows: int, scratch: Any, sites: list[Site | None]
@@ -127,15 +131,17 @@ class Steps:
         """For each chunk, the driver's launch and its transfers."""
 
     def bound_for(self, report: Site | None) -> Any:
-        return self._bound if report is None or self._bound is None else self._bound.get(report)
+        if report is None:
+            return self._bound
+        return None if self._by_report is None else self._by_report.get(report)
 
     def keep(self, report: Site | None, bound: object) -> None:
         if report is None:
             self._bound = bound
-        elif self._bound is None:
-            self._bound = {report: bound}
+        elif self._by_report is None:
+            self._by_report = {report: bound}
         else:
-            self._bound[report] = bound
+            self._by_report[report] = bound
 
     def are_at(self, sites: list[Site | None]) -> bool:
         for k, site in enumerate(sites):
