@@ -5,7 +5,16 @@ from __future__ import annotations
 import _thread
 from typing import Any, Final, cast
 
-_get_ident: Final[Any] = _thread.get_ident
+
+def _quickest_get_ident() -> Any:
+    try:
+        from hetmem._cores._native import get_ident
+    except ImportError:
+        return _thread.get_ident
+    return get_ident
+
+
+get_ident: Final[Any] = _quickest_get_ident()
 
 
 class Lock:
@@ -23,7 +32,7 @@ class Lock:
         self._release: Any = real.release
 
     def __enter__(self) -> None:
-        me: object = _get_ident()
+        me: object = get_ident()
         if self.depth and self.owner == me:
             self.depth += 1
             return
@@ -48,7 +57,7 @@ class Lock:
             self._release()
 
     def _is_owned(self) -> bool:
-        return self.depth > 0 and bool(self.owner == _get_ident())
+        return self.depth > 0 and bool(self.owner == get_ident())
 
     def _at_fork_reinit(self) -> None:
         self.depth, self._waiting, self._blocks = 0, 0, False
@@ -71,7 +80,7 @@ gates: Final[dict[int, Lock]] = {}
 
 
 def gate() -> Lock:
-    me: Any = _get_ident()
+    me: Any = get_ident()
     return gates.get(me) or gates.setdefault(me, new_lock())
 
 

@@ -1,4 +1,5 @@
-/* Python's way in to the team of threads: copies, and streams of kernels. */
+/* Python's way in to the team of threads, for copies and streams of kernels; and two quick answers
+ * for the launch path. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -52,6 +53,53 @@ static PyObject *address(PyObject *module, PyObject *array) {
     PyObject *result = PyLong_FromVoidPtr(view.buf);
     PyBuffer_Release(&view);
     return result;
+}
+
+/* The start of NumPy's PyArrayObject. It is fixed for NumPy 2, so the build needs no headers. */
+typedef struct {
+    PyObject_HEAD
+    char *data;
+    int rank;
+    Py_ssize_t *shape, *strides;
+    PyObject *base, *dtype;
+    int flags;
+} Array;
+
+enum { OWNS_DATA = 0x4, WRITABLE = 0x400 };
+
+static PyObject *layout_key(PyObject *module, PyObject *given) {
+    if (strcmp(Py_TYPE(given)->tp_name, "numpy.ndarray"))
+        return PyErr_Format(PyExc_TypeError, "layout_key takes an ndarray");
+    const Array *array = (Array *)given, *base = (Array *)array->base;
+    int owned = array->flags & OWNS_DATA ||
+                (base && Py_TYPE(array->base) == Py_TYPE(given) && base->flags & OWNS_DATA);
+    const uintptr_t start[] = {
+        (uintptr_t)array->data, (uintptr_t)array->dtype, (array->flags & WRITABLE) | owned};
+    size_t axes = array->rank * sizeof(Py_ssize_t);
+    PyObject *key = PyBytes_FromStringAndSize(NULL, sizeof start + 2 * axes);
+    if (!key) return NULL;
+    char *bytes = PyBytes_AS_STRING(key);
+    memcpy(bytes, start, sizeof start);
+    if (axes) {
+        memcpy(bytes + sizeof start, array->shape, axes);
+        memcpy(bytes + sizeof start + axes, array->strides, axes);
+    }
+    return key;
+}
+
+/* The last answer is kept, since making the int is most of the cost. The GIL guards it. */
+static PyObject *get_ident(PyObject *module, PyObject *nothing) {
+    static unsigned long last;
+    static PyObject *answer;
+    unsigned long ident = PyThread_get_thread_ident();
+    if (!answer || ident != last) {
+        PyObject *made = PyLong_FromUnsignedLong(ident);
+        if (!made) return NULL;
+        Py_XDECREF(answer);
+        answer = made;
+        last = ident;
+    }
+    return Py_NewRef(answer);
 }
 
 static void close_capsule(PyObject *capsule) { close_stream(PyCapsule_GetPointer(capsule, NULL)); }
@@ -132,6 +180,8 @@ static PyMethodDef methods[] = {
     {"copy", (PyCFunction)(void (*)(void))copy, METH_FASTCALL,
      "Copy runs of bytes along (count, target step, source step) axes."},
     {"address", address, METH_O, "The address of an array's first element."},
+    {"layout_key", layout_key, METH_O, "Bytes that are equal for ndarrays that lie alike."},
+    {"get_ident", get_ident, METH_NOARGS, "As threading.get_ident."},
     {"new_stream", new_stream, METH_O, "A stream whose tasks use up to this many threads."},
     {"launch", (PyCFunction)(void (*)(void))launch, METH_FASTCALL, "Run a task, or queue it."},
     {"follow", follow, METH_VARARGS, "Hold a stream until so many commands of another have ended."},

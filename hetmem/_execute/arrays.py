@@ -22,8 +22,9 @@ _NDARRAY: Final[Any] = np.ndarray
 FOREIGN_TYPES: Final[set[object]] = set()
 """The types that have been seen to be device arrays."""
 _MOST_KNOWN: Final = 256
-_by_address: Final[dict[object, Operand]] = {}
+_by_layout: Final[dict[object, Operand]] = {}
 _address: Final[Any] = host.address
+_layout_key: Final[Any] = host.layout_key
 
 
 def _is_simple(array: Any) -> bool:
@@ -31,39 +32,26 @@ def _is_simple(array: Any) -> bool:
     return array.dtype in _NUMERIC and bool(array.ndim <= MAX_RANK)
 
 
-def _is_borrowed(array: Any, flags: Any) -> bool:
-    return not flags.owndata and (type(array.base) is not _NDARRAY or not array.base.flags.owndata)
-
-
 def plain(array: Any) -> Operand:
     flags, address = array.flags, _address(array)
     operand = Operand(
         address, array.shape, array.strides, array.dtype, None, array, "plain", flags.writeable
     )
-    operand.borrowed = operand.nbytes >= LEAST_FOUND and _is_borrowed(array, flags)
+    operand.borrowed = operand.nbytes >= LEAST_FOUND and host.is_borrowed(array)
     return operand
 
 
 def unowned(array: Any) -> Operand | None:
     """A simple ndarray's operand, which has no `owner`, and so can serve the next one like it."""
-    address: object = _address(array)
-    known, flags = _by_address.get(address), array.flags
-    if (
-        known is not None
-        and known.dtype is array.dtype
-        and known.shape == array.shape
-        and known.strides == array.strides
-        and known.writable is flags.writeable
-        and (known.nbytes < LEAST_FOUND or known.borrowed == _is_borrowed(array, flags))
-    ):
+    key: object = _layout_key(array)
+    known = _by_layout.get(key)
+    if known is not None or not _is_simple(array):
         return known
-    if not _is_simple(array):
-        return None
-    if len(_by_address) >= _MOST_KNOWN:
-        _by_address.clear()
+    if len(_by_layout) >= _MOST_KNOWN:
+        _by_layout.clear()
     known = plain(array)
     known.owner = None
-    _by_address[address] = known
+    _by_layout[key] = known
     return known
 
 

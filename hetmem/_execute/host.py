@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -60,11 +61,26 @@ def _address_with_numpy(array: Any, /) -> int:
     return int(array.__array_interface__["data"][0])
 
 
+def is_borrowed(array: Any) -> bool:
+    """Whether an ndarray's memory is not NumPy's own."""
+    base = array.base
+    return not array.flags.owndata and (type(base) is not np.ndarray or not base.flags.owndata)
+
+
+def _layout_key_with_numpy(array: Any, /) -> object:
+    """Equal for ndarrays that lie alike, for as long as the first one's dtype lives."""
+    place = _address_with_numpy(array), array.shape, array.strides
+    return place, id(array.dtype), array.flags.writeable, is_borrowed(array)
+
+
+layout_key: Callable[[Any], object]
 try:
     from hetmem._cores import _native
 
     address, copy, COMPILED = _native.address, _native.copy, True
+    layout_key = _native.layout_key
 except ImportError:
+    layout_key = _layout_key_with_numpy
     address, copy, COMPILED = _address_with_numpy, _copy_with_numpy, False
 
 

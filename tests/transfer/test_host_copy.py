@@ -28,6 +28,16 @@ def test_the_c_helper_is_there_just_when_it_is_expected():
     assert host.COMPILED == (os.environ.get("HETMEM_EXPECT_NO_COMPILER") != "1")  # noqa: SIM300
 
 
+@pytest.mark.parametrize("key", dict.fromkeys([host.layout_key, host._layout_key_with_numpy]))
+def test_arrays_have_one_key_only_if_they_lie_alike(key):
+    a = np.zeros((4, 4), "f4")
+    frozen, borrowed = a[...], np.frombuffer(memoryview(a), "f4").reshape(4, 4)
+    frozen.flags.writeable = False
+    others = [a, a[1:], a[:3], a.T, a.view("i4"), a.ravel(), a[0, 0, ...], frozen, borrowed]
+    assert len({key(each) for each in others}) == len(others)
+    assert key(a[...]) == key(a.reshape(4, 4)) == key(a)
+
+
 @pytest.mark.parametrize("find", dict.fromkeys([host.address, host._address_with_numpy]))
 def test_the_address_of_any_array_is_found(find):
     frozen, dates = np.arange(8)[::-2], np.zeros((2, 3), "M8[s]").T
