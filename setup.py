@@ -6,6 +6,7 @@ calls the CUDA driver, and NumPy's arrays are never pinned.
 
 import importlib.util
 import os
+import sys
 import sysconfig
 
 from setuptools import Extension, setup
@@ -20,7 +21,8 @@ LAUNCH_PATH = {
     "tracker",
     "_plan": "records nodes",
     "_execute": "engine executor submit launch placing pipeline copying residency mover arrays "
-    "views lifetime spares access reports recording graphs",
+    "views lifetime spares access filling reports recording graphs",
+    "_api": "signatures",
     "_fleet": "tolls dispatch launches splitting",
 }
 
@@ -58,6 +60,8 @@ class Build(build_ext):
         shared = self.distribution.ext_modules[0]
         shared.sources.append("hetmem/_multiply.c")
         shared.define_macros.append(("PyNumber_Multiply", "hetmem_multiply"))
+        if sys.platform == "linux":  # it calls into Python some hundreds of times for each launch
+            shared.extra_compile_args = [*shared.extra_compile_args, "-fno-plt"]
         second = build_ext(self.distribution)
         second.inplace, second.build_lib = self.inplace, self.build_lib
         second.ensure_finalized()

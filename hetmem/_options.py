@@ -42,6 +42,8 @@ def check_option(name: str, value: object, *choices: Any) -> None:
 def as_shape(value: Any, name: str = "shape") -> tuple[int, ...]:
     if type(value) is int and value >= 0:
         return (value,)
+    if type(value) is tuple and len(value) == 1 and type(value[0]) is int and value[0] >= 0:
+        return value
     try:
         shape = tuple(map(operator.index, value if np.iterable(value) else (value,)))
     except TypeError:

@@ -37,10 +37,12 @@ class Buffer(View):
             raise TypeError("Buffer takes either an array, or shape= and dtype=")
         if array is not None and fill is not None:
             raise TypeError("fill= goes with shape=. To fill a wrapped array, use queue.fill.")
-        element = None
         if array is None:
             shape, dtype = as_shape(shape), as_dtype(dtype)
-            element = None if fill is None else copying.element_bytes(dtype, fill)
+            if fill is not None:
+                element = copying.element_bytes(dtype, fill)
+                self.__hetmem__ = spares.take_filled(shape, dtype, element, self)
+                return
             storage = lifetime.new_storage(shape, dtype, "follows")
         elif isinstance(array, Buffer):
             self.__dict__.update(array.__dict__, _base=array)
@@ -53,8 +55,6 @@ class Buffer(View):
         else:
             storage = lifetime.wrap(host_array(array, "a buffer's array"))
         self.__hetmem__ = lifetime.open_storage(storage, self)
-        if element is not None:
-            lifetime.start_as(storage, element)
 
     def synchronize(self) -> None:
         """Wait for the work on this view, and write it back to the host array."""

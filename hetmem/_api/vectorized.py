@@ -12,13 +12,14 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from hetmem._api import broadcasting, labels, lazy, pinned, whole
-from hetmem._api.allocation import Allocation
 from hetmem._api.broadcasting import Nest, Passage
 from hetmem._api.buffer import Buffer, new_result
 from hetmem._api.queue import Queue, default_queue, engines_of
+from hetmem._api.signatures import SCALARS, geometry, signature
 from hetmem._api.views import View
 from hetmem._api.whole import Array, Home
 from hetmem._execute.engine import Engine
+from hetmem._execute.submit import is_current
 from hetmem._kernel.binding import PythonForm, is_compound
 from hetmem._kernel.contract import ArgumentType, ArrayType
 from hetmem._kernel.elementwise import Elementwise, Loops
@@ -28,13 +29,10 @@ from hetmem._kernel.language import Kernel, _plain_function
 from hetmem._options import AUTO, Placement, check_option
 from hetmem._plan.frame import WEAK, type_of
 
-_SCALARS = {*WEAK, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")}
 _NUMBERS = np.number | np.bool_ | int | float | complex
 _MOST_CALLS = 256
 _UNKNOWN = object()
 _FLAT = Passage((0,), None, None, (-1,))
-_VIEWS = {Buffer, Allocation}
-_NDARRAY = np.ndarray
 _SMALL = 1 << 18
 """For a buffer of fewer bytes, making a 1-D view would cost more than a 1-D launch saves."""
 _restored: WeakKeyDictionary[Kernel, Vectorized] = WeakKeyDictionary()
@@ -76,19 +74,20 @@ class Vectorized(source.Wrapper):
         **named: Any,
     ) -> Any:
         """Apply the function to each element of the arguments, broadcast together."""
-        call, key = None, None
-        if not named and (found := _signature(args, out)) is not None:
+        call = None
+        key: object = None
+        if not named and (found := signature(args, out)) is not None:
             queue = default_queue() if queue is None else queue
             if isinstance(queue, Queue):
-                shape, key = found[0], (engines_of(queue), *found[1])
+                shape, key = found[0], (engines_of(queue), found[1])
                 if shape is not None:
                     call = self._calls.get(key, _UNKNOWN)
-                    if call is _UNKNOWN or (call is not None and not call.form.is_current()):
+                    if call is _UNKNOWN or (call is not None and not is_current(call.form)):
                         call = self._remember(key, self._learn(args, out, queue, len(shape)))
                 if call is None:
-                    key = (key, whole.room(queue), *map(_geometry, (*args, out)))
+                    key = (key, whole.room(queue), *map(geometry, (*args, out)))
                     call = self._calls.get(key)
-                    call = call if call is not None and call.form.is_current() else None
+                    call = call if call is not None and is_current(call.form) else None
         if call is None:
             return self._apply([*args, *named.values()], tuple(named), out, queue, placement, key)
 
@@ -104,7 +103,10 @@ class Vectorized(source.Wrapper):
         else:
             result = new_result(engine, queue, shape, dtype)
         if not passages:
-            queue.parallel_for(shape, kernel, *args, result, placement=placement)
+            if placement is AUTO:  # a keyword would cost a dict
+                queue.parallel_for(shape, kernel, *args, result)
+            else:
+                queue.parallel_for(shape, kernel, *args, result, placement=placement)
             return result
         given = zip((*args, result), passages, strict=True)
         views = [value if passage is None else passage.of(value) for value, passage in given]
@@ -285,7 +287,7 @@ class Vectorized(source.Wrapper):
                 shapes[k] = array.shape
         arguments = form, tuple(types), doubles, lambda position, axis: shapes[position][axis]
         found = form, self._elementwise.results(*arguments)
-        if not form.hidden and all(isinstance(v, Array) or type(v) in _SCALARS for v in args):
+        if not form.hidden and all(isinstance(v, Array) or type(v) in SCALARS for v in args):
             self._typed[key] = found
         return found
 
@@ -311,32 +313,6 @@ def _goes_whole(value: Any) -> bool:
     if type(value) in (np.ndarray, Buffer, tuple):
         return False
     return isinstance(value, _NUMBERS) or is_compound(value)
-
-
-def _signature(args: Sequence[Any], out: Any) -> tuple[Any, list[object]] | None:
-    """For numbers and simple arrays: the shape of all that have axes, or None; and the types."""
-    shape: Any = ()
-    types: list[object] = [out is None]
-    for value in args if out is None else (*args, out):
-        kind = type(value)
-        if kind in _VIEWS:
-            value = value.__hetmem__
-            types.append(value.kind)
-        elif kind is _NDARRAY:
-            types.append((value.dtype, value.ndim, value.flags.num))
-        elif kind in _SCALARS and value is not out:
-            types.append(kind)
-            continue
-        else:
-            return None
-        if value.shape != shape and value.shape:
-            shape = value.shape if shape == () else None
-    return shape if out is None or value.shape == shape else None, types
-
-
-def _geometry(value: Any) -> object:
-    value = value.__hetmem__ if type(value) in _VIEWS else value
-    return None if value is None or type(value) in _SCALARS else (value.shape, value.strides)
 
 
 def _is_in_c_order(array: Any) -> bool:

@@ -202,7 +202,7 @@ class Operation(Job):
 
     def part(self, task: Task, timeline: Timeline) -> Task:
         task.begin(timeline)
-        self.parts = [*(self.parts or ()), task]
+        self.parts = [task] if self.parts is None else [*self.parts, task]
         return task
 
     def write(self, task: Task, function: Callable[..., object], *arguments: object) -> None:

@@ -23,7 +23,6 @@ from hetmem._execute.engine import Engine
 from hetmem._execute.executor import CHECKED, PATIENCE, HostOperation, Operation, submit
 from hetmem._locks import gate, is_held
 from hetmem._memory import ordering, process, tasks, tracker
-from hetmem._memory.fills import Fill
 from hetmem._memory.operand import Operand, whole_of
 from hetmem._memory.process import LOCK, STATE
 from hetmem._memory.storage import Residence, Storage
@@ -111,8 +110,8 @@ def open_storage(storage: Storage, lease: object) -> Operand:
 def start_as(storage: Storage, element: bytes) -> None:
     """Give a new storage its contents. They are written out only where they are first needed."""
     with LOCK:
+        tracker.start_as(storage, element)
         tracker.add_storage(storage)
-        tracker.write(storage.region, Fill(storage.address, element))
     if CHECKED:
         checking.mark(storage.region, True)
 

@@ -16,7 +16,8 @@ from hetmem._memory.tasks import Task
 from hetmem.backend import Device, Span
 
 _BLOCK_BYTES: Final = 256 * REPORT_BYTES
-_ZEROS: Final[Any] = (ctypes.c_char * REPORT_BYTES)()
+_Bytes: Final[Any] = ctypes.c_char * REPORT_BYTES
+_ZEROS: Final[Any] = _Bytes()
 
 
 class Report(Site):
@@ -33,7 +34,7 @@ class Report(Site):
         self.offset = offset
         self.on_device = reports.address is None
         self.address: int = (reports.address or _address_of(on_host)) + offset
-        self.words: Any = (ctypes.c_int64 * (REPORT_BYTES // 8)).from_address(self.address)
+        self.words: Any = memoryview(_Bytes.from_address(self.address)).cast("B").cast("q")
 
     def prepare(self, task: Task, code: Any) -> None:
         """Call before each launch, on the same task."""

@@ -7,10 +7,12 @@ from typing import Any, Final
 
 import numpy as np
 
+from hetmem._errors import is_interrupt
 from hetmem._execute import copying, lifetime
 from hetmem._execute.arrays import FOREIGN_TYPES, foreign, operand_of, unowned
 from hetmem._execute.engine import Engine
 from hetmem._execute.executor import Operation, submit
+from hetmem._execute.filling import FillingLaunch
 from hetmem._execute.launch import Launch
 from hetmem._kernel.binding import is_compound
 from hetmem._kernel.forms import Binder
@@ -53,15 +55,23 @@ def launch(
         except AttributeError:
             flat = None
         fits = flat is not None and not named and len(args) == flat[0]
-        if flat is not None and fits and not (flat[3] and not flat[1].is_current()):
-            job = _call(where, backlog, lengths, flat[1], flat[2], args, group, placement, after)
+        if flat is not None and fits and not (flat[3] and not is_current(flat[1])):
+            job: Task | None = (
+                call(where, backlog, lengths, flat[1], flat[2], args, group, placement, after)
+                if isinstance(where, Engine)
+                else where.call(lengths, flat[1], flat[2], args, group, placement, after)
+            )
             if job is not None:
                 return job
 
         form, args = bind(kernel, args, named, group, placement, after)
         args = (*args, *form.hidden_arguments())
         try:
-            job = _call(where, backlog, lengths, form, None, args, group, placement, after)
+            job = (
+                call(where, backlog, lengths, form, None, args, group, placement, after)
+                if isinstance(where, Engine)
+                else where.call(lengths, form, None, args, group, placement, after)
+            )
         finally:
             if form.prints:  # its log is a plain array, so the launch has ended
                 print(form.printed(len(lengths), *args[-2:]), end="", flush=True)
@@ -69,21 +79,24 @@ def launch(
         return job
 
 
-def _call(
-    where: Any,
-    backlog: Backlog,
-    lengths: Any,
-    form: Any,
-    guessed: Any,
-    args: Any,
-    group: object,
-    placement: object,
-    after: Any,
-) -> Task | None:
-    if isinstance(where, Engine):
-        return call(where, backlog, lengths, form, guessed, args, group, placement, after)
-    job: Task | None = where.call(lengths, form, guessed, args, group, placement, after)
-    return job
+def is_current(form: Any) -> bool:
+    """`form.is_current()`. Compiled, it runs no Python while the names hold what they did."""
+    glances: list[tuple[Any, Any, Any]] = form.glances
+    try:
+        for holder, name, seen in glances:
+            if name is None:
+                now = holder.cell_contents
+            else:
+                scope: dict[object, object] = holder
+                now = scope.get(name, scope)
+            if now is not seen:
+                break
+        else:
+            return True
+    except ValueError as error:  # the cell is empty
+        if is_interrupt(error):
+            raise
+    return bool(form.is_current())
 
 
 def bind(
@@ -120,6 +133,7 @@ def call(
     signature: list[object] = [engine, group, placement, len(lengths), first.bit_length()]
     values: list[Any] = []
     arrays: list[Any] | None = None
+    fills = False
     for value in args:
         kind: object = type(value)
         ours = getattr(value, "__hetmem__", None) if kind in _VIEWS else None
@@ -141,8 +155,10 @@ def call(
                 if value.home is not None and value.home is not engine:
                     raise _elsewhere(value, engine, form.labels[len(values)])
                 storage = value.storage
-                if storage is not None and storage.closed and storage not in temporaries:
-                    storage.check_open()
+                if storage is not None:
+                    fills = fills or storage.pending is not None
+                    if storage.closed and storage not in temporaries:
+                        storage.check_open()
             else:
                 kind = value if isinstance(value, LocalArray) else type(value)
         signature.append(kind)
@@ -165,17 +181,19 @@ def call(
         frame = recipe.frame(lengths, values)
         assert frame is not None
 
-    if backlog is None:
-        return Launch(engine, recipe, frame, arrays)
-    if recipe.stale and not recipe.empty:
+    if backlog is not None and recipe.empty:
+        nothing = Operation([], [])
+        nothing.blocking = recipe.blocking
+        submit(nothing, backlog, after)
+        return nothing
+    if backlog is not None and recipe.stale:
         described = (lengths, form, values, group, placement, arrays)
         return _with_snapshots(engine, backlog, recipe, described, after)
-    if not recipe.empty:
-        return start(Launch(engine, recipe, frame, arrays), backlog, after)
-    job = Operation([], [])
-    job.blocking = recipe.blocking
-    submit(job, backlog, after)
-    return job
+    if fills:
+        job: Launch = FillingLaunch(engine, recipe, frame, arrays)
+    else:
+        job = Launch(engine, recipe, frame, arrays)
+    return job if backlog is None else start(job, backlog, after)
 
 
 def start(job: Launch, backlog: Backlog, after: Any) -> Task:

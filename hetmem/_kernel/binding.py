@@ -91,6 +91,10 @@ class PythonForm(Form):
         self._arrays, self._constants = found.arrays, found.constants
         watched = [pair for pair in found.watched() if not self._origin.has_warned(pair[0])]
         self.watches: list[tuple[Name, object]] = found.followed + watched
+        self.glances = [
+            (name.shortcut, name.label, seen) if name.cell is None else (name.cell, None, seen)
+            for name, seen in self.watches
+        ]
 
     def is_current(self) -> bool:
         for name, seen in self.watches:

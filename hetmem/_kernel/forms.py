@@ -19,6 +19,9 @@ class Form:
         self.labels = labels
         """What messages call each argument."""
         self.recipes: dict[object, Any] = {}
+        self.glances: list[tuple[Any, str | None, object]] = []
+        """For each watch: a dict and a key, or a cell and None; and what that held. While they all
+        still do, it is current."""
 
     def is_current(self) -> bool:
         return True

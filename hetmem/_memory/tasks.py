@@ -90,12 +90,12 @@ class Task(Work):
         """Queue what a driver has bound, or a `Series`."""
         timeline = self.timeline
         assert timeline is not None
-        launches = bound.next_run(timeline) if isinstance(bound, Series) else [bound]
+        launches = bound.next_run(timeline) if isinstance(bound, Series) else None
         with timeline.lock:
-            for each in launches:
+            for k in range(1 if launches is None else len(launches)):
                 self.commands += 1
                 try:
-                    timeline.launch(each)
+                    timeline.launch(bound if launches is None else launches[k])
                 except Exception as error:
                     self._refused(error)
 

@@ -18,7 +18,7 @@ from hetmem.backend import Device, Span, WorkerStream
 
 LONG: Final = 5e-4
 """Work of this many seconds gets a fence of its own, and is worth overlapping with other work."""
-BRIEFEST: Final = LONG / 32
+BRIEFEST: Final = LONG / 64
 MOST_SECONDS: Final = 0.2
 """How much work may be queued, apart from what is running and what came last."""
 _MOST_WORKS: Final = 512
@@ -211,8 +211,10 @@ class Timeline:
         if mark.failure is not None:
             self.failure, self.failed_at = mark.failure, mark.number
         works = self._works
-        while works and works[0].number <= mark.number:
+        while works:
             work = works[0]
+            if work.number > mark.number:
+                break
             if work.cost is not None:
                 work.cost.seconds = max(work.seconds * scale, BRIEFEST)
             work.finish()

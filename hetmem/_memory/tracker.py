@@ -8,10 +8,11 @@ answer before it finishes. Each storage also remembers what `validity` said of i
 
 from __future__ import annotations
 
-import threading
 from typing import Any, Final
 
+from hetmem._locks import get_ident
 from hetmem._memory import ordering, process, regions, validity
+from hetmem._memory.fills import Fill
 from hetmem._memory.operand import Operand
 from hetmem._memory.ordering import Access
 from hetmem._memory.pool import Site
@@ -29,7 +30,6 @@ DRAINS: Final = 4
 """A read that also waits for earlier readers, but for open accessors."""
 
 _MOST_STANDINGS: Final = 64
-get_ident: Final[Any] = threading.get_ident
 
 
 class Job(Task):
@@ -42,6 +42,8 @@ class Job(Task):
     """Whether it is to wait for no more than it conflicts with."""
     waits_first: bool = False
     """Whether its caller, who waits anyway, does so first. A refusal then leaves no mark."""
+    fills: bool = False
+    """Whether it sees to the `pending` fills of its storages. Others find them in the maps."""
     after: list[Task] | None = None
     behind: Task | None = None
     """If it entered unrecorded: the unfinished task that ends no sooner than all it follows."""
@@ -108,6 +110,8 @@ def enter(job: Job) -> bool:
             continue
         if storage.closed:
             storage.check_open()
+        if storage.pending is not None and not job.fills:
+            add_storage(storage)
         last = storage.frontier.last
         if storage.frontier.others:
             unrecorded = False
@@ -239,9 +243,10 @@ def commit(job: Job) -> None:
         for k, operand in enumerate(job.operands):
             storage = operand.storage
             if storage is None:
-                for frontier in _frontiers_of(operand) if job.accesses else ():
-                    frontier.fetched = None
-                    _advance(frontier, job)
+                if job.accesses:
+                    for frontier in _frontiers_of(operand):
+                        frontier.fetched = None
+                        _advance(frontier, job)
                 continue
             frontier = storage.frontier
             if frontier.fetched is not None and job.modes[k] & WRITES:
@@ -262,7 +267,7 @@ def commit(job: Job) -> None:
                     release(storage)
     if job in issuing:
         del issuing[job]
-    if job in holders:
+    if holders and job in holders:
         del holders[job]
     job.mark_issued()
 
@@ -307,8 +312,29 @@ def _frontiers_in(start: int, stop: int) -> list[Frontier]:
 
 def add_storage(storage: Storage) -> None:
     """Enter a storage into the maps, before anything can overlap it or ask about a part of it."""
-    if storage.mapped:
-        return
+    if not storage.mapped:
+        _map(storage)
+    if storage.pending is not None:
+        write(storage.region, Fill(storage.address, storage.pending))
+        storage.pending = None
+
+
+def start_as(storage: Storage, element: bytes) -> None:
+    """Give one element throughout to a storage that is new, or idle and `EXCLUSIVE` on a device."""
+    storage.standing, storage.standings, storage.frontier.fetched = UNKNOWN, None, None
+    storage.pending = element
+
+
+def note_filled(operand: Operand, site: Site | None) -> None:
+    """Record that a job has written a whole storage's `pending` fill at a site."""
+    storage = operand.storage
+    if storage is not None and storage.pending is not None and storage.resident is site:
+        storage.pending, storage.standing = None, EXCLUSIVE
+    else:
+        note_use(operand, site, True, True)
+
+
+def _map(storage: Storage) -> None:
     span, frontier = regions.span(storage.start, storage.stop), storage.frontier
     ordering.forget(regions.select(_owners, span, lambda owner: None if owner else True))
     if not storage.released:
@@ -350,6 +376,7 @@ def close(storage: Storage) -> None:
 def release(storage: Storage) -> None:
     if storage.released:
         return
+    storage.pending = None
     if storage.frontier.storages is not None:
         add_storage(storage)  # an interrupt may have left it half in the maps
     storage.history.ended = True
@@ -460,6 +487,8 @@ def note_use(operand: Operand, site: Site | None, writes: bool, settles: bool) -
         if writes and is_tracked(operand):
             write(operand.region, HOST)
         return
+    if storage.pending is not None:
+        add_storage(storage)
     wanted = EXCLUSIVE if writes else CURRENT
     if site is not None and storage.resident is site and operand.standing() >= wanted:
         return

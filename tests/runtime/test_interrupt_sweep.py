@@ -147,6 +147,40 @@ def test_it_leaves_no_half_of_a_reduction(monkeypatch):
     assert sweep(doubles.wrap(doubles.named("discrete-compiled"))[0], "reduce", True) > 20
 
 
+@hm.kernel
+def count_and_copy(i, source, copied, counts):
+    copied[i] = source[i]
+    counts[i] += 1
+
+
+@pytest.mark.parametrize("reduces", [pytest.param(False, marks=pytest.mark.long), True])
+def test_it_leaves_a_reused_buffer_its_fill_or_the_result_or_an_error(reduces):
+    acc, device = doubles.wrap(doubles.named("discrete-compiled"))
+    source, copied = hm.Buffer(ints()), hm.Buffer(ints())
+
+    def launch(b):
+        given = ((5000, 8), count_first_row) if reduces else (8, count_and_copy, source, copied)
+        acc.queue.parallel_for(*given, b, placement="copy")
+
+    for nth in count():
+        b = hm.Buffer(shape=8, dtype="i4", fill=70)
+        copied[:] = 0
+        acc.queue.parallel_for(8, count_and_copy, copied, source, b, placement="copy").wait()
+        del b
+        b = hm.Buffer(shape=8, dtype="i4", fill=5)
+        assert b._storage.pending
+        interrupted = interrupt_at(nth, partial(launch, b))
+        with suppress(hm.DeviceError):
+            assert set(np.array(b)) in ({5}, {6}), nth
+        b[:] = 0
+        b.close()
+        with suppress(hm.DeviceError):
+            acc.queue.wait()
+        if not interrupted:
+            break
+    assert nth > 20 and not device.misuses
+
+
 def test_a_launch_on_resident_data_is_never_left_raising():
     queue = hm.Queue(doubles.named("discrete-compiled"))
     b = hm.Buffer(ints() * 0)
