@@ -155,7 +155,7 @@ class Call:
         if into.dtype.kind == "V":  # a record is only ever moved
             self.queue.copy(values, into)
             return into
-        return _vectorized(step, into.dtype)(values, other, out=into, queue=self.queue)
+        return stepping(step, into.dtype)(values, other, out=into, queue=self.queue)
 
     def flat(self, view: Any) -> Any:
         """In C order. It is copied only if NumPy's `reshape` would copy it."""
@@ -179,7 +179,8 @@ class Call:
 
 
 @cache
-def _vectorized(step: Step, dtype: DType) -> Vectorized:
+def stepping(step: Step, dtype: DType) -> Vectorized:
+    """`step` as a function of arrays, whose result has this dtype."""
     dtype = native(dtype)
     casts = dtype.kind in NUMBERS
 

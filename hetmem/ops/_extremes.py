@@ -13,6 +13,7 @@ from hetmem._kernel.analysis.updates import identity
 from hetmem._kernel.language import function, kernel
 from hetmem.ops._call import INDEX, NUMBERS, TIMES, Call, axes_of, native, one_axis
 from hetmem.ops._fold import Term, fold, start
+from hetmem.ops._repeats import again, reduce
 from hetmem.ops._sums import Axis
 from hetmem.ops._views import DType, blocks, geometry, is_one_run, retyped
 
@@ -116,30 +117,35 @@ _GREATEST = _Side(np.maximum, _greatest_first, _imaginary_for_greatest)
 
 def min(a: Any, axis: Axis = None, *, out: Any = None, queue: Any = None) -> Any:
     """The least element, or the least along some axes. It is NaN if any of them is."""
-    return _value(Call("min", queue), _LEAST, a, axis, out)
+    return _value("min", _LEAST, a, axis, out, queue)
 
 
 def max(a: Any, axis: Axis = None, *, out: Any = None, queue: Any = None) -> Any:
     """The greatest element, or the greatest along some axes. It is NaN if any of them is."""
-    return _value(Call("max", queue), _GREATEST, a, axis, out)
+    return _value("max", _GREATEST, a, axis, out, queue)
 
 
 def argmin(a: Any, axis: int | None = None, *, out: Any = None, queue: Any = None) -> Any:
     """The index of the first least element, or of the first NaN: flat, or along an axis."""
-    return _position(Call("argmin", queue), _LEAST, a, axis, out)
+    return _position("argmin", _LEAST, a, axis, out, queue)
 
 
 def argmax(a: Any, axis: int | None = None, *, out: Any = None, queue: Any = None) -> Any:
     """The index of the first greatest element, or of the first NaN: flat, or along an axis."""
-    return _position(Call("argmax", queue), _GREATEST, a, axis, out)
+    return _position("argmax", _GREATEST, a, axis, out, queue)
 
 
-def _value(call: Call, side: _Side, a: Any, axis: Axis, out: Any) -> Any:
+def _value(name: str, side: _Side, a: Any, axis: Axis, out: Any, queue: Any) -> Any:
+    if (result := again(name, a, axis, out, queue)) is not None:
+        return result
+    call = Call(name, queue)
     x = call.array(a, "`a`", NUMBERS + TIMES)
-    axes, dtype, name = axes_of(axis, x.ndim), native(x.dtype), side.combine.__name__
+    axes, dtype, ufunc = axes_of(axis, x.ndim), native(x.dtype), side.combine.__name__
     call.common(dtype, out)
     if not start(call, x, axes, dtype):
-        raise ValueError(f"zero-size array to reduction operation {name} which has no identity")
+        raise ValueError(f"zero-size array to reduction operation {ufunc} which has no identity")
+    if dtype.kind in "biuf":
+        return reduce(call, (a, axis, out), x, axes, (dtype, _identity(ufunc, dtype)), side.combine)
     return call.finish(_best(call, side, x, axes, call.totals, call.target))
 
 
@@ -163,7 +169,10 @@ def _best(call: Call, side: _Side, x: Any, axes: Shape, new: New, last: New) -> 
     return fold(call, x, axes, last(dtype, worst(dtype)), side.combine)
 
 
-def _position(call: Call, side: _Side, a: Any, axis: int | None, out: Any) -> Any:
+def _position(name: str, side: _Side, a: Any, axis: int | None, out: Any, queue: Any) -> Any:
+    if (result := again(name, a, axis, out, queue)) is not None:
+        return result
+    call = Call(name, queue)
     x = call.array(a, "`a`", NUMBERS + TIMES)
     axes = axes_of(axis if axis is None else one_axis(axis, x.ndim or 1), x.ndim)
     if (wanted := call.take_out(out)) is not None and not np.can_cast(wanted, INDEX):
@@ -177,9 +186,8 @@ def _position(call: Call, side: _Side, a: Any, axis: int | None, out: Any) -> An
     if by_blocks and is_one_run(geometry(x), tuple(range(x.ndim))):
         return call.finish(_search_by_blocks(call, side, call.flat(x)))
     if packs:  # one int64 holds a value and its position
-        found = call.totals(_INT64, _NOWHERE)
-        fold(call, x, axes, found, np.minimum, side.packed, positions=True)
-        return call.finish(found, _low_half)
+        packing = (_INT64, _NOWHERE), np.minimum, side.packed
+        return reduce(call, (a, axis, out), x, axes, *packing, positions=True, step=_low_half)
     return call.finish(_search(call, side, x, axes, call.totals, call.target)[1])
 
 

@@ -53,7 +53,7 @@ def _kernel(combine: Any, term: Term, rank: int, kept: Shape) -> Kernel:
     return reduce
 
 
-class _Launch(NamedTuple):
+class Launch(NamedTuple):
     nest: Nest
     reduce: Kernel | None
     """None if there are more loops than a launch has axes."""
@@ -81,7 +81,7 @@ def _plan(
     term: Term,
     positions: bool,
     turn: bool,
-) -> _Launch:
+) -> Launch:
     """With `turn`, the longest loop comes first."""
     shape = x[0]
     others = [axis for axis in range(len(shape)) if axis not in axes]
@@ -92,13 +92,19 @@ def _plan(
     loops = found.loops
     kept = tuple(k for k, loop in enumerate(loops) if not set(loop) & set(axes))
     steps = {f"s{k}": to_position[loop[-1]] for k, loop in enumerate(loops) if k not in kept}
-    return _Launch(
+    return Launch(
         found,
         _kernel(combine, term, len(loops), kept) if len(loops) <= 3 else None,
         arrangement(shape, loops),
         arrangement(totals[0], tuple(tuple(map(others.index, loops[k])) for k in kept)),
         steps if positions and len(steps) > 1 else {},
     )
+
+
+def launch_for(
+    x: Any, axes: Shape, totals: Any, combine: Any, term: Term, positions: bool, turn: bool
+) -> Launch:
+    return _plan(_views.geometry(x), axes, _views.geometry(totals), combine, term, positions, turn)
 
 
 def fold(
@@ -116,13 +122,12 @@ def fold(
 
     `combine` is a ufunc. `positions` says that the term uses them. `known` lies as `totals` does.
     """
-    lies = _views.geometry(x)
-    if 0 in lies[0]:
+    if 0 in x.shape:
         return totals
-    question = lies, axes, _views.geometry(totals), combine, term, positions
-    launch = _plan(*question, False)
+    question = x, axes, totals, combine, term, positions
+    launch = launch_for(*question, False)
     if whole.streamable(launch.nest, x.dtype.itemsize, call.queue) is not launch.nest:
-        launch = _plan(*question, True)
+        launch = launch_for(*question, True)
     if launch.reduce is None:
         others = [axis for axis in range(x.ndim) if axis not in axes]
         order = nest(totals.shape, (_views.geometry(totals),)).order

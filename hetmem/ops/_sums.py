@@ -11,6 +11,7 @@ from hetmem._api.broadcasting import Shape
 from hetmem._kernel.language import function, kernel
 from hetmem.ops._call import NUMBERS, TIMES, Call, accumulator, axes_of, dtype_of_sum, native
 from hetmem.ops._fold import fold, is_nonzero, start
+from hetmem.ops._repeats import again, reduce
 from hetmem.ops._views import retyped
 
 Axis = int | tuple[int, ...] | None
@@ -43,26 +44,32 @@ def _dot(i: Any, a: Any, b: Any, total: Any) -> None:
 
 def sum(a: Any, axis: Axis = None, *, out: Any = None, queue: Any = None) -> Any:
     """The sum of the elements, or of those along some axes. Floats are added as a tree."""
+    if (result := again("sum", a, axis, out, queue)) is not None:
+        return result
     call = Call("sum", queue)
     x = call.array(a, "`a`", NUMBERS + "m")
     axes, dtype = axes_of(axis, x.ndim), call.common(dtype_of_sum(x.dtype), out)
     start(call, x, axes, dtype)
     if dtype.kind == "m":
         return call.finish(_total_duration(call, x, axes).view(dtype))
-    return call.finish(fold(call, x, axes, call.target(accumulator(dtype), 0), np.add))
+    return reduce(call, (a, axis, out), x, axes, (accumulator(dtype), 0), np.add)
 
 
 def prod(a: Any, axis: Axis = None, *, out: Any = None, queue: Any = None) -> Any:
     """The product of the elements, or of those along some axes."""
+    if (result := again("prod", a, axis, out, queue)) is not None:
+        return result
     call = Call("prod", queue)
     x = call.array(a, "`a`")
     axes, dtype = axes_of(axis, x.ndim), call.common(dtype_of_sum(x.dtype), out)
     start(call, x, axes, dtype)
-    return call.finish(fold(call, x, axes, call.target(accumulator(dtype), 1), np.multiply))
+    return reduce(call, (a, axis, out), x, axes, (accumulator(dtype), 1), np.multiply)
 
 
 def mean(a: Any, axis: Axis = None, *, out: Any = None, queue: Any = None) -> Any:
     """The mean of the elements, or of those along some axes."""
+    if (result := again("mean", a, axis, out, queue)) is not None:
+        return result
     call = Call("mean", queue)
     x = call.array(a, "`a`", NUMBERS + "m")
     axes = axes_of(axis if axis is None or isinstance(axis, tuple) else (axis,), x.ndim)
@@ -76,7 +83,7 @@ def mean(a: Any, axis: Axis = None, *, out: Any = None, queue: Any = None) -> An
         return call.finish(totals.view(dtype))
     # A sum of small integers is exact, and needs no doubles.
     wide = _INT64 if x.dtype.kind in "biu" and x.dtype.itemsize < 4 else accumulator(dtype)
-    return call.finish(fold(call, x, axes, call.totals(wide, 0), np.add), _divided, count)
+    return reduce(call, (a, axis, out), x, axes, (wide, 0), np.add, step=_divided, other=count)
 
 
 def _total_duration(call: Call, x: Any, axes: Shape) -> Any:
