@@ -183,6 +183,8 @@ def carry(
     for task in reversed(turns):
         assert task.timeline is not None
         engine.timelines.spare.append(task.timeline)
+    if ring is not None and engine.staging:
+        pool.park(ring, ring_bytes, engine.staging)
 
 
 def _copy_all(copies: tuple[Any, ...], threads: object, bypass: bool, spin: object) -> None:

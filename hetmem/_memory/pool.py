@@ -101,6 +101,8 @@ class Pool:
         self._returned: list[object] = []
         # A method written in C runs no Python, in which an interrupt would be dropped.
         self._give_back = self._returned.append
+        self._parked: tuple[Site, int, str] | None = None
+        """A loan that has ended, with the size and kind that it was asked for."""
         self._on_host: tuple[list[int], list[Site]] = ([], [])
         """Its host-visible blocks, by address. It is replaced whole, so reading needs no lock."""
         self._unshared: list[Block] = []
@@ -110,6 +112,8 @@ class Pool:
     def allocate(
         self, nbytes: int, kind: MemoryKind, write_combined: bool = False, evicts: bool = True
     ) -> Site:
+        if self._parked is not None and (parked := self._unpark(nbytes, kind, write_combined)):
+            return parked
         step = 256 if nbytes < 4096 else 1 << (nbytes.bit_length() - 4)
         shelf = self._shelf(kind, write_combined, -(-nbytes // step) * step or step)
         site = self._reuse(shelf) if shelf.free else None
@@ -119,6 +123,17 @@ class Pool:
             self.collect()
             site = self._reuse(shelf)
         return site or self._grow(nbytes, shelf, evicts)
+
+    def park(self, site: Site, nbytes: int, kind: MemoryKind) -> None:
+        """Give back a loan that nothing uses. If it is the next one asked for, it just goes on."""
+        self._parked = site, nbytes, kind
+
+    def _unpark(self, nbytes: int, kind: MemoryKind, write_combined: bool) -> Site | None:
+        with LOCK:
+            parked, self._parked = self._parked, None
+        if parked is None or parked[1] != nbytes or parked[2] != kind or write_combined:
+            return None
+        return parked[0]
 
     def allocate_for_array(self, nbytes: int, kind: MemoryKind | None) -> Site | None:
         """Page-aligned host memory within `pinned_limit`, or None. It waits for no work.
@@ -178,6 +193,7 @@ class Pool:
         """Shelve the blocks that came back, and end the sharing of host memory."""
         if STATE.forked:
             return
+        self._parked = None
         with LOCK:
             while self._returned:
                 key = id(self._returned[0])
