@@ -1,12 +1,15 @@
 """Devices that wrap a real one, to claim other abilities or to fail on demand."""
 
+import gc
 import threading
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import count
 
 import hetmem as hm
+from hetmem._execute import lifetime, spares
 from hetmem.backend import Device, Fence, Program, Span, Stream
 
 _numbers = count(100)
@@ -167,6 +170,18 @@ def wrap(acc, **claims):
     wrapped = hm.Accelerator(acc.backend, next(_numbers), device)
     wrapped._engine.calibrated = True  # so that its choices do not depend on this machine's speed
     return wrapped, device
+
+
+@contextmanager
+def no_other_spares():
+    """Keeps other tests' dropped buffers, collected or not, from being reused meanwhile."""
+    gc.disable()
+    try:
+        for engine in lifetime.engines:
+            spares.release(engine)
+        yield
+    finally:
+        gc.enable()
 
 
 def _compiled():

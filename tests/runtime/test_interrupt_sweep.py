@@ -163,11 +163,12 @@ def test_it_leaves_a_reused_buffer_its_fill_or_the_result_or_an_error(reduces):
         acc.queue.parallel_for(*given, b, placement="copy")
 
     for nth in count():
-        b = hm.Buffer(shape=8, dtype="i4", fill=70)
-        copied[:] = 0
-        acc.queue.parallel_for(8, count_and_copy, copied, source, b, placement="copy").wait()
-        del b
-        b = hm.Buffer(shape=8, dtype="i4", fill=5)
+        with doubles.no_other_spares():
+            b = hm.Buffer(shape=8, dtype="i4", fill=70)
+            copied[:] = 0
+            acc.queue.parallel_for(8, count_and_copy, copied, source, b, placement="copy").wait()
+            del b
+            b = hm.Buffer(shape=8, dtype="i4", fill=5)
         assert b._storage.pending
         interrupted = interrupt_at(nth, partial(launch, b))
         with suppress(hm.DeviceError):

@@ -71,7 +71,8 @@ def reused(queue, x):
         assert new._storage is storage
         return new
 
-    return make
+    with doubles.no_other_spares():
+        yield make
 
 
 def test_each_launch_starts_from_the_new_fill(queue, x, reused):
