@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hetmem._api.event import Event
+from hetmem._api.queue import Queue, latest_of
 from hetmem._api.views import View
 from hetmem._execute import access, copying, lifetime, spares
-from hetmem._execute.engine import Engine
 from hetmem._execute.host_arrays import host_array
 from hetmem._options import ShapeLike, as_dtype, as_shape
 
@@ -98,12 +98,10 @@ class Buffer(View):
         return f"<hetmem.Buffer {self._describe()}{', closed' * self._storage.closed}>"
 
 
-def new_result(
-    engine: Engine, queue: object, shape: tuple[int, ...], dtype: np.dtype[Any]
-) -> Buffer:
+def new_result(queue: Queue, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
     """A buffer that this queue's next work on it is to overwrite."""
     buffer = object.__new__(Buffer)
-    buffer.__hetmem__ = spares.take(engine, id(queue), shape, dtype, buffer)
+    buffer.__hetmem__ = spares.take(latest_of(queue), id(queue), shape, dtype, buffer)
     return buffer
 
 

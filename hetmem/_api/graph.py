@@ -10,7 +10,7 @@ from hetmem import _terminal
 from hetmem._api.buffer import Buffer
 from hetmem._api.event import Event
 from hetmem._api.graph_text import explain
-from hetmem._api.queue import After, Queue, _tasks_of, names_of
+from hetmem._api.queue import After, Queue, _tasks_of, ids_of
 from hetmem._execute.engine import Engine
 from hetmem._execute.graphs import Runner
 from hetmem._fleet.graphs import FleetRunner
@@ -107,7 +107,8 @@ class Graph:
         raise TypeError("a Graph cannot be pickled. Pass the function that records it.")
 
     def __repr__(self) -> str:
-        return f"<hetmem.Graph of {len(self._recording.calls)} calls on {names_of(self._queue)}>"
+        where = ", ".join(ids_of(self._queue))
+        return f"<hetmem.Graph of {len(self._recording.calls)} calls on {where}>"
 
 
 def queue_of(graph: Graph) -> Queue:

@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from hetmem._api import whole
 from hetmem._api.broadcasting import broadcast
 from hetmem._api.discovery import accelerator
-from hetmem._api.queue import Queue, default_queue
+from hetmem._api.queue import Queue, default_queue, ids_of
 from hetmem._api.views import View
 from hetmem._api.whole import Array, Home
 from hetmem._kernel.frontend.results import Results
@@ -34,7 +33,7 @@ class _Task:
     ) -> None:
         self.function, self.given, self.keywords = function, given, keywords
         self.results, self.placement, self.queue = results, placement, queue
-        self.ids = [] if queue is None else [engine.id for engine in whole.engines(queue)]
+        self.ids = [] if queue is None else ids_of(queue)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "queue": None}  # another process finds the accelerator by its id
@@ -54,7 +53,8 @@ class _Task:
 
     def _queue(self) -> Queue:
         if self.ids:
-            return self.queue or accelerator(self.ids[0]).queue
+            found = [] if self.queue else [accelerator(each) for each in self.ids]
+            return self.queue or (Queue(found) if found[1:] else found[0].queue)
         if "distributed" not in sys.modules:
             return default_queue()
         # It is a layer above this one, and needs `distributed`.

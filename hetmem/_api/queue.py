@@ -101,7 +101,7 @@ class Queue:
         raise TypeError("a Queue cannot be pickled. Pass its accelerator's id, and make another.")
 
     def __repr__(self) -> str:
-        return f"<hetmem.Queue on {names_of(self)}{', in order' * self._backlog.in_order}>"
+        return f"<hetmem.Queue on {', '.join(ids_of(self))}{', in order' * self._backlog.in_order}>"
 
 
 _defaults: dict[str | None, Queue] = {}
@@ -138,9 +138,31 @@ def engines_of(queue: Queue) -> tuple[Engine, ...]:
     return queue._engines  # noqa: SLF001
 
 
-def names_of(queue: Queue) -> str:
+def latest_of(queue: Queue) -> Engine:
+    """Where its next work on buffers will most likely run."""
     where = queue._where  # noqa: SLF001
-    return where.id if isinstance(where, Engine) else ", ".join(e.id for e in where.engines)
+    return where if isinstance(where, Engine) else where.latest
+
+
+def likeliest_of(queue: Queue, arrays: Sequence[Any]) -> Engine:
+    """Where light work on these arrays will most likely run."""
+    where = queue._where  # noqa: SLF001
+    return where if isinstance(where, Engine) else where.holder_of(arrays) or where.fleet.host
+
+
+def pinning_of(queue: Queue) -> Engine:
+    """For which its results on the host are pinned. No GPU is started for that."""
+    where = queue._where  # noqa: SLF001
+    if isinstance(where, Engine):
+        return where
+    engine: Engine = where.gpu if where.gpu is not None and where.gpu.started else where.fleet.host
+    return engine
+
+
+def ids_of(queue: Queue) -> list[str]:
+    """Those of the accelerators that it chooses among."""
+    where = queue._where  # noqa: SLF001
+    return [engine.id for engine in ([where] if isinstance(where, Engine) else where.engines)]
 
 
 def _tasks_of(after: After) -> list[Task] | None:

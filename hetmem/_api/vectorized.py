@@ -14,11 +14,10 @@ import numpy as np
 from hetmem._api import broadcasting, labels, lazy, pinned, whole
 from hetmem._api.broadcasting import Nest, Passage
 from hetmem._api.buffer import Buffer, new_result
-from hetmem._api.queue import Queue, default_queue, engines_of
+from hetmem._api.queue import Queue, default_queue, engines_of, pinning_of
 from hetmem._api.signatures import SCALARS, geometry, signature
 from hetmem._api.views import View
 from hetmem._api.whole import Array, Home
-from hetmem._execute.engine import Engine
 from hetmem._execute.submit import is_current
 from hetmem._kernel.binding import PythonForm, is_compound
 from hetmem._kernel.contract import ArgumentType, ArrayType
@@ -44,7 +43,6 @@ class _Call(NamedTuple):
     form: PythonForm
     kernel: Kernel
     dtype: np.dtype[Any]
-    engine: Engine
     """Whose pool a new result comes from."""
     on_host: bool
     """Whether that is an ndarray."""
@@ -91,7 +89,7 @@ class Vectorized(source.Wrapper):
         if call is None:
             return self._apply([*args, *named.values()], tuple(named), out, queue, placement, key)
 
-        _, kernel, dtype, engine, on_host, passages, nest = call
+        _, kernel, dtype, on_host, passages, nest = call
         shape = shape if nest is None else nest.shape
         if out is not None:
             result = out
@@ -99,9 +97,9 @@ class Vectorized(source.Wrapper):
             home, in_place = Home.HOST if on_host else Home.DEVICE, placement == "zero_copy"
             result = whole.new_array(shape, dtype, home, queue, nest.order, in_place).value
         elif on_host:
-            result = pinned.result(engine, shape, dtype, None, placement == "zero_copy")
+            result = pinned.result(pinning_of(queue), shape, dtype, None, placement == "zero_copy")
         else:
-            result = new_result(engine, queue, shape, dtype)
+            result = new_result(queue, shape, dtype)
         if not passages:
             if placement is AUTO:  # a keyword would cost a dict
                 queue.parallel_for(shape, kernel, *args, result)
@@ -142,7 +140,7 @@ class Vectorized(source.Wrapper):
         kernel = self._elementwise.kernel(Loops(len(every), inputs, (every,), False, ()))
         on_host = all(each.home is Home.HOST for each in given if isinstance(each, Array))
         flat = tuple(_FLAT if moving else None for moving in (*moves, True)) if flattens else ()
-        return _Call(form, kernel, results.dtypes[0], engines_of(queue)[0], on_host, flat)
+        return _Call(form, kernel, results.dtypes[0], on_host, flat)
 
     def _apply(
         self,
@@ -192,8 +190,7 @@ class Vectorized(source.Wrapper):
         outputs, launch = self._launch(args, keywords, targets, results, queue, placement)
         if key is not None and launch is not None and not (results.is_tuple or form.hidden):
             kernel, passages, nest = launch
-            engine, on_host = engines_of(queue)[0], home is Home.HOST
-            call = _Call(form, kernel, results.dtypes[0], engine, on_host, passages, nest)
+            call = _Call(form, kernel, results.dtypes[0], home is Home.HOST, passages, nest)
             self._remember(key, call)
         made = []
         for own, result in zip(outs, outputs, strict=True):

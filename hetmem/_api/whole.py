@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from functools import lru_cache
 from math import prod
@@ -14,7 +14,7 @@ from hetmem._api import pinned
 from hetmem._api.broadcasting import Geometry, Nest, Shape
 from hetmem._api.buffer import Buffer, new_result
 from hetmem._api.graph import Graph, queue_of
-from hetmem._api.queue import Queue, default_queue, engines_of
+from hetmem._api.queue import Queue, default_queue, engines_of, likeliest_of, pinning_of
 from hetmem._api.views import View
 from hetmem._errors import UnsupportedError
 from hetmem._execute import refusals
@@ -92,8 +92,12 @@ def is_graph(queue: Any) -> bool:
 
 
 def engines(queue: Any) -> tuple[Engine, ...]:
-    """Where the work may run, best first. This is all that is asked of a queue's private side."""
+    """Where the work may run, best first."""
     return engines_of(queue if isinstance(queue, Queue) else queue_of(queue))
+
+
+def likeliest(queue: Any, arrays: Sequence[Any]) -> Engine:
+    return likeliest_of(queue if isinstance(queue, Queue) else queue_of(queue), arrays)
 
 
 def has_doubles(queue: Any) -> bool:
@@ -200,7 +204,7 @@ def new_array(
     if is_graph(queue) or home is Home.DEVICE:
         value = new_buffer(queue, shape, dtype, order)
         return Array(value, shape, strides, dtype, True, Home.DEVICE, value.__hetmem__)
-    array = pinned.result(engines(queue)[0], shape, dtype, strides, in_place)
+    array = pinned.result(pinning_of(queue), shape, dtype, strides, in_place)
     return Array(array, shape, strides, dtype, True, Home.HOST)
 
 
@@ -212,7 +216,7 @@ def new_buffer(
     if isinstance(queue, Graph):
         made = queue.temporary(lengths, dtype)
     else:
-        made = new_result(engines_of(queue)[0], queue, lengths, dtype)
+        made = new_result(queue, lengths, dtype)
     if fill is not None:
         queue.fill(made, fill)
     return made if back is None else made.transpose(back)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from hetmem._errors import UnsupportedError, is_interrupt
 from hetmem._execute.arrays import operand_of
 from hetmem._execute.engine import Engine
@@ -90,6 +92,10 @@ class Call:
 
 
 class Launcher(Dispatcher):
+    def __init__(self, fleet: Any, backlog: Backlog) -> None:
+        super().__init__(fleet, backlog)
+        self._all: list[Engine] = list(fleet.all)
+
     def call(
         self, lengths: Any, form: Any, guessed: Any, args: Any, group: Any, place: Any, after: Any
     ) -> Task | None:
@@ -125,10 +131,10 @@ class Launcher(Dispatcher):
         """What `attempt` gives for the first engine that takes the arguments, after one has not."""
         if is_interrupt(error):
             raise error
-        homes = [each.home for each in _operands(args) if each.home in self.fleet.all]
+        homes = [each.home for each in _operands(args) if each.home in self._all]
         # To hold an exception here would keep the caller's buffers from closing.
         refusal, mendable = Failure(error), not isinstance(error, UnsupportedError)
-        for engine in homes[:1] or self.fleet.all:
+        for engine in homes[:1] or self._all:
             try:
                 if engine is not tried:
                     return attempt(engine)
@@ -142,28 +148,30 @@ class Launcher(Dispatcher):
     def engine_for(self, *arrays: Any) -> Engine:
         """For a copy or a fill: the engine that has the first of these that any has."""
         for value in arrays:
-            if not hasattr(value, "__hetmem__") and is_on_a_device(value):
+            ours = type(value) is np.ndarray or hasattr(value, "__hetmem__")
+            if not ours and is_on_a_device(value):
                 return self._importer(value)
+        return self.holder_of(arrays) or self.latest
+
+    def holder_of(self, arrays: Any) -> Engine | None:
         for operand in _operands(arrays):
             storage = operand.storage
-            site = None if storage is None else storage.resident
-            for engine in self.fleet.all:
+            site = operand.site if storage is None else storage.resident
+            for engine in self._all:
                 if engine is operand.home or (site is not None and site.pool is engine.pool):
-                    found: Engine = engine
-                    return found
+                    return engine
             if storage is not None and storage.wraps and not storage.sites:
                 host: Engine = self.fleet.host
                 return host
-        return self.latest
+        return None
 
     def _importer(self, value: Any) -> Engine:
-        for engine in self.fleet.all:
+        for engine in self._all:
             try:
                 operand_of(value, engine, "")
             except UnsupportedError:
                 continue
-            found: Engine = engine
-            return found
+            return engine
         return self.latest
 
 

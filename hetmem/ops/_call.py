@@ -48,7 +48,8 @@ class Call:
 
     @property
     def info(self) -> DeviceInfo:
-        return whole.engines(self.queue)[0].info
+        """Of the device for which its kernels are shaped. Any other can run them too."""
+        return whole.likeliest(self.queue, self._inputs).info
 
     def array(self, value: Any, label: str, kinds: str = NUMBERS) -> Any:
         """An argument as a view."""

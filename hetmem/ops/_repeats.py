@@ -44,7 +44,7 @@ def again(name: str, a: Any, axis: Any, out: Any, queue: Any) -> Any:
     (nest, kernel, of_x, of_totals, _), (shape, dtype, fill, element), last = known
     if len(nest.loops) > 1 and whole.streamable(nest, a.dtype.itemsize, queue) is not nest:
         return None
-    totals = new_result(engines_of(queue)[0], queue, shape, dtype)
+    totals = new_result(queue, shape, dtype)
     if not spares.refill(totals.__hetmem__, element):
         queue.fill(totals, fill)
     queue.parallel_for(nest.lengths, kernel, of_x.of(a), of_totals.of(totals))

@@ -257,6 +257,16 @@ def test_functions_of_whole_arrays_run_on_it(pair):
             assert (np.array(ops.bincount(hm.Buffer(x), queue=queue)) == np.bincount(x)).all()
 
 
+def test_no_gpu_is_started_for_work_that_the_host_does_better():
+    @hm.vectorize
+    def doubled(v):
+        return 2 * v
+
+    gpu = doubles.wrap(hm.accelerator("multicore"), type="discrete_gpu")[0]
+    y = doubled(np.ones(1 << 19, "f4"), queue=hm.Queue([gpu, hm.accelerator("multicore")]))
+    assert (y == 2).all() and not gpu._engine.device.calls
+
+
 class TestTheDefaultQueue:
     def test_it_uses_each_device_through_one_backend(self):
         def device(driver, kind="discrete_gpu"):
