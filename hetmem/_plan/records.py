@@ -126,7 +126,9 @@ class Steps:
         self.commands = commands
         self.rows = rows
         self.scratch = scratch
-        self.spans: list[object] = [None if site is None else site.span for site in sites]
+        self.spans: list[object] = []
+        for site in sites:
+            self.spans.append(None if site is None else site.span)
         self.launches: list[Any] = []
         """For each chunk, the driver's launch and its transfers."""
 

@@ -51,8 +51,6 @@ class DeviceInfo:
             kernels cannot use; kernels use `host` and `shared` in place, with no copy hidden in the
             driver.
         shares_host_memory: Whether `Device.share` works.
-        shares_all_memory: For a "cpu" that shares, whether that does nothing to the memory.
-            `share` is then also asked, once, for the whole address space, mapped or not.
         copies_rectangles: Whether `Stream.copy_rectangle` works.
         doubles: Whether kernels may use float64.
         subnormals: Whether float32 arithmetic keeps subnormal numbers. float64 arithmetic always
@@ -64,6 +62,8 @@ class DeviceInfo:
         alignment: The offset of a `Span` that is a kernel argument is a multiple of this.
         max_groups: The most work-groups in one launch, fastest axis first.
         max_group: The widest work-group on each axis, if that is less than `limits.group_size`.
+        shares_all_memory: For a "cpu" that shares, whether that does nothing to the memory.
+            `share` is then also asked, once, for the whole address space, mapped or not.
     """
 
     name: str

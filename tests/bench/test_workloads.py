@@ -10,6 +10,7 @@ import hetmem as hm
 from hetmem._bench import arrays
 from hetmem._bench.case import DATA, PLACEMENTS, Arena, Case
 from hetmem._bench.cells import Forecast, Series
+from hetmem._bench.formulas import in_numpy
 from hetmem._bench.scenarios.peers import PEERS, round_trip
 from hetmem._bench.timing import Timing
 from hetmem._bench.workloads import GRAIN, WORKLOADS
@@ -152,3 +153,9 @@ def test_a_built_in_workload_is_a_workload_like_any_other(name):
     workload.expected(*worked_out)
     assert isinstance(workload, Workload) and ran[-1].any()
     np.testing.assert_array_equal(ran[-1], worked_out[-1])
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_workload_s_numpy_formula_gives_its_result(name):
+    problem = WORKLOADS[name].pose(arrays.seeded(64 << 10))
+    assert arrays.difference(in_numpy(problem)(), problem.expected, problem.tolerance) is None

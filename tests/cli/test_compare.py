@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -34,6 +35,14 @@ def test_the_table_names_the_winner_the_reasons_and_what_was_skipped(capsys):
     for text in ("cpu:0", "cpu:1", "winner", "auto chose", "zero_copy skipped: ", "All 7 results"):
         assert text in out
     assert "cpu:1: touch_once" in err
+
+
+def test_it_ends_with_where_to_run_each_workload(capsys):
+    chosen = "--accelerator", "cpu:1,multicore", "--workload", "touch_once", "--size", "4KiB"
+    status, out, _ = compare(capsys, *chosen)
+    *_, header, _, row = out.splitlines()
+    assert status == 0 and header.split()[-3:] == ["default", "queue", "NumPy"]
+    assert re.fullmatch(r"touch_once +4 KiB( +multicore:0 +[\d.]+ .s){2} +[\d.]+ .s *", row)
 
 
 def test_the_json_has_the_fields_of_the_stored_sample(capsys):
