@@ -41,7 +41,7 @@ TARGETS = {
         ),
         *(graphs.graph_chain, graphs.graph_sweeps, graphs.graph_fusion, graphs.graph_launches),
         *(graphs.graph_map, process.first_use, textbook.textbook, placement.grid),
-        *(choice.default_queue, choice.split),
+        *(choice.default_queue, choice.held_out, choice.split),
     )
 }
 

@@ -172,6 +172,13 @@ static PyObject *wait_until(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static PyObject *set_aside(PyObject *module, PyObject *count) {
+    long cores = PyLong_AsLong(count);
+    if (cores == -1 && PyErr_Occurred()) return NULL;
+    store(&cores_aside, (int)cores);
+    Py_RETURN_NONE;
+}
+
 static PyObject *rows_copier(PyObject *module, PyObject *nothing) {
     return PyLong_FromVoidPtr((void *)(uintptr_t)copy_rows);
 }
@@ -188,6 +195,7 @@ static PyMethodDef methods[] = {
     {"pending", pending, METH_O, "The number of a stream's last command, or 0 if that has ended."},
     {"ended", ended, METH_O, "How many of a stream's commands have ended."},
     {"wait_until", wait_until, METH_VARARGS, "Block until so many commands of a stream have ended."},
+    {"set_aside", set_aside, METH_O, "Have tasks from now on leave so many cores free."},
     {"rows_copier", rows_copier, METH_NOARGS, "The address of the task function that copies."},
     {NULL, NULL, 0, NULL},
 };

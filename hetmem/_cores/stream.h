@@ -54,12 +54,17 @@ typedef struct Stream {
 
 static int generation; /* changes at a fork, which no thread and no held lock survives */
 
+/* For threads that feed a GPU meanwhile. One more busy thread than cores stalls another for
+ * milliseconds, and the whole task waits for that one's piece. */
+static Atomic cores_aside;
+
 /* One task */
 
 /* A piece is a power of two, so that vector loops are cut only where they would turn anyway. */
 static void divide(Command *task, Stream *stream) {
     double expected = (double)counted(task->picoseconds) * 1e-3 * (double)task->count;
-    double threads = (double)Py_MIN(stream->threads, task->count), pieces = MOST_PIECES;
+    int cores = Py_MAX(1, stream->threads - load(&cores_aside));
+    double threads = (double)Py_MIN(cores, task->count), pieces = MOST_PIECES;
     if (expected) {
         threads = Py_MAX(1, Py_MIN(threads, expected / LEAST_SHARE));
         pieces = Py_MAX(2, Py_MIN(pieces, expected / threads / PIECE));

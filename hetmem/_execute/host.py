@@ -99,3 +99,9 @@ class Copier:
         run, axes, target_shift, source_shift = pattern
         target, source = target + target_shift, source + source_shift
         copy(target, source, run, axes, self.threads, bypass_cache, self.spin)
+
+
+def set_aside(cores: int) -> None:
+    """Have the host's kernels leave so many cores to other threads, until it is called again."""
+    if COMPILED:
+        _native.set_aside(cores)

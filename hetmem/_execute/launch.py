@@ -198,8 +198,8 @@ class Launch(Operation):
         if plan is None:
             plan = placing.plan_for(self, engine, recipe, self.frame, situations, room)
         self.plan, tuner = plan, plan.tuner
-        if tuner is None or not (self.blocking or plan.guesses):
-            self._carry_out(plan, 0, settled, room)
+        if tuner is None or recipe.is_share or not (self.blocking or plan.guesses):
+            self._carry_out(plan, 0 if tuner is None else tuner.fastest, settled, room)
         elif self.blocking or tuner.learning:
             self._time(plan, tuner, room)
         else:

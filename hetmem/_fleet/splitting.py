@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hetmem._errors import AccessError, DeviceError, HetmemError, OutOfMemoryError, is_interrupt
-from hetmem._execute import residency
+from hetmem._execute import host, residency
 from hetmem._execute.arrays import plain
 from hetmem._execute.engine import Engine
 from hetmem._execute.executor import PATIENCE, Operation, failure_of, submit
@@ -17,7 +17,7 @@ from hetmem._execute.graphs import Spoil
 from hetmem._execute.launch import Launch
 from hetmem._memory.layout import as_ndarray
 from hetmem._memory.operand import Operand
-from hetmem._memory.process import STATE
+from hetmem._memory.process import LOCK, STATE
 from hetmem._memory.tasks import Backlog, Task
 from hetmem._memory.tracker import READS, WRITES
 from hetmem._plan import shares
@@ -27,6 +27,7 @@ Cuts = Sequence[tuple[Engine, float]]
 
 _ALIGNED_ROWS = 1024
 _AT_ONCE = 5e-5
+_LAG = 0.04
 
 
 class Share(Launch):
@@ -36,6 +37,8 @@ class Share(Launch):
     def finish(self) -> None:
         super().finish()
         self.ended = self.ended or perf_counter()
+        if self.handed_on:
+            host.set_aside(0)
 
 
 class _Gather(Operation):
@@ -99,7 +102,8 @@ class Split:
         """What each share took. One that was seen only once another had ended is taken to have
         ended `earlier`, as a ratio."""
         ends = [job.ended for job in self.jobs]
-        hidden = [any(0 < end - other < _AT_ONCE for other in ends) for end in ends]
+        lag = max(_AT_ONCE, _LAG * (max(ends) - self._began))
+        hidden = [any(0 < end - other < lag for other in ends) for end in ends]
         return [
             (e - self._began) * (earlier if h else 1) for e, h in zip(ends, hidden, strict=True)
         ]
@@ -116,7 +120,12 @@ class Split:
         jobs[-1].blocking = blocking and _is_on_the_host(jobs[-1])
         try:
             for job in jobs:
+                with LOCK:  # so that none ends before its core is set aside
+                    host.set_aside(sum([each.handed_on and not each.done for each in jobs]))
                 _submit(job, own, ahead or None)
+                job.poll()
+            for job in jobs:
+                job.poll()
             submit(gather, backlog, list(jobs))
         except BaseException as error:
             self._abandon(gather, backlog, error)

@@ -35,7 +35,7 @@ class Tuner:
     def _start(self, choices: int) -> None:
         self._timings: list[deque[float]] = [deque(maxlen=5) for _ in range(choices)]
         self._cold, self._trials = [0] * choices, [0] * choices
-        self.pick = self._strays = 0
+        self.pick = self.fastest = self._strays = 0
         self._due = self._best = 0.0
         self.learning = choices > 1
 
@@ -70,7 +70,8 @@ class Tuner:
         self._trials[choice] += 1
         times = [self.time(n) or inf for n in range(len(self._timings))]
         self._best = best = min(times)
-        self.pick = next(n for n, time in enumerate(times) if time * CLEAR_WIN <= best)
+        self.fastest = next(n for n, time in enumerate(times) if time * CLEAR_WIN <= best)
+        self.pick = self.fastest
         due = [1 + sum(time < best * within for within in ANOTHER_TRIAL) for time in times]
         close = [n for n, count in enumerate(due) if count > len(ANOTHER_TRIAL)]
         rounds = [*enumerate(due)]

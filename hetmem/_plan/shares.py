@@ -186,5 +186,6 @@ def _recipe(
     made.items, made.rework = items, whole.rework
     made.operations = whole.operations and whole.operations * items / whole.items
     complete(made, operands, profile)
+    made.tuners = whole.tuners  # a share takes what the whole launch's trials have shown
     made.ample *= whole.steps[0].place is None
     return made

@@ -5,11 +5,15 @@ import math
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import hetmem as hm
 from benchmarks.targets import functions, process, programs
 from benchmarks.targets import placement as grid
 from benchmarks.targets.__main__ import TARGETS, main
+from benchmarks.targets.held_out import HELD_OUT
+from benchmarks.targets.problems import PROBLEMS
 from benchmarks.targets.sheet import Sheet
 from hetmem._bench.results import Result
 
@@ -47,6 +51,15 @@ def test_a_target_gives_checked_figures(tmp_path, monkeypatch, name, selector):
     assert sheet["error"] is None
     assert sheet["lines"] and any(entry["samples"] for entry in sheet["measurements"])
     assert all(line["target"] != "a right result" for line in sheet["lines"]), sheet["notes"]
+
+
+@pytest.mark.parametrize("problem", [*PROBLEMS, *HELD_OUT], ids=lambda p: p.kernel.__name__)
+def test_a_problem_s_numpy_rival_does_what_its_kernel_does(problem):
+    extent, inputs, out = problem.pose(4096)
+    expected = np.empty_like(out)
+    hm.accelerator("cpu:0").queue.parallel_for(extent, problem.kernel, *inputs, expected)
+    problem.numpy(*inputs, out)
+    np.testing.assert_allclose(out, expected, 1e-5, 1e-9)
 
 
 def test_the_next_target_runs_after_one_fails(tmp_path):
