@@ -1,6 +1,6 @@
 """Running a launch or a graph in the way that its contest picks, and timing it for the contest.
 
-The *work* is a `launches.Call` or a graph's like.
+The *work* is a `launches.Call`, or one run of a graph, which has the same methods.
 """
 
 from __future__ import annotations
@@ -35,6 +35,7 @@ _TIMED_EVERY: Final = 2e-3
 """Once a way is known, a launch is timed after this many seconds of launches."""
 _TIMED_EVERY_IF_QUEUED: Final = 0.1
 _LAST_RESORT: Final = 1e5
+"""The toll of a device that has failed."""
 
 
 class Dispatcher:
@@ -313,7 +314,7 @@ def _rehearse(contest: Contest, way: Way, steps: list[Any]) -> None:
         way.ready = bool(steps)
         if not steps:
             contest.bar(way)
-    except HetmemError as error:
+    except Exception as error:
         if is_interrupt(error):
             raise
         contest.bar(way, not isinstance(error, OutOfMemoryError))

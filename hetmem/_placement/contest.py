@@ -102,19 +102,16 @@ class Way:
         """Its forecast is `fixed + work / rate`. Units that it leaves idle count as work."""
         self.times: list[float] = []
         self.seconds = self.hope = self.doubt = inf
+        """Its likely time; the least that it may turn out to be; and that with `unknown` work."""
 
     @property
     def learning(self) -> bool:
         return self.samples < len(_HOPES) - 1
 
-    @property
-    def timed(self) -> float:
-        """Noise only adds, but the least of several timings may be luck."""
-        return sorted(self.times)[len(self.times) // 3]
-
     def assess(self) -> None:
-        if self.times:
-            seconds, unknown = self.timed, 0.0
+        times = self.times
+        if times:
+            seconds, unknown = _typical(times), 0.0
         else:
             seconds = self.fixed + self.work / self.rate.value
             unknown = 0.0 if self.rate.known else self.unknown / self.rate.value
@@ -286,7 +283,7 @@ class Contest:
         if counts or seconds * scale < way.seconds:
             way.times = [*way.times[-4:], seconds * scale]
             if way.engine is not None:
-                way.rate.learn(way, way.timed)
+                way.rate.learn(way, _typical(way.times))
         if counts:
             way.samples, self._counted = way.samples + 1, self._counted + 1
             if self._counted * seconds > _WARM_AFTER or self._counted >= 3:
@@ -339,6 +336,11 @@ def rebalanced(cuts: Any, seconds: list[float]) -> Any:
         speeds.append((engine, max(end - start, 0.02) * (max(seconds) / taken) ** 0.7))
         start = end
     return cuts_of(speeds)
+
+
+def _typical(times: list[float]) -> float:
+    """Noise only adds, but the least of several timings may be luck."""
+    return sorted(times)[len(times) // 3]
 
 
 def _trial_of(way: Way) -> int:
