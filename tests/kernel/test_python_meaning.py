@@ -388,6 +388,12 @@ def test_print_is_bounded(acc, capsys):
     assert list(map(int, lines)) == sorted(set(map(int, lines)))
 
 
+def own_source(kernel, acc, *launch):
+    """What `explain` says, less the dialect's prelude, whose own functions may fuse."""
+    dialect = acc.__hetmem__.info.dialect
+    return kernel.explain(*launch, on=acc).replace(dialect.prelude.strip() if dialect else "", "")
+
+
 def test_fast_math_is_close_and_only_on_request(acc):
     def formula(i, x, y):
         y[i] = math.exp(x[i]) * x[i] - math.sin(x[i]) / (x[i] * x[i] + 1)
@@ -396,7 +402,7 @@ def test_fast_math_is_close_and_only_on_request(acc):
     fast, exact = hm.kernel(fast_math=True)(formula), hm.kernel(formula)
     acc.queue.parallel_for(100, fast, x, y)
     np.testing.assert_allclose(y, np.exp(x) * x - np.sin(x) / (x * x + 1), rtol=1e-2, atol=1e-3)
-    fused = ["fma" in kernel.explain(100, x, y, on=acc) for kernel in (fast, exact)]
+    fused = ["fma" in own_source(kernel, acc, 100, x, y) for kernel in (fast, exact)]
     assert fused == [acc.backend != "cpu", False]
 
 
