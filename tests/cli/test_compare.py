@@ -38,11 +38,11 @@ def test_the_table_names_the_winner_the_reasons_and_what_was_skipped(capsys):
 
 
 def test_it_ends_with_where_to_run_each_workload(capsys):
-    chosen = "--accelerator", "cpu:1,multicore", "--workload", "touch_once", "--size", "4KiB"
+    chosen = "--accelerator", "cpu:1,cpu:0", "--workload", "touch_once", "--size", "4KiB"
     status, out, _ = compare(capsys, *chosen)
     *_, header, _, row = out.splitlines()
     assert status == 0 and header.split()[-3:] == ["default", "queue", "NumPy"]
-    assert re.fullmatch(r"touch_once +4 KiB( +multicore:0 +[\d.]+ .s){2} +[\d.]+ .s *", row)
+    assert re.fullmatch(r"touch_once +4 KiB( +cpu:[01] +[\d.]+ .s){2} +[\d.]+ .s *", row)
 
 
 def test_the_json_has_the_fields_of_the_stored_sample(capsys):
