@@ -27,10 +27,11 @@ _FIX = "Get one with: pip install ziglang"
 
 # Arithmetic must be exact. That nothing reads errno or traps lets branches and `sqrt` vectorise.
 _EXACT = ["-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"]
-_PLAIN = ["-fPIC", "-fvisibility=hidden", "-fno-stack-protector", "-g0", "-w", "-pipe"]
+_PLAIN = ["-fPIC", "-fvisibility=hidden", "-fno-stack-protector", "-fno-lto", "-g0", "-w", "-pipe"]
 _FAST = ["-O3", "-fopenmp-simd"]
 _GCC_X86 = ["-mprefer-vector-width=512"]
-# Before version 13, GCC's vectoriser may fuse `a * b - c` beside `a * b + c`, whatever it is told.
+_FUSED = re.compile(rb"^\s+v?f(n?m(ad|su?b|l[as])|cmla)", re.MULTILINE)
+"""A fused multiply-add in assembly for x86 or Arm. The options below leave the CPU none."""
 _UNFUSED_X86, _UNFUSED_ARM = ["-mno-fma", "-mno-fma4", "-mno-avx512f"], ["-march=armv8-a"]
 _LINUX = sys.platform == "linux"
 # Linking the C library would double a build's time, and the process has loaded it already.
@@ -83,7 +84,7 @@ class Compiler:
         self._libraries: list[str] = []
         with ExitStack() as stack:
             listing = stack.enter_context(self._start(["-dM", "-E", "-x", "c", os.devnull]))
-            Library(self._build(_PROBE, [])).address("hm_probe")
+            Library(self._link("kernel.c", _PROBE.encode(), [])).address("hm_probe")
             printed = listing.communicate()[0]
         defined = dict(re.findall(r"^#define (\w+) (.*)", printed, re.MULTILINE))
         if "__GNUC__" not in defined:
@@ -116,21 +117,33 @@ class Compiler:
         )
 
     def build(self, text: str, may_fuse: bool = False) -> bytes:
-        return self._build(text, self._options + self._unfused * (not may_fuse))
+        source = text.encode()
+        if may_fuse or not self._unfused:
+            return self._link("kernel.c", source, self._options)
+        # Before version 13, GCC may fuse `a * b - c` beside `a * b + c`, whatever it is told.
+        # Only such a kernel is built again without those instructions, as AVX-512 goes with them.
+        assembly = self._translate("kernel.c", source, "kernel.s", [*self._options, "-S"])
+        if _FUSED.search(assembly):
+            return self._link("kernel.c", source, self._options + self._unfused)
+        return self._link("kernel.s", assembly, [])
 
-    def _build(self, text: str, options: Sequence[str]) -> bytes:
+    def _link(self, name: str, content: bytes, options: Sequence[str]) -> bytes:
+        linking = [*options, *_LINK, *self._libraries]
+        return self._translate(name, content, "kernel" + _SUFFIX, linking)
+
+    def _translate(self, name: str, content: bytes, made: str, options: Sequence[str]) -> bytes:
+        """Run the compiler on one file, and give the file that it makes."""
         with tempfile.TemporaryDirectory(prefix="hetmem-", ignore_cleanup_errors=True) as folder:
-            source, binary = Path(folder, "kernel.c"), Path(folder, "kernel" + _SUFFIX)
-            source.write_text(text, encoding="utf-8")
-            files = [str(source), "-o", str(binary), *self._libraries]
-            with self._start([*options, *_LINK, *files]) as process:
+            source, output = Path(folder, name), Path(folder, made)
+            source.write_bytes(content)
+            with self._start([str(source), "-o", str(output), *options]) as process:
                 try:
                     log = process.communicate()[0]
                 finally:
                     process.kill()
             if process.returncode:
                 raise KernelError(log.strip() or f"it ended with status {process.returncode}")
-            return binary.read_bytes()
+            return output.read_bytes()
 
 
 def _load(name: str) -> ctypes.CDLL | None:

@@ -80,11 +80,7 @@ static inline __attribute__((always_inline)) void mc_barrier(void) {
 #define MC_WHERE const mc_where mc_at, const long long mc_run_length,
 #endif
 
-#if MC_ROWS
-#define MC_KERNEL static __attribute__((noinline)) void
-#else
 #define MC_KERNEL static inline __attribute__((always_inline)) void
-#endif
 
 /* Of a multiple of 16 ints. A compiler's own sum across a vector takes several times as long. */
 static inline __attribute__((always_inline)) int mc_count_zeros(const int *at, int length) {
