@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from _thread import RLock, start_new_thread
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
+from time import sleep
 
 from hetmem._locks import gate, gates
 
@@ -16,6 +19,7 @@ class _Local(threading.local):
 
 
 THREAD = _Local()
+yield_core: Callable[[], None] = getattr(os, "sched_yield", partial(sleep, 0))
 
 
 def run_signal_handlers() -> None:

@@ -10,7 +10,7 @@ from hetmem._execute.engine import Engine
 from hetmem._execute.executor import CHECKED, Operation, submit
 from hetmem._execute.launch import Launch
 from hetmem._execute.recording import Recording, node_of
-from hetmem._execute.submit import Given, call, given, holding, prepare, remember, start
+from hetmem._execute.submit import Given, call_again, given, prepare, remember, start
 from hetmem._locks import gate
 from hetmem._memory.operand import Operand
 from hetmem._memory.process import LOCK, STATE
@@ -239,21 +239,9 @@ class Run:
         return copying.fill(self.engine, self.backlog, target, source, self.after)
 
     def _with_snapshots(self, node: Node) -> Task:
-        frame, group, after = node.frame, node.recipe.kernel.group, self.after
-        args = given([holding(value, node.arrays) for value in self._all_real(frame.values)])
-        task = call(
-            self.engine,
-            self.backlog,
-            frame.extent,
-            node.form,
-            None,
-            args,
-            group,
-            node.placement,
-            after,
-        )
-        assert task is not None
-        return task
+        values, group = self._all_real(node.frame.values), node.recipe.kernel.group
+        described = (node.frame.extent, node.form, values, group, node.placement, node.arrays)
+        return call_again(self.engine, self.backlog, described, self.after)
 
     def launch_of(self, node: Node, has_temporaries: bool) -> Launch:
         recipe, frame = node.recipe, node.frame

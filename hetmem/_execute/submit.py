@@ -311,9 +311,9 @@ def given(values: list[Any]) -> tuple[Any, ...]:
 
 def _with_snapshots(
     engine: Engine, backlog: Backlog, recipe: Recipe, described: Any, after: Any
-) -> Task | None:
+) -> Task:
     """Inputs that overlap an output are read from copies, as in NumPy."""
-    extent, form, values, group, placement, arrays = described
+    _, _, values, _, _, arrays = described
     made: list[Any] = []
     try:
         for name, positions in recipe.stale:
@@ -325,7 +325,15 @@ def _with_snapshots(
                 # Placement does not apply to an allocation, and so not to its snapshot.
                 free = traits.source not in ("plain", "foreign", "follows")
                 values[position] = snapshot.but(traits.mode, "any" if free else traits.placement)
-        args = given([holding(value, arrays) for value in values])
-        return call(engine, backlog, extent, form, None, args, group, placement, after)
+        return call_again(engine, backlog, described, after)
     finally:
         lifetime.close_all(made)
+
+
+def call_again(engine: Engine, backlog: Backlog, described: Any, after: Any) -> Task:
+    """Submit a call whose arguments have been described already, and are as a frame holds them."""
+    extent, form, values, group, placement, arrays = described
+    args = given([holding(value, arrays) for value in values])
+    task = call(engine, backlog, extent, form, None, args, group, placement, after)
+    assert task is not None
+    return task

@@ -34,7 +34,7 @@ class Fleet:
         self.graphs: dict[object, Contest] = {}
         """The contests of the latest graphs, by their form."""
         self.force: Callable[[Contest], Way | None] | None = None
-        """For tests and benchmarks: overrides the choice."""
+        """For tests: overrides the choice."""
 
     def contest(
         self, offer: Callable[[Engine], list[Launch]], rates: Rates, items: float, splits: bool

@@ -21,6 +21,7 @@ from hetmem._memory.process import call_driver
 from hetmem._placement import facts, model
 from hetmem._placement.contest import Rate, Way
 from hetmem._placement.model import Problem
+from hetmem._placement.profile import Profile
 from hetmem._placement.tuning import DEPTH
 from hetmem._plan import plan as plans
 from hetmem._plan.records import Plan
@@ -53,8 +54,8 @@ def way_of(jobs: Sequence[Launch], engine: Engine, rates: Rates) -> Way:
         profile = replace(profile, launch_latency=_CPU_LATENCY, share_latency=0.0)
     fixed = work = unknown = staged = 0.0
     for job in jobs:
-        problem = _problem(job)[0]
-        choice = model.choose(problem, profile)[0]
+        plan = _plan(job, profile)
+        problem, choice = plan.problem, plan.choices[0]
         fixed += choice.seconds
         for array, route in zip(problem.arrays, choice.routes, strict=True):
             if route == "staged" or not (array.direct or array.settled or route == "zero_copy"):
@@ -81,7 +82,7 @@ def _work(problem: Problem) -> float:
     return work
 
 
-def _problem(job: Launch) -> tuple[Problem, tuple[Any, ...]]:
+def _plan(job: Launch, profile: Profile) -> Plan:
     """With the buffers that stay where the device works best on them, if they fit."""
     engine, recipe = job.engine, job.recipe
     apart, settled = [], []
@@ -99,12 +100,15 @@ def _problem(job: Launch) -> tuple[Problem, tuple[Any, ...]]:
                 there = facts.ON_DEVICE
         apart.append(where)
         settled.append(there)
-    problem = plans.problem_of(recipe, job.frame, settled, engine.room)
+
+    def plan(situations: list[Any]) -> Plan:
+        problem = plans.problem_of(recipe, job.frame, situations, engine.room)
+        return Plan(problem, model.choose(problem, profile), tuple(situations), None)
+
     try:
-        model.choose(problem, engine.profile)
+        return plan(settled)
     except OutOfMemoryError:
-        return plans.problem_of(recipe, job.frame, apart, engine.room), tuple(apart)
-    return problem, tuple(settled)
+        return plan(apart)
 
 
 def has_doubles(job: Launch) -> bool:
@@ -129,10 +133,8 @@ class _Nowhere:
 
 def rehearsal(job: Launch) -> Callable[[], None]:
     """What starts a launch's device and compiles its kernels. It touches no array."""
-    problem, situations = _problem(job)
-    choices = model.choose(problem, job.engine.profile)
-    job.arrays = None
-    return partial(_rehearse, job, Plan(problem, choices, situations, None))
+    plan, job.arrays = _plan(job, job.engine.profile), None
+    return partial(_rehearse, job, plan)
 
 
 def _ask_for(engine: Engine, nbytes: int) -> None:

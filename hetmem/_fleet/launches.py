@@ -12,7 +12,7 @@ from hetmem._execute.arrays import operand_of
 from hetmem._execute.engine import Engine
 from hetmem._execute.host_arrays import is_on_a_device
 from hetmem._execute.launch import Launch
-from hetmem._execute.submit import call, given, holding, prepare, start
+from hetmem._execute.submit import call, call_again, given, prepare, start
 from hetmem._fleet.dispatch import Dispatcher
 from hetmem._fleet.splitting import Split
 from hetmem._memory.operand import Operand
@@ -59,13 +59,9 @@ class Call:
         self._started, self._jobs, job.why = [job], None, why
         if not job.recipe.stale and not job.recipe.empty:
             return start(job, backlog, after)
-        frame, form = job.frame, self._form
-        args = given([holding(value, job.arrays) for value in frame.values])
-        task = call(
-            engine, backlog, frame.extent, form, None, args, self._group, self._placement, after
-        )
-        assert task is not None
-        return task
+        frame, options = job.frame, (self._group, self._placement)
+        described = (frame.extent, self._form, frame.values, *options, job.arrays)
+        return call_again(engine, backlog, described, after)
 
     def splits(self, cuts: Any, to_keep: bool = False) -> list[Any]:
         if to_keep:

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from time import perf_counter, sleep
+from time import perf_counter
 
 from hetmem._memory.tasks import Task
-from hetmem._threads import Helpers
+from hetmem._threads import Helpers, yield_core
 
 _PATIENCE = 1e-3
 """For so long the caller polls. A helper's clock is too coarse for less, as it needs the GIL."""
 
 _watchers = Helpers(16)
-_yield: Callable[[], None] = getattr(os, "sched_yield", partial(sleep, 0))
 
 
 def end_soon(tasks: Sequence[Task]) -> bool:
@@ -24,7 +22,7 @@ def end_soon(tasks: Sequence[Task]) -> bool:
         while not task.poll():
             if perf_counter() > deadline:
                 return False
-            _yield()
+            yield_core()
     return True
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from hetmem._errors import is_interrupt, typed
 from hetmem._locks import new_lock
 from hetmem._memory import process
 from hetmem._memory.process import LOCK, call_driver
-from hetmem._threads import Helpers
+from hetmem._threads import Helpers, yield_core
 from hetmem.backend import Device, Span, WorkerStream
 
 LONG: Final = 5e-4
@@ -27,7 +26,6 @@ _LEAST_SCRATCH: Final = 64 << 10
 _MAIN_THREAD: Final = threading.main_thread().ident
 
 _waiters: Final = Helpers(64)
-_yield: Final[Callable[[], None]] = getattr(os, "sched_yield", lambda: None)
 
 
 class Failure:
@@ -241,7 +239,7 @@ class Timeline:
             deadline = perf_counter() + (1e-4 if self._shares_cpu else 1e-2)
             while perf_counter() < deadline:
                 if self._shares_cpu:
-                    _yield()
+                    yield_core()
                 if fence.done():
                     return True
         if brief or threading.get_ident() != _MAIN_THREAD:
