@@ -162,7 +162,7 @@ def split(arena: Arena, options: Namespace, sheet: Sheet) -> None:
     queues = {"default": hm.default_queue(), **{each.id: each.queue for each in singles}}
     chosen = [p for p in PROBLEMS if p.kernel.__name__ in ("black_scholes", "k_means", "affine")]
     for problem in chosen if len(singles) > 1 else ():
-        for size in options.sizes or (64 * MiB, 256 * MiB):
+        for size in options.sizes or (64 * MiB, 256 * MiB, GiB):
             extent, ordinary, expected = problem.pose(size)
             *inputs, out = (hm.empty_like(a, on=arena.acc) for a in (*ordinary, expected))
             for source, target in zip(ordinary, inputs, strict=True):

@@ -310,7 +310,7 @@ def estimate(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> C
     serial = profile.launch_latency * (0.7 + 0.3 * problem.launches)
     packing = unpacking = upload = download = reading = writing = 0.0
     compute = _compute(problem, profile)
-    whole = copies = 0
+    whole = copies = tables = 0
     too_large = False
     cut = []
     for array, route in zip(problem.arrays, routes, strict=True):
@@ -325,6 +325,7 @@ def estimate(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> C
         if route in ("zero_copy", "staged"):
             reads, writes = _bus(array, problem.unified, profile)
             reading, writing = reading + reads, writing + writes
+        tables += route == "zero_copy" and array.reads and array.row_bytes is None
         if route == "zero_copy" and array.to_share and not (problem.unified and array.stays):
             serial += profile.share_latency + array.to_share / profile.share_rate
         if route not in _CUT:
@@ -371,7 +372,9 @@ def estimate(problem: Problem, profile: Profile, routes: tuple[Route, ...]) -> C
         steady = max(steady, upload + kernel + download)
     chunks = ceil(problem.rows / rows)
     seconds = serial + steady + (stages - steady) / chunks + each * (chunks - 0.8)
-    seconds += overlap * (chunks - 1)
+    # Each chunk fetches a table anew, and its reads wait behind the uploads.
+    refetching = tables * profile.copy_latency if upload and not problem.unified else 0.0
+    seconds += (overlap + refetching) * (chunks - 1)
     seconds = seconds if fits and not too_large else inf
     return Choice(routes, rows, seconds, whole + ring, pace, narrow)
 

@@ -70,7 +70,7 @@ def _spreads(operand: Operand) -> bool:
 
 def reprice(recipe: Recipe, profile: Profile) -> None:
     """Take up a profile."""
-    recipe.plans, recipe.tuners, recipe.shares = {}, {}, {}
+    recipe.plans, recipe.tuners, recipe.shares, recipe.share_frames = {}, {}, {}, {}
     for slot in recipe.slots:
         if slot.movable and slot.placement == "auto":
             array = facts.situated(slot.facts, facts.IN_PLACE)

@@ -225,6 +225,7 @@ class Recipe:
         self.commands: dict[object, Commands] = {}
         self.tuners: dict[object, Any] = {}
         self.shares: dict[object, Recipe] = {}
+        self.share_frames: dict[object, tuple[Recipe, Frame]] = {}
         self.contests: dict[object, Any] = {}
         """On a queue over several accelerators: the choice among them."""
 

@@ -36,7 +36,7 @@ _COMBINED = {
     "bitwise_xor": "iu",
 }
 """By the ufunc that combines partial results, the kinds of dtype for which it does."""
-_MOST_RECIPES = 16
+_MOST_RECIPES = _MOST_FRAMES = 16
 _KEPT = (
     *("usage", "window", "obstacle", "user", "fixed", "placement", "note", "movable", "misfit"),
     *("alignment", "keeps", "settles_on_device", "settles_in_place"),
@@ -105,7 +105,25 @@ def share_of(
     partials: Mapping[int, Operand],
     profile: Profile,
 ) -> tuple[Recipe, Frame] | None:
-    """None if these rows cannot run apart. `partials` stand in for the reduced slots."""
+    """None if these rows cannot run apart. `partials` stand in for the reduced slots.
+
+    A loop's frames are kept, since a frame holds the driver's launches and a new one has none.
+    """
+    key, known = (frame, first, count), recipe.share_frames
+    found = known.get(key) or _share(recipe, frame, first, count, partials, profile)
+    if found is not None and not partials and key not in known:
+        recipe.share_frames = {**(known if len(known) < _MOST_FRAMES else {}), key: found}
+    return found
+
+
+def _share(
+    recipe: Recipe,
+    frame: Frame,
+    first: int,
+    count: int,
+    partials: Mapping[int, Operand],
+    profile: Profile,
+) -> tuple[Recipe, Frame] | None:
     operands, windows, origins = list[Operand](), list[Window | None](), list[int]()
     for k, (slot, window) in enumerate(zip(recipe.slots, frame.windows, strict=True)):
         operand, origin = partials.get(k) or frame.values[slot.position], -1

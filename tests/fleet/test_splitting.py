@@ -2,6 +2,7 @@
 
 import random
 import signal
+import weakref
 from collections import Counter
 from unittest import mock
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import hetmem as hm
+from hetmem._plan import shares
 from tests.fleet.forcing import at_random, forced, gpus, places, split
 from tests.graphs import random_graphs
 from tests.runtime import doubles
@@ -91,6 +93,22 @@ def test_rows_go_in_proportion_and_each_device_gets_only_its_own_with_their_halo
         rows[each.source, each.target] += each.nbytes // 64
     assert [rows[acc.id, "host"] for acc in three] == [100, 200, 500]
     assert [rows["host", acc.id] for acc in three] == [102, 203, 501]
+
+
+def test_a_repeated_split_is_cut_only_once_and_keeps_no_array_alive():
+    queue, x, y = hm.Queue(gpus(2)), noise(800, 16), np.zeros((800, 16), "i4")
+    with (
+        forced(queue, split(1, 1)),
+        mock.patch.object(shares, "_share", wraps=shares._share) as cut,
+    ):
+        for step in range(4):
+            x += step
+            queue.parallel_for(x.shape, smooth, x, y)
+            np.testing.assert_array_equal(y, smoothed(x))
+    assert cut.call_count == 2
+    arrays = weakref.ref(x), weakref.ref(y)
+    del x, y
+    assert [each() for each in arrays] == [None, None]
 
 
 def test_no_group_is_cut():

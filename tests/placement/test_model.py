@@ -73,6 +73,12 @@ def test_reuse_moves_the_input_and_only_the_input():
     assert placements(problem(array(passes=8, row_bytes=None), output())) == ["copy", "zero_copy"]
 
 
+def test_a_small_table_is_copied_once_rather_than_fetched_by_every_chunk():
+    table = array("table", passes=1e6, nbytes=640, row_bytes=None)
+    facts = problem(array(passes=20, row_bytes=256), table, rows=SIZE // 256)
+    assert model.choose(facts, GPU)[0].routes == ("relayed", "copy")
+
+
 def test_a_sparse_gather_stays_in_place():
     sparse = array(passes=0.001, sequential=False, row_bytes=None)
     assert placements(problem(sparse)) == ["zero_copy"]
