@@ -187,7 +187,8 @@ class Vectorized(source.Wrapper):
             whole.computed(each, name) if isinstance(each, Array) else each
             for each, name in zip(args, names, strict=True)
         ]
-        outputs, launch = self._launch(args, keywords, targets, results, queue, placement)
+        tables = self._tables(args, keywords, queue) if out is not None else []
+        outputs, launch = self._launch(args, keywords, targets, tables, results, queue, placement)
         if key is not None and launch is not None and not (results.is_tuple or form.hidden):
             kernel, passages, nest = launch
             call = _Call(form, kernel, results.dtypes[0], home is Home.HOST, passages, nest)
@@ -205,6 +206,7 @@ class Vectorized(source.Wrapper):
         args: list[Any],
         keywords: tuple[str, ...],
         outs: Sequence[Any],
+        tables: Sequence[Array],
         results: Results,
         queue: Any,
         placement: Placement,
@@ -223,11 +225,18 @@ class Vectorized(source.Wrapper):
         shape = broadcasting.broadcast([a.shape for a in inputs], [a.shape for a in given.values()])
         nest = broadcasting.nest(shape, tuple([array.geometry for array in arrays]))
         home, in_place = max((a.home for a in arrays), default=Home.HOST), placement == "zero_copy"
-        outputs = [
-            given.get(k) or whole.new_array(shape, dtype, home, queue, nest.order, in_place)
-            for k, dtype in enumerate(results.dtypes)
-        ]
+        new = functools.partial(
+            whole.new_array, shape, home=home, queue=queue, order=nest.order, in_place=in_place
+        )
+        outputs = [given.get(k) or new(dtype) for k, dtype in enumerate(results.dtypes)]
         if 0 in shape:
+            return outputs, None
+        # A launch takes identical views for one array, and so would read a half-written table.
+        if read := [k for k, out in given.items() if any(whole.meet(out, t) for t in tables)]:
+            apart = [new(o.dtype) if k in read else o for k, o in enumerate(outputs)]
+            self._launch(args, keywords, [o.value for o in apart], (), results, queue, placement)
+            for k in read:
+                queue.copy(apart[k].value, outputs[k].value)
             return outputs, None
         loops = whole.streamable(nest, outputs[0].dtype.itemsize, queue)
         views, passages = [], list[Passage | None]()
@@ -238,10 +247,10 @@ class Vectorized(source.Wrapper):
                 views.append(each)
             else:
                 views.append(each.value if passage.is_direct else passage.of(whole.viewable(each)))
-        read = tuple(None if each is None else each.loops for each in passages[: len(args)])
+        taken = tuple(None if each is None else each.loops for each in passages[: len(args)])
         written = tuple(each.loops for each in passages[len(args) :] if each is not None)
         kernel = self._elementwise.kernel(
-            Loops(len(loops.loops), read, written, results.is_tuple, keywords)
+            Loops(len(loops.loops), taken, written, results.is_tuple, keywords)
         )
         queue.parallel_for(loops.extent, kernel, *views, placement=placement)
         return outputs, (kernel, tuple(passages), nest) if loops is nest else None
@@ -257,6 +266,23 @@ class Vectorized(source.Wrapper):
             for value, name in zip(values, names, strict=True)
         ]
 
+    def _probe(
+        self, args: Sequence[Any], keywords: tuple[str, ...]
+    ) -> tuple[PythonForm, list[Any]]:
+        arrays = [isinstance(each, Array) for each in args]
+        given = [_Elements(each.dtype) if isinstance(each, Array) else each for each in args]
+        return self._elementwise.probe(given, arrays, keywords)
+
+    def _tables(self, args: Sequence[Any], keywords: tuple[str, ...], queue: Any) -> list[Array]:
+        """The arrays that go whole to each element: inside an argument, or from outside."""
+        form, leaves = self._probe(args, keywords)
+        pairs = zip(leaves, form.labels, strict=True)
+        return [
+            whole.array_of(leaf, label, queue)
+            for leaf, label in pairs
+            if not isinstance(leaf, _Elements | _NUMBERS)
+        ]
+
     def _results(
         self, args: Sequence[Any], keywords: tuple[str, ...], queue: Any
     ) -> tuple[PythonForm, Results]:
@@ -266,9 +292,7 @@ class Vectorized(source.Wrapper):
         key = (doubles, keywords, *kinds)
         if (known := self._typed.get(key)) is not None and known[0].is_current():
             return known
-        arrays = [isinstance(each, Array) for each in args]
-        given = [_Elements(each.dtype) if isinstance(each, Array) else each for each in args]
-        form, leaves = self._elementwise.probe(given, arrays, keywords)
+        form, leaves = self._probe(args, keywords)
         types: list[ArgumentType] = []
         shapes = {}
         for k, (leaf, label) in enumerate(zip(leaves, form.labels, strict=True)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from math import prod
 from numbers import Number
 from typing import Any, Literal, Self
@@ -65,6 +65,25 @@ class View:
         if not self.shape:
             raise TypeError("len() of a 0-d array")
         return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.shape:
+            raise TypeError("iteration over a 0-d array. Read its element with [()].")
+        return map(self.__getitem__, range(len(self)))
+
+    def __int__(self) -> int:
+        return int(self._scalar())
+
+    def __float__(self) -> float:
+        return float(self._scalar())
+
+    def __complex__(self) -> complex:
+        return complex(self._scalar())
+
+    def _scalar(self) -> Any:
+        if self.shape:
+            raise TypeError(f"only a 0-d array is a number, and this has shape {self.shape}")
+        return self[()]
 
     def access(
         self,

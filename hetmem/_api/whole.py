@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import lru_cache
 from math import prod
@@ -25,6 +25,7 @@ from hetmem._memory.layout import dense_strides
 from hetmem._memory.operand import Operand
 
 _CONVERTED = (list, tuple, range, int, float, complex)
+_PLAIN = {bool, int, float, complex}
 
 
 class Home(IntEnum):
@@ -143,12 +144,12 @@ def computed(array: Array, name: str) -> Array:
     return array_of(array.value.compute(), name, None) if array.home is Home.DASK else array
 
 
-def _check_items(items: Iterable[Any], name: str, depth: int = 0) -> None:
+def _check_items(items: Sequence[Any], name: str, depth: int = 0) -> None:
     """`np.asarray` would drop the masks and units of arrays in a list."""
-    for item in items:
+    for item in () if _PLAIN.issuperset(map(type, items)) else items:
         if isinstance(item, list | tuple) and depth < 64:
             _check_items(item, name, depth + 1)
-        elif type(item) not in (int, float):
+        elif type(item) not in _PLAIN:
             refusals.check_nothing_is_lost(item, f"an item of {name}")
 
 
@@ -186,6 +187,12 @@ def output_of(value: Any, dtype: np.dtype[Any] | None, function: str, queue: Any
     if any(n > 1 and not step for n, step in zip(*out.geometry, strict=True)) and all(out.shape):
         raise ValueError(f"out has elements that overlap (strides {out.strides}). Pass a copy.")
     return out
+
+
+def meet(a: Array, b: Array) -> bool:
+    """Whether two arrays may share memory."""
+    x, y = (each.operand or plain(each.value) for each in (a, b))
+    return bool(x.start < y.stop and y.start < x.stop)
 
 
 def new_array(

@@ -24,6 +24,7 @@ from hetmem._execute.executor import CHECKED, PATIENCE, HostOperation, Operation
 from hetmem._locks import gate, is_held
 from hetmem._memory import ordering, process, tasks, tracker
 from hetmem._memory.operand import Operand, whole_of
+from hetmem._memory.pages import prefer_huge_pages
 from hetmem._memory.process import LOCK, STATE
 from hetmem._memory.storage import Residence, Storage
 from hetmem._memory.tracker import DRAINS, READS
@@ -50,6 +51,7 @@ def reserve(nbytes: int) -> tuple[object, int]:
         if is_interrupt(error):
             raise
         raise OutOfMemoryError(f"the host cannot map {size_text(nbytes)}: {error}") from None
+    prefer_huge_pages(pages)
     return pages, _address(pages)
 
 

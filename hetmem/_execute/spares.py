@@ -1,4 +1,4 @@
-"""Small results and filled buffers that have been dropped, kept open for the next of their shape.
+"""Results and filled buffers that have been dropped, kept open for the next of their shape.
 
 Such a storage is still where the last launch left it, and that launch's frame still names it. So a
 loop that makes and drops results costs about as much as one that passes `out=`.
@@ -22,7 +22,9 @@ from hetmem._placement.history import History
 
 _MOST: Final = 16
 _LARGEST: Final = 1 << 20
-"""The work on a larger result hides the cost of making it."""
+"""The work on a larger result hides the cost of making it, where a pool has its memory."""
+_MOST_ON_THE_HOST: Final = 256 << 20
+"""In all. There a new result has new pages, whose faults cost more than a light kernel does."""
 _ENGINES: Final[list[Engine]] = lifetime.engines
 _ref: Final[Any] = weakref.ref
 
@@ -38,7 +40,8 @@ def take(engine: Engine, user: object, shape: Any, dtype: Any, lease: object) ->
     if found is None or storage is None or storage.closed:
         storage = lifetime.new_output(engine, shape, dtype)
         found = lifetime.open_storage(storage, lease)
-        if CHECKED or storage.nbytes > _LARGEST or _is_limited(engine):
+        largest = _MOST_ON_THE_HOST if engine.unified else _LARGEST
+        if CHECKED or storage.nbytes > largest or _is_limited(engine):
             return found
         storage.reusable = True
     storage.watcher = _ref(lease, partial(_dropped, engine, user, found))
@@ -113,7 +116,8 @@ def _can_refill(storage: Storage, element: bytes) -> bool:
 
 def _dropped(engine: Engine | None, user: object, operand: Operand, _: object) -> None:
     """With no `engine`, it is kept by the one whose device it is on, if any."""
-    storage: Storage | None = operand.storage
+    storage = operand.storage
+    closing = [storage]
     if storage is not None and not (STATE.forked or STATE.exiting or is_held(LOCK)):
         with LOCK:
             site = storage.resident
@@ -122,9 +126,21 @@ def _dropped(engine: Engine | None, user: object, operand: Operand, _: object) -
             if engine is not None and _is_as_left(storage) and storage.sites[0].pool is engine.pool:
                 storage.history.ended = storage.history.ended or user is None
                 engine.spares.append((user, operand))
-                storage = engine.spares.pop(0)[1].storage if len(engine.spares) > _MOST else None
-    if storage is not None:
-        lifetime.collected(storage, None)
+                closing = _surplus(engine.spares, operand.nbytes > _LARGEST)
+    for each in closing:
+        if each is not None:
+            lifetime.collected(each, None)
+
+
+def _surplus(spares: list[tuple[object, Operand]], weighs: bool) -> list[Storage | None]:
+    """Take out the oldest, until the rest are few enough and, if it `weighs` them, small enough."""
+    excess = sum([each.nbytes for _, each in spares]) - _MOST_ON_THE_HOST if weighs else 0
+    taken: list[Storage | None] = []
+    while len(spares) > _MOST or excess > 0:
+        oldest = spares.pop(0)[1]
+        excess -= oldest.nbytes
+        taken.append(oldest.storage)
+    return taken
 
 
 def _is_as_left(storage: Storage) -> bool:

@@ -24,8 +24,13 @@ def map_pages(nbytes: int) -> tuple[mmap.mmap, int]:
         if is_interrupt(error):
             raise
         raise OutOfMemoryError(f"the host cannot map {size_text(nbytes)}: {error}") from None
-    _advise(pages, "MADV_HUGEPAGE")  # as NumPy does; they are also quicker to pin
+    prefer_huge_pages(pages)
     return pages, ctypes.addressof(ctypes.c_char.from_buffer(pages))
+
+
+def prefer_huge_pages(pages: mmap.mmap) -> None:
+    """As NumPy does. They take fewer faults, and are quicker to pin."""
+    _advise(pages, "MADV_HUGEPAGE")
 
 
 def keep_across_forks(pages: mmap.mmap) -> None:

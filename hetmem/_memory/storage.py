@@ -103,7 +103,7 @@ class Storage:
     exposed: bool = False
     """Whether the user can see the host array, so that closing must write back."""
     reusable: bool = False
-    """Whether `spares` may keep it: it is small, and no accessor has handed out its memory."""
+    """Whether `spares` may keep it: it is not too large, and no accessor gave out its memory."""
     pending: bytes | None = None
     """An element that is now all its contents, which neither the maps nor any site know yet. Its
     standing is `UNKNOWN`. If it is `resident`, that replica held the only copy of the old ones."""

@@ -176,9 +176,10 @@ class Generated(Typed):
 
     def analyse(self, call: Call) -> Analysis:
         ir.check_scalars(self.spec, call.scalars)
-        analysis = analyse(self.spec, call)
+        info = self.target.info
+        analysis = analyse(self.spec, call, info.type == "cpu" and info.dialect is not None)
         self.checks, self.reductions = analysis.checks, analysis.reductions
-        if not self.target.info.wide_atomics:
+        if not info.wide_atomics:
             self._refuse_wide_atomics()
         return analysis
 

@@ -128,7 +128,7 @@ def look_up(i: Any, table: Any, y: Any) -> None:
 
 @hm.kernel
 def tally(i: Any, x: Any, counts: Any, tickets: Any, real: Any) -> None:
-    # With a fixed subscript and no use for the old value, an atomic would become a reduction.
+    # With a fixed subscript, or over 4,096 items, an atomic with no result may become a reduction.
     tickets[i] = hm.atomic_add(counts, x[i] % 4, 1)
     value = np.float32(x[i])
     hm.atomic_add(real, (0, x[i] % 2), value)

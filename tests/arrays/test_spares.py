@@ -76,6 +76,18 @@ def test_a_failure_does_not_pass_to_the_next_result(acc):
         acc.queue.wait()
 
 
+def test_large_results_are_kept_only_on_the_host_and_within_a_total():
+    queue, x = hm.Queue(hm.accelerator("multicore")), hm.Buffer(np.ones(20 << 20, "f4"))
+    assert len({times(x, k, queue=queue)._storage for k in range(3)}) == 1
+    for shorter in range(1, 6):
+        times(x[shorter:], 2, queue=queue)
+    queue.wait()
+    assert sum(each.nbytes for _, each in queue._where.spares) == (240 << 20) - 4 * (3 + 4 + 5)
+    hm.accelerator("multicore").trim()
+    apart = hm.accelerator("cpu:1").queue
+    assert len({times(x[: 1 << 19], k, queue=apart)._storage for k in range(3)}) == 3
+
+
 def test_few_are_kept_and_none_is_counted(acc):
     x = hm.Buffer(shape=100, dtype="f4", fill=1)
     times(x, 1, queue=acc.queue).close()

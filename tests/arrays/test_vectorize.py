@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import pickle
 import warnings
+from collections import namedtuple
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hetmem as hm
+from hetmem import ops
 from hetmem._api import broadcasting
 from tests.arrays.layouts import DTYPES, Recording, any_shape, placements, scattered, values
 
@@ -204,6 +206,8 @@ def test_outputs_may_swap_with_inputs(queue):
         lambda m: (m, m, m),
         lambda m: (m.ravel()[:-1], 1, m.ravel()[1:]),
         lambda m: (m.T, m, m),
+        lambda m: (m.T, 1, m),
+        lambda m: (m, 1, m.T),
         lambda m: (m[::-1], m[0], m),
         lambda m: (m[1, 1, ...], m, m),
         lambda m: (m[:, :1], 1, m),
@@ -217,6 +221,44 @@ def test_an_out_that_overlaps_an_input_gets_numpys_result(queue, views, wrap):
     a, b, out = views(wrapped := wrap(ours))
     mix(a, b, out=out)
     same(np.array(wrapped), theirs)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, hm.Buffer])
+@pytest.mark.parametrize("in_a_graph", [False, True])
+def test_a_table_that_is_also_the_out_is_read_as_it_was(queue, wrap, in_a_graph):
+    table, outside = wrap(np.arange(6.0)), wrap(np.arange(6.0))
+
+    @hm.vectorize
+    def look_up(k, inside):
+        return inside.rows[k], outside[k] - outside[k - 1]
+
+    graph, inside = hm.Graph(queue), namedtuple("Table", "rows")(table)
+    look_up(np.arange(6)[::-1], inside, out=(table, outside), queue=graph if in_a_graph else queue)
+    graph.run().wait()
+    assert np.array(table).tolist() == [5, 4, 3, 2, 1, 0]
+    assert np.array(outside).tolist() == [1, 1, 1, 1, 1, -5]
+
+
+def test_an_int_argument_is_weak_in_where(queue):
+    @hm.vectorize
+    def keep(x, fill):
+        return np.where(x > 9, x, fill)
+
+    x = np.uint8([1, 50, 220])
+    same(keep(x, 7, queue=queue), np.uint8([7, 50, 220]))
+    with pytest.raises(OverflowError, match="cannot hold -1"):
+        keep(x, -1, queue=queue)
+
+
+def test_a_total_in_a_buffer_is_a_number_and_no_sequence(queue):
+    x = hm.Buffer(np.arange(5.0))
+    total = ops.sum(x, queue=queue)
+    assert (float(total), int(total), complex(total)) == (10, 10, 10)
+    assert list(x) == [0, 1, 2, 3, 4]
+    with pytest.raises(TypeError, match="0-d"):
+        sum(total)
+    with pytest.raises(TypeError, match=r"shape \(5,\)"):
+        float(x)
 
 
 def test_out_is_cast_and_broadcast_to(queue):

@@ -257,6 +257,22 @@ def test_numpy_functions_that_are_not_ufuncs(text):
         assert_same(evaluate(kernel, x, y), eval(text), exact=False)
 
 
+@pytest.mark.parametrize("text", ["np.round(x, 2)", "np.round(x, decimals=-1)", "round(x, 1)"])
+@pytest.mark.parametrize("dtype", ["i4", "f2", "f4", "f8"])
+def test_rounding_to_decimals_has_numpys_bits(text, dtype):
+    x = np.random.default_rng(0).uniform(-500, 500, 200).astype(dtype)
+    want = eval(text.replace("np.", "").replace("round", "np.round"))
+    assert_same(evaluate(expression(text.replace("(x", "(x[i]")), x, 0), want)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"), [("np.round(x[i], y)", "a literal int"), ("round(i / 3, 2)", "np.round")]
+)
+def test_rounding_that_cannot_be_exact_is_refused(text, words):
+    with pytest.raises(KernelError, match=words):
+        evaluate(expression(text), np.ones(2), 1)
+
+
 def test_min_and_max_are_pythons():
     x, y = pairs("f4", "f4")
     for function in (min, max):

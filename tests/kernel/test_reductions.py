@@ -209,6 +209,25 @@ def test_an_unused_atomic_counts_past_two_to_the_24(acc):
     assert s[0] == 2**24 + 4096
 
 
+@pytest.mark.parametrize("count", [5000, 70_000])
+def test_a_histogram_of_atomics_takes_partial_results_on_a_cpu(acc, count):
+    @hm.kernel
+    def tally(i, x, weights, sums, most):
+        hm.atomic_add(sums, x[i], weights[i])
+        hm.atomic_max(most, x[i] % 7, i)
+
+    x = np.random.default_rng(0).integers(-300, 300, count, "i4")
+    weights, sums, most = np.float32(x % 5), np.ones(300, "f4"), np.zeros(7, "i4")
+    acc.queue.parallel_for(count, tally, x, weights, sums, most)
+    np.testing.assert_array_equal(sums, 1 + np.bincount(x % 300, weights, 300))
+    assert most.tolist() == [np.flatnonzero(x % 7 == k)[-1] for k in range(7)]
+    text = tally.explain(count, x, weights, sums, most, on=acc)
+    assert ("Reductions" in text) == (acc.type == "cpu" and acc.backend != "cpu")
+    x[-1] = 300
+    with pytest.raises(hm.KernelError, match="300"):
+        acc.queue.parallel_for(count, tally, x, weights, sums, most)
+
+
 @pytest.mark.parametrize(
     "line",
     [
@@ -282,6 +301,7 @@ RACES = {
 }
 HARMLESS = [
     "s[i] += x[i]",
+    "s[int(i * 1.0)] += x[i]",
     "if i == 0: s[0] = s[0] * 2 + 1",
     "if i % 2 == 0: s[i // 2] += x[i]",
     "hm.atomic_add(s, x[i], 1)",
@@ -311,6 +331,17 @@ def test_a_shared_update_that_is_no_reduction_warns_once(line):
     texts = [str(each.message) for each in caught if each.category is hm.KernelWarning]
     assert len(texts) == len(set(texts)) > 0
     assert all(RACES[line] in text and "hm.atomic_add" in text and line in text for text in texts)
+
+
+def test_bins_that_a_float_chooses_warn_if_there_are_more_items_than_bins():
+    kernel, x = kernel_of("s[int(i / len(x) * 4)] += x[i]"), np.arange(64)
+    with pytest.warns(hm.KernelWarning, match="several work-items"):
+        hm.accelerator("cpu:0").queue.parallel_for(64, kernel, x, np.zeros(4, "int64"))
+
+
+def test_an_extent_past_the_array_is_a_fault_with_no_warning_of_a_race():
+    with pytest.raises(hm.KernelError, match="out of bounds"):
+        launch_on_the_reference(kernel_of("s[:8][i] += 1"))
 
 
 @pytest.mark.parametrize("line", HARMLESS)

@@ -43,14 +43,21 @@ def is_data_or_choice(symbol: Symbol) -> bool:
 
 
 def crowds(
-    access: Access, coordinates: Collection[int], ignored: Callable[[Symbol], bool] | None = None
+    access: Access,
+    lengths: Sequence[int],
+    coordinates: Collection[int],
+    ignored: Callable[[Symbol], bool] | None,
 ) -> bool:
     """Whether more work-items surely get here than there are elements that they can name.
 
     Those count too that only a test of `ignored` symbols may keep away.
     """
     facts = access.path.facts
-    elements = prod(span(facts, form) for form in access.subscripts)
+    elements = 1
+    for form, length in zip(access.subscripts, lengths, strict=True):
+        # A sum of coordinates that outruns its axis is a fault, and not a race.
+        known = all(facts.symbols[symbol].free for symbol, _ in form.terms)
+        elements *= span(facts, form) if known else min(span(facts, form), value_of(length))
     for region in access.path.regions:
         if ignored is not None:
             tests = region.items()

@@ -28,6 +28,8 @@ from hetmem._kernel.symbolic import gcd
 
 _MOST_FOR_ATOMICS = 64
 """Atomics that move about among more elements seldom collide, so copies would only cost."""
+_MOST_BINS = 4096
+"""A thread with a copy of its own clears and combines so many in less time than atomics take."""
 _ROUNDING = 64
 """What aligning one reduction's copies may add, in bytes."""
 _MOST_RIVALS = 4
@@ -89,8 +91,10 @@ class Window(NamedTuple):
 class Sharing:
     """How the work-items of one launch share the elements that they update."""
 
-    def __init__(self, program: ir.Program, survey: Survey, call: Call) -> None:
+    def __init__(self, program: ir.Program, survey: Survey, call: Call, cpu: bool = False) -> None:
+        """`cpu` says that the launch is compiled for a CPU."""
         self._program, self._survey, self._call = program, survey, call
+        self._serial = cpu and is_serial(program)
         self._writes = writes = {id(a.element): a for a in survey.accesses if a.use != "load"}
         self._accesses = {
             update: writes[id(update.statement.element)]
@@ -104,10 +108,12 @@ class Sharing:
         found: list[Reduction] = []
         seen: set[Update] = set()
         for update, access in self._accesses.items():
-            if update.operation is not None and update not in seen and self._omitted(access):
+            if update.operation is None or update in seen:
+                continue
+            if self._omitted(access) or self._is_histogram([update]):
                 updates, alone = self._gather(update)
                 seen.update(updates)
-                if alone and self._is_shared(updates):
+                if alone and (self._is_shared(updates) or self._is_histogram(updates)):
                     found += self._reduction(updates)
         return tuple(each for each in found if not self._stays_atomic(each, found))
 
@@ -210,6 +216,12 @@ class Sharing:
                     return True
         return False
 
+    def _is_histogram(self, updates: Sequence[Update]) -> bool:
+        """Whether they are many atomics on a CPU, into few elements that data chooses."""
+        accesses = [self._accesses[update] for update in updates]
+        chosen = self._serial and all(a.use == "atomic" and self._follows_data(a) for a in accesses)
+        return chosen and self._size(accesses) <= _MOST_BINS < prod(self._call.extent)
+
     def _reduction(self, updates: Sequence[Update]) -> list[Reduction]:
         accesses = [self._accesses[update] for update in updates]
         kept: set[ir.Coordinate] = set()
@@ -221,7 +233,8 @@ class Sharing:
             kept.update(names if tells else ())
             fixed &= tells and len(names) == len(form.terms)
         atomic = all(access.use == "atomic" for access in accesses)
-        if not fixed and atomic and self._size(accesses) > _MOST_FOR_ATOMICS:
+        spread = not fixed and atomic and self._size(accesses) > _MOST_FOR_ATOMICS
+        if spread and not self._is_histogram(updates):
             return []
         if any(name.kind == "local_id" for name in kept):
             kept.update(self._pinned_lanes(accesses))
@@ -327,7 +340,9 @@ class Sharing:
     def _crowds(self, access: Access, ignored: Callable[[Symbol], bool]) -> bool:
         """An element that is the same for all items is shared, whichever of them data lets by."""
         single = all(span(access.path.facts, form) == 1 for form in access.subscripts)
-        return crowds(access, self._symbols, ignored if single and self._unordered else None)
+        lengths = lengths_of(access.element, self._call.shapes)
+        passed = ignored if single and self._unordered else None
+        return crowds(access, lengths, self._symbols, passed)
 
     @cached_property
     def _unordered(self) -> bool:
@@ -344,6 +359,11 @@ class Sharing:
             and list(map(plain, load.subscripts)) == list(map(plain, access.subscripts))
             for load in self._survey.accesses
         )
+
+
+def is_serial(program: ir.Program) -> bool:
+    """Whether on a CPU one thread takes a whole tile, and so needs only one copy for it."""
+    return not (dependence(program).loops or program.uses_groups)
 
 
 def windows(

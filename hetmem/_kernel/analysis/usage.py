@@ -28,10 +28,11 @@ class _Rows(NamedTuple):
     rate: int = 1
 
 
-def analyse(spec: Specialisation, call: Call) -> Analysis:
+def analyse(spec: Specialisation, call: Call, cpu: bool = False) -> Analysis:
+    """`cpu` says that the launch is compiled for a CPU."""
     assert isinstance(spec, ir.Program)
     survey = Survey(spec, Given.exactly(spec, call))
-    sharing = Sharing(spec, survey, call)
+    sharing = Sharing(spec, survey, call, cpu)
     arrays = {a.position: a for a in spec.arrays if a.position is not None and a.space != "local"}
     rows = {p: _rows(survey, array, call.shapes[p], call.extent) for p, array in arrays.items()}
     if any(each.halo is None for each in rows.values()):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from hetmem._errors import UnsupportedError
 from hetmem._kernel import ir
 from hetmem._kernel.analysis.dependence import dependence
-from hetmem._kernel.analysis.reductions import Reduction, Window, windows
+from hetmem._kernel.analysis.reductions import Reduction, Window, is_serial, windows
 from hetmem._kernel.contract import SCRATCH_BYTES, Call, Shape
 from hetmem._kernel.emit.c_groups import Groups
 from hetmem._kernel.emit.grid import ceil_quotient, floor_power
@@ -134,7 +134,7 @@ def tile(
     group = call.group if program.uses_groups else None
     light = not dependence(program).loops
     widest = floor_power(min(most_lanes, (info.max_group or (most_lanes,))[0]))
-    serial = cpu and light and group is None
+    serial = cpu and is_serial(program)
     whole = not cpu and all(each.fixed and not each.kept for each in reductions)
     if group is not None:
         lane_axis, lanes, depth = None, prod(group), 1

@@ -194,6 +194,8 @@ def _where(builder: Builder, condition: Value, x: Value, y: Value, /) -> Value:
         return Time(number(builder, _where(builder, condition, x, y)), unit)
     sides = [builder.share(number(builder, side)) for side in (x, y)]
     dtype = promotion.common(builder, sides).dtype
+    if any(side.strength == "weak" and isinstance(side.node, ir.Argument) for side in sides):
+        dtype = promotion.join(builder, *(side.type for side in sides)).dtype  # checked at launch
     then, otherwise = (builder.cast(side, dtype) for side in sides)
     return Number(ir.Select(builder.truth(number(builder, condition)), then, otherwise, dtype))
 
@@ -202,6 +204,32 @@ def _round(builder: Builder, name: str, value: Number) -> Number:
     if value.dtype.kind in "iu":
         return Number(builder.cast(value))
     return promotion.ufunc(builder, name, value)
+
+
+def _round_to(builder: Builder, a: Value, /, decimals: Value | None = None) -> Value:
+    """`np.round`, with NumPy's own steps."""
+    places = 0 if decimals is None else number(builder, decimals).constant
+    if not isinstance(places, int):
+        raise builder.error("the number of decimals must be a literal int, as in np.round(v, 2).")
+
+    def rule(builder: Builder, name: str, value: Number) -> Number:
+        if not places or (places > 0 and value.dtype.kind in "iu"):
+            return _round(builder, name, value)
+        ufunc, scale = functools.partial(promotion.ufunc, builder), 10.0 ** min(abs(places), 308)
+        value, factor = Number(builder.cast(value)), builder.literal(scale)
+        there, back = ("multiply", "divide") if places > 0 else ("divide", "multiply")
+        rounded = ufunc(back, ufunc(name, ufunc(there, value, factor)), factor)
+        return Number(builder.cast(rounded, value.dtype))
+
+    return operators.on_scalars(rule, builder, "rint", a)
+
+
+def _python_round(builder: Builder, value: Value, /, ndigits: Value | None = None) -> Value:
+    if ndigits is None or ndigits == NONE:
+        return _to_integer("rint", builder, value)
+    if number(builder, value).is_python:
+        raise builder.error("Python rounds its own numbers in decimal. Use np.round(v, decimals).")
+    return _round_to(builder, value, ndigits)
 
 
 def _part(builder: Builder, name: str, value: Number) -> Number:
@@ -285,7 +313,7 @@ BUILTINS: dict[str, Callable[..., Value]] = {
     "numpy.logical_not": _of(1, _logical, "invert"),
     "numpy.clip": _clip,
     "numpy.where": _where,
-    "numpy.round": _of(1, _round, "rint"),
+    "numpy.round": _round_to,
     "numpy.real": _of(1, _part, "real"),
     "numpy.imag": _of(1, _part, "imag"),
     "numpy.angle": _of(1, _angle, "atan2"),
@@ -293,7 +321,7 @@ BUILTINS: dict[str, Callable[..., Value]] = {
     "abs": _of(1, promotion.operate, "absolute"),
     "pow": _of(2, promotion.operate, "power"),
     "divmod": _divmod,
-    "round": functools.partial(_to_integer, "rint"),
+    "round": _python_round,
     "int": functools.partial(_python, ir.INT64),
     "float": functools.partial(_python, ir.FLOAT64),
     "bool": _bool,
