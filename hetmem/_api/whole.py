@@ -191,6 +191,8 @@ def output_of(value: Any, dtype: np.dtype[Any] | None, function: str, queue: Any
 
 def meet(a: Array, b: Array) -> bool:
     """Whether two arrays may share memory."""
+    if Home.DASK in (a.home, b.home):
+        return False
     x, y = (each.operand or plain(each.value) for each in (a, b))
     return bool(x.start < y.stop and y.start < x.stop)
 
