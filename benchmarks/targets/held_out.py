@@ -1,4 +1,8 @@
-"""Three kernels that played no part in tuning the default queue, or `multicore`."""
+"""Kernels that played no part in tuning the default queue, or `multicore`.
+
+`bisection` is an exception. It is kept for the fault that it shows up: a device that is judged by
+one slow launch of a few items.
+"""
 
 import math
 
@@ -38,6 +42,16 @@ def bisection(i, edges, x, out):
     out[i] = low
 
 
+@hm.kernel
+def kepler(i, mean, eccentricity, out):
+    angle, step = mean[i], 1.0
+    while abs(step) > 1e-12:
+        error = angle - eccentricity[i] * math.sin(angle) - mean[i]
+        step = error / (1.0 - eccentricity[i] * math.cos(angle))
+        angle -= step
+    out[i] = angle
+
+
 def _places(nbytes):
     n = nbytes // 24
     return (n,), [uniform(-1.5, 1.5, n), uniform(-3, 3, n)], np.empty(n)
@@ -59,6 +73,18 @@ def _samples(nbytes):
     return (n,), [np.sort(uniform(0, 1, min(n, EDGES))), uniform(0, 1, n)], np.empty(n, np.int32)
 
 
+def _orbits(nbytes):
+    n = nbytes // 24
+    return (n,), [uniform(0.1, 3, n), uniform(0, 0.7, n)], np.empty(n)
+
+
+def _kepler(mean, eccentricity, out):
+    out[:], step = mean, 1.0
+    while np.abs(step).max() > 1e-12:
+        step = (out - eccentricity * np.sin(out) - mean) / (1.0 - eccentricity * np.cos(out))
+        out -= step
+
+
 HELD_OUT = [
     Problem(
         haversine,
@@ -75,6 +101,18 @@ HELD_OUT = [
         """double total = 0;
         for (int k = 0; k < taps.size(); k++) total += taps[k] * x[i + k];
         out[i] = total;""",
+    ),
+    Problem(
+        kepler,
+        _orbits,
+        _kepler,
+        """double angle = mean[i], step = 1;
+        while (fabs(step) > 1e-12) {
+            double error = angle - eccentricity[i] * sin(angle) - mean[i];
+            step = error / (1 - eccentricity[i] * cos(angle));
+            angle -= step;
+        }
+        out[i] = angle;""",
     ),
     Problem(
         bisection,

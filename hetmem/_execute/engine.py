@@ -62,6 +62,8 @@ class Engine(Space):
             whole = device.share(*ADDRESS_SPACE, True)
             self.everywhere = Site(self.pool, Span(whole), whole.address or 0, None)
         self.foreign_sites: dict[object, Site] = {}
+        self.trials = 0
+        """How many of its launches have been trials of a placement."""
         self.spares: list[tuple[object, Operand]] = []
         """Dropped results that `spares` keeps, the oldest first. `LOCK` guards it."""
         self.calibrated = False

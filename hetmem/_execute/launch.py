@@ -210,6 +210,7 @@ class Launch(Operation):
         self.wait_for_all()
         began, items = perf_counter(), 1
         warmth = self._warmth() if tuner.learning else -1
+        self.engine.trials += tuner.trying
         self._carry_out(plan, tuner.pick, False, room)
         if self.timeline is not None:
             self.sync(0, self.recipe.brief)

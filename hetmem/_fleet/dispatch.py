@@ -36,6 +36,8 @@ _TIMED_EVERY: Final = 2e-3
 _TIMED_EVERY_IF_QUEUED: Final = 0.1
 _LAST_RESORT: Final = 1e5
 """The toll of a device that has failed."""
+_rehearsals: Final[set[object]] = set()
+"""The ways that helpers are compiling for. Each takes the GIL for milliseconds at a time."""
 
 
 class Dispatcher:
@@ -185,6 +187,7 @@ class _Sample:
         self._contest, self._way, self._engines, self._scale = contest, way, engines, scale
         self._toll, self._cuts = way.toll, way.cuts
         self._warmth = _warmth(engines) if way.tried else -1
+        self._trials = -1 if _rehearsals else _trials(engines)
 
     def note_start(self, splits: Any) -> None:
         self._splits, way = splits, self._way
@@ -199,7 +202,8 @@ class _Sample:
             self._contest.record_with_toll(way, seconds * self._scale)
             return
         cold = _warmth(self._engines) != self._warmth
-        self._contest.record(way, seconds, self._scale, cold)
+        settled = _trials(self._engines) == self._trials
+        self._contest.record(way, seconds, self._scale, cold, settled)
         if self._splits and not cold and way.cuts is self._cuts:
             earlier = 1 - 0.3 / (1 + way.samples) if way.learning else 0.98
             whole = [s.seconds(earlier) for s in self._splits if len(s.jobs) == len(way.cuts)]
@@ -215,6 +219,10 @@ def _warmth(engines: list[Engine]) -> int:
         compiled: int = engine.programs.compiled
         total += engine.pool.grown + compiled
     return total
+
+
+def _trials(engines: list[Engine]) -> int:
+    return sum([engine.trials for engine in engines])
 
 
 def _ahead(operands: list[Operand], backlog: Backlog, after: Any) -> list[Task]:
@@ -308,6 +316,7 @@ def _steps(way: Way, work: Any) -> list[Any]:
 def _rehearse(contest: Contest, way: Way, steps: list[Any]) -> None:
     """A way that fails here is left out, and so the program is spared the error."""
     try:
+        _rehearsals.add(way)
         for step in steps:
             if not STATE.exiting:
                 step()
@@ -319,4 +328,5 @@ def _rehearse(contest: Contest, way: Way, steps: list[Any]) -> None:
             raise
         contest.bar(way, not isinstance(error, OutOfMemoryError))
     finally:
+        _rehearsals.discard(way)
         way.preparing = False

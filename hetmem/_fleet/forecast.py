@@ -66,6 +66,7 @@ def way_of(jobs: Sequence[Launch], engine: Engine, rates: Rates) -> Way:
     kind = engine.backend, info.name
     is_new = kind not in rates or not rates[kind].used
     way = Way(engine, fixed, max(work, 1.0), rates.setdefault(kind, Rate(guess)))
+    way.fills = all(prod(job.frame.extent) >= filling for job in jobs)
     way.unknown, way.staging = unknown, staged / _CORE_RATE
     way.setup = _COMPILING * is_new + _STARTING * (info.type != "cpu" and not engine.started)
     if not any(job.recipe.blocking for job in jobs):

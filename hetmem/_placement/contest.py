@@ -20,6 +20,10 @@ _TIE: Final = 1e-5
 _CLEAR_WIN: Final = 0.97
 _CURIOSITY: Final = 0.01
 """The share of all time that may go into trying ways again that were found slower."""
+_EAGER_TRIALS: Final = 3
+"""A first verdict may be a slow spell's, so that share starts doubled this many times."""
+_STALE: Final = 1.5
+"""A timing that is faster by this ratio shows that the earlier ones were disturbed."""
 _WARM_AFTER: Final = 4e-3
 """For this long after a switch, launches find cold caches and sleeping threads."""
 _COLD_FOR: Final = 2.0
@@ -49,12 +53,16 @@ class Rate:
     def __init__(self, guess: float) -> None:
         self.value = guess
 
-    def learn(self, way: Way, seconds: float) -> None:
-        if seconds > max(_SHORT, 1.5 * way.fixed):
+    def learn(self, way: Way, seconds: float, sure: bool) -> None:
+        """Unless the timing is `sure`, it can only raise the rate.
+
+        A rate that is too high costs one trial. One that is too low keeps its device from any.
+        """
+        if sure and seconds > max(_SHORT, 1.5 * way.fixed):
             self.value, self.known = way.work / (seconds - way.fixed), True
         else:  # transfers or the launch itself hide the kernel's time
             self.value = max(self.value, way.work / seconds)
-            self.known = self.known or seconds > _SHORT
+            self.known = self.known or (sure and seconds > _SHORT)
 
 
 class Way:
@@ -75,6 +83,12 @@ class Way:
     shunned: bool = False
     """Whether its device has failed. It is then taken only if no other way is left."""
     samples: int = 0
+    settled: bool = True
+    """Whether its last timing was taken with no other trial or compilation going on."""
+    defeats: int = 0
+    """How many trials it has had since it last kept its place."""
+    fills: bool = True
+    """Whether its launches have enough items to occupy the device, and so show its rate."""
     obscured: int = 0
     """How many of its launches could not be timed, since they moved buffers."""
     untimed: float = 0.0
@@ -216,6 +230,9 @@ class Contest:
                     best, most = way, lead
         if best is not stay:
             best.credit, self._trial = 0.0, _trial_of(best) + _MOST_COLD
+            best.defeats += bool(best.times) and best.settled
+        elif best is latest:
+            best.defeats = 0
         for past in histories or _NO_HISTORIES:
             if past.credit is not None:
                 past.credit.pop(best.engine, None)
@@ -243,8 +260,11 @@ class Contest:
             lead += _account(histories, way.engine, gain)
             if lead <= 0 and has_the_data:  # only a launch that moves nothing can be timed
                 lead = 5 * _CURIOSITY * (stay.seconds + stay.toll)
-        elif lead <= 0 and _TIE < way.seconds - stay.seconds < 8 * stay.seconds:
-            lead = _CURIOSITY * stay.seconds - way.toll
+        elif lead <= 0 and _TIE < way.seconds - stay.seconds:
+            unproven = way.rate.used and not way.samples
+            if unproven or way.seconds < 9 * stay.seconds:
+                eagerness = 1 << max(_EAGER_TRIALS - way.defeats, 0) if way.rate.used else 1
+                lead = _CURIOSITY * eagerness * stay.seconds - way.toll
         if not lead > 0:
             return 0.0
         way.credit += lead
@@ -268,24 +288,29 @@ class Contest:
         due = way.learning or self._trial > 0 or way.untimed > every
         return due and not way.watched and len(self.ways) > 1
 
-    def record(self, way: Way, seconds: float, scale: float, cold: bool) -> None:
+    def record(
+        self, way: Way, seconds: float, scale: float, cold: bool, settled: bool = True
+    ) -> None:
         """A timing that does not count may still show a way to be fast.
 
-        `scale` brings it to `items`. A `cold` launch has also compiled, or grown a pool.
+        `scale` brings it to `items`. A `cold` launch has also compiled, or grown a pool. One that
+        is not `settled` stands only until there is a better one.
         """
-        way.cold = way.cold + 1 if cold else 0
+        way.cold, way.settled = way.cold + 1 if cold else 0, settled
         if cold and seconds < _COLD_FOR and way.cold <= _MOST_COLD:
             counts = False
         else:
             # Only a trial is cut short by a slow timing. Any other way goes on being timed.
             self._streak += seconds if self._trial else max(seconds, _WARM_AFTER / 3)
             counts = self._streak > _WARM_AFTER
-        if counts or seconds * scale < way.seconds:
-            way.times = [*way.times[-4:], seconds * scale]
+        if (counts and (settled or not way.times)) or seconds * scale < way.seconds:
+            stale = bool(way.times) and _STALE * seconds * scale < _typical(way.times)
+            way.times = [seconds * scale] if stale else [*way.times[-4:], seconds * scale]
             if way.engine is not None:
-                way.rate.learn(way, _typical(way.times))
+                sure = counts and settled and way.fills and not cold
+                way.rate.learn(way, _typical(way.times), sure)
         if counts:
-            way.samples, self._counted = way.samples + 1, self._counted + 1
+            way.samples, self._counted = way.samples + settled, self._counted + 1
             if self._counted * seconds > _WARM_AFTER or self._counted >= 3:
                 self._trial = 0
         self._reassess()

@@ -39,6 +39,11 @@ class Tuner:
         self._due = self._best = 0.0
         self.learning = choices > 1
 
+    @property
+    def trying(self) -> bool:
+        """Whether the next launch is a trial, and does not just earn one."""
+        return self.learning and self._earned >= self._due
+
     def time(self, choice: int) -> float | None:
         """A low one of its recent timings, since noise only adds; but of several, not the least."""
         timings = sorted(self._timings[choice])
@@ -50,7 +55,7 @@ class Tuner:
             self._strays = 0 if self._least < seconds < self._most else self._strays + 1
             if self._strays >= self._patience:
                 self._start(len(self._trials))
-        elif self._earned < self._due:
+        elif not self.trying:
             self._earned += 0.0 if cold else TRIAL_SHARE * seconds
             self._timings[choice].append(seconds)
         else:

@@ -74,6 +74,31 @@ def test_a_rate_that_was_learnt_at_one_size_serves_another():
     assert large.singles[0].seconds == pytest.approx(10)
 
 
+@pytest.mark.parametrize("doubt", [{"settled": False}, {"cold": True}, {"fills": False}])
+def test_a_doubtful_timing_does_not_condemn_a_device_at_other_sizes(doubt):
+    small = contest(gpu=4e-5)
+    (way,) = small.singles
+    way.fills = doubt.get("fills", True)
+    for _ in range(8):
+        small.record(way, 0.01, 1.0, doubt.get("cold", False), doubt.get("settled", True))
+    large = Contest([Way("gpu", 0.0, 0.01, way.rate)], 1.0, False)
+    assert way.seconds == 0.01 and large.singles[0].seconds == 0.01
+
+
+def test_a_device_that_another_size_has_condemned_still_gets_a_trial():
+    made, truth = contest(cpu=0.01, gpu=0.15), {"cpu": 0.01, "gpu": 1e-3}
+    made.singles[1].rate.used = True
+    assert Counter([launch(made, truth) for _ in range(300)][-100:])["gpu"] > 90
+
+
+def test_a_device_that_lost_in_a_slow_spell_is_soon_back():
+    made, truth = contest(cpu=0.02, gpu=5e-3), {"cpu": 0.02, "gpu": 5e-3}
+    for _ in range(50):
+        launch(made, truth)
+    assert [launch(made, truth | {"gpu": 0.06}) for _ in range(10)][-1] == "cpu"
+    assert Counter([launch(made, truth) for _ in range(80)][-40:])["gpu"] > 35
+
+
 def loop(kernels, steps, toll, beliefs=None):
     """Each kernel is its times by device. They share a buffer, which starts on the CPU."""
     contests, past, at, moves = [contest(**times) for times in kernels], History(), "cpu", []
