@@ -22,7 +22,7 @@ from hetmem._placement import facts, model
 from hetmem._placement.contest import Rate, Way
 from hetmem._placement.model import Problem
 from hetmem._placement.profile import Profile
-from hetmem._placement.tuning import DEPTH
+from hetmem._placement.tuning import DEPTH, FIRST_TRIAL
 from hetmem._plan import plan as plans
 from hetmem._plan.records import Plan
 from hetmem.backend import Span
@@ -68,7 +68,8 @@ def way_of(jobs: Sequence[Launch], engine: Engine, rates: Rates) -> Way:
     way = Way(engine, fixed, max(work, 1.0), rates.setdefault(kind, Rate(guess)))
     way.fills = all(prod(job.frame.extent) >= filling for job in jobs)
     way.unknown, way.staging = unknown, staged / _CORE_RATE
-    way.setup = _COMPILING * is_new + _STARTING * (info.type != "cpu" and not engine.started)
+    way.setup = _COMPILING if is_new else FIRST_TRIAL
+    way.setup += _STARTING * (info.type != "cpu" and not engine.started)
     if not any(job.recipe.blocking for job in jobs):
         way.hidden = 0.6 * profile.launch_latency
     return way

@@ -260,7 +260,7 @@ class Contest:
             lead += _account(histories, way.engine, gain)
             if lead <= 0 and has_the_data:  # only a launch that moves nothing can be timed
                 lead = 5 * _CURIOSITY * (stay.seconds + stay.toll)
-        elif lead <= 0 and _TIE < way.seconds - stay.seconds:
+        elif lead <= 0 and way.seconds - stay.seconds > _TIE:
             unproven = way.rate.used and not way.samples
             if unproven or way.seconds < 9 * stay.seconds:
                 eagerness = 1 << max(_EAGER_TRIALS - way.defeats, 0) if way.rate.used else 1
