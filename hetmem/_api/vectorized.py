@@ -236,7 +236,7 @@ class Vectorized(source.Wrapper):
             apart = [new(o.dtype) if k in read else o for k, o in enumerate(outputs)]
             self._launch(args, keywords, [o.value for o in apart], (), results, queue, placement)
             for k in read:
-                queue.copy(apart[k].value, outputs[k].value)
+                _copier()(apart[k].value, out=outputs[k].value, queue=queue, placement=placement)
             return outputs, None
         loops = whole.streamable(nest, outputs[0].dtype.itemsize, queue)
         views, passages = [], list[Passage | None]()
@@ -327,6 +327,16 @@ class _Elements:
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self.dtype = dtype
+
+
+@functools.cache
+def _copier() -> Vectorized:
+    """Unlike `queue.copy`, it takes every kind of `out`."""
+
+    def copy(value: Any) -> Any:
+        return value
+
+    return vectorize(copy)
 
 
 def _goes_whole(value: Any) -> bool:

@@ -29,6 +29,7 @@ _WARM_AFTER: Final = 4e-3
 _COLD_FOR: Final = 2.0
 """Compiling and allocating add little to a launch of more seconds."""
 _MOST_COLD: Final = 3
+_MOST_UNSETTLED: Final = 16
 _LONGEST_TRIAL: Final = 400
 _BAR: Final = 256
 """For how many launches a way that has refused one is left out."""
@@ -83,8 +84,8 @@ class Way:
     shunned: bool = False
     """Whether its device has failed. It is then taken only if no other way is left."""
     samples: int = 0
-    settled: bool = True
-    """Whether its last timing was taken with no other trial or compilation going on."""
+    unsettled: int = 0
+    """How many timings in a row were taken while a placement was tried, or a helper compiled."""
     defeats: int = 0
     """How many trials it has had since it last kept its place."""
     fills: bool = True
@@ -230,7 +231,7 @@ class Contest:
                     best, most = way, lead
         if best is not stay:
             best.credit, self._trial = 0.0, _trial_of(best) + _MOST_COLD
-            best.defeats += bool(best.times) and best.settled
+            best.defeats += bool(best.times) and not 0 < best.unsettled <= _MOST_UNSETTLED
         elif best is latest:
             best.defeats = 0
         for past in histories or _NO_HISTORIES:
@@ -294,9 +295,10 @@ class Contest:
         """A timing that does not count may still show a way to be fast.
 
         `scale` brings it to `items`. A `cold` launch has also compiled, or grown a pool. One that
-        is not `settled` stands only until there is a better one.
+        is not `settled` stands only until there is a better one, unless they go on so.
         """
-        way.cold, way.settled = way.cold + 1 if cold else 0, settled
+        way.cold, way.unsettled = way.cold + 1 if cold else 0, 0 if settled else way.unsettled + 1
+        settled = settled or way.unsettled > _MOST_UNSETTLED
         if cold and seconds < _COLD_FOR and way.cold <= _MOST_COLD:
             counts = False
         else:
@@ -307,7 +309,7 @@ class Contest:
             stale = bool(way.times) and _STALE * seconds * scale < _typical(way.times)
             way.times = [seconds * scale] if stale else [*way.times[-4:], seconds * scale]
             if way.engine is not None:
-                sure = counts and settled and way.fills and not cold
+                sure = counts and way.fills and not (cold or way.unsettled)
                 way.rate.learn(way, _typical(way.times), sure)
         if counts:
             way.samples, self._counted = way.samples + settled, self._counted + 1

@@ -239,12 +239,28 @@ def test_a_table_that_is_also_the_out_is_read_as_it_was(queue, wrap, in_a_graph)
     assert np.array(outside).tolist() == [1, 1, 1, 1, 1, -5]
 
 
+def test_an_accessor_of_a_table_may_be_the_out(queue):
+    table = hm.Buffer(np.arange(4))
+
+    @hm.vectorize
+    def look_up(k):
+        return table[k]
+
+    look_up(np.arange(4)[::-1], out=table.access("write"), queue=queue)
+    assert np.array(table).tolist() == [3, 2, 1, 0]
+
+
 def test_an_int_argument_is_weak_in_where(queue):
     @hm.vectorize
     def keep(x, fill):
         return np.where(x > 9, x, fill)
 
+    @hm.vectorize
+    def mirror(x, level):
+        return np.where(x > 9, x, -level)
+
     x = np.uint8([1, 50, 220])
+    same(mirror(np.int16(x), 7, queue=queue), np.int16([-7, 50, 220]))
     same(keep(x, 7, queue=queue), np.uint8([7, 50, 220]))
     with pytest.raises(OverflowError, match="cannot hold -1"):
         keep(x, -1, queue=queue)

@@ -15,7 +15,7 @@ def contest(splits=False, **forecasts):
     return Contest(ways, 1.0, splits)
 
 
-def launch(made, truth, histories=None):
+def launch(made, truth, histories=None, settled=True):
     """Gives the way that ran. One that is wanted is ready for the next launch."""
     way = made.pick(histories)
     if made.wanted is not None:
@@ -26,7 +26,7 @@ def launch(made, truth, histories=None):
         if way.toll:
             made.record_with_toll(way, truth[way.engine] + way.toll)
         else:
-            made.record(way, truth[way.engine], 1.0, False)
+            made.record(way, truth[way.engine], 1.0, False, settled)
     return way.engine
 
 
@@ -97,6 +97,13 @@ def test_a_device_that_lost_in_a_slow_spell_is_soon_back():
         launch(made, truth)
     assert [launch(made, truth | {"gpu": 0.06}) for _ in range(10)][-1] == "cpu"
     assert Counter([launch(made, truth) for _ in range(80)][-40:])["gpu"] > 35
+
+
+def test_timings_that_never_settle_come_to_count():
+    made, truth = contest(cpu=0.01, gpu=0.01), {"cpu": 0.01, "gpu": 0.013}
+    assert Counter([launch(made, truth, None, False) for _ in range(999)][-500:])["cpu"] > 450
+    truth["cpu"] = 0.2
+    assert Counter([launch(made, truth, None, False) for _ in range(99)][-50:])["gpu"] > 45
 
 
 def loop(kernels, steps, toll, beliefs=None):

@@ -194,8 +194,8 @@ def _where(builder: Builder, condition: Value, x: Value, y: Value, /) -> Value:
         return Time(number(builder, _where(builder, condition, x, y)), unit)
     sides = [builder.share(number(builder, side)) for side in (x, y)]
     dtype = promotion.common(builder, sides).dtype
-    if any(side.strength == "weak" and isinstance(side.node, ir.Argument) for side in sides):
-        dtype = promotion.join(builder, *(side.type for side in sides)).dtype  # checked at launch
+    if any(side.strength == "weak" and side.constant is None for side in sides):
+        dtype = promotion.join(builder, *(side.type for side in sides)).dtype  # as in a ufunc
     then, otherwise = (builder.cast(side, dtype) for side in sides)
     return Number(ir.Select(builder.truth(number(builder, condition)), then, otherwise, dtype))
 
@@ -219,6 +219,8 @@ def _round_to(builder: Builder, a: Value, /, decimals: Value | None = None) -> V
         value, factor = Number(builder.cast(value)), builder.literal(scale)
         there, back = ("multiply", "divide") if places > 0 else ("divide", "multiply")
         rounded = ufunc(back, ufunc(name, ufunc(there, value, factor)), factor)
+        if value.dtype.kind in "iu" and value.dtype.itemsize < 8:  # so that it wraps
+            rounded = Number(builder.cast(rounded, ir.INT64))
         return Number(builder.cast(rounded, value.dtype))
 
     return operators.on_scalars(rule, builder, "rint", a)
