@@ -13,7 +13,7 @@ import hetmem as hm
 from hetmem._bench import arrays
 from hetmem._bench.case import Arena, Data, placements
 from hetmem._bench.formulas import in_numpy
-from hetmem._bench.timing import Rival
+from hetmem._bench.timing import Rival, await_idle
 from hetmem._bench.workloads import WORKLOADS, BuiltIn, Workload
 
 _SETTLING = 0.3
@@ -38,6 +38,7 @@ def prepare(
             raise hm.UnsupportedError("this hetmem has no default queue")
         chosen = (queue or hm.default_queue()) if name == "default" else None
         made = placements(stack, arena, size, work, data, chosen)("auto")
+        await_idle(20)  # BLAS's threads go on spinning after working out the answer.
         deadline = perf_counter() + _SETTLING
         while name == "default" and perf_counter() < deadline:
             made.reset()
