@@ -4,7 +4,7 @@ import inspect
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from math import prod
+from math import inf, prod
 from time import perf_counter
 
 import numpy as np
@@ -120,8 +120,9 @@ def grid_of(problems: Sequence[Problem], arena: Arena, options: Namespace, sheet
                 ratio(sum(firsts[1:32]) / len(firsts[1:32]), ours) if firsts else None,
             )
             print(f"{'':32}on {chosen}; " + ", ".join(f"{x or 0:.2f}x" for x in cells[label]))
+            kept = "default", min(PEERS, key=lambda name: times[name] or inf)
             for name, seconds in times.items():
-                if name != "default" and seconds and seconds > max(8 * best, 0.02):
+                if name not in kept and seconds and seconds > max(8 * best, 0.02):
                     skip[name] = "at a smaller size it took over 20 ms, and 8 times the best"
             options.save()
     to_peers, to_singles, learning = (

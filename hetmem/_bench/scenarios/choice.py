@@ -18,6 +18,8 @@ from hetmem._bench.workloads import WORKLOADS, BuiltIn, Workload
 
 _SETTLING = 0.3
 """The seconds in which the default queue compiles for its other accelerators, and tries them."""
+_ON_THE_HOST: dict[str, Any] = {"may_drop": True, "spins_long": True}
+"""A formula may call BLAS, whose spinning threads would slow the next rival several times."""
 
 
 def prepare(
@@ -61,7 +63,7 @@ def _with_numpy(arena: Arena, size: int, workload: Workload) -> Rival:
     def check() -> str | None:
         return arrays.difference(results[-1], problem.expected, problem.tolerance)
 
-    return Rival(run, results.clear, check, results.clear, starts_alone=True, may_drop=True)
+    return Rival(run, results.clear, check, results.clear, starts_alone=True, **_ON_THE_HOST)
 
 
 def _as_expected(size: int, workload: Workload) -> Rival:
@@ -76,4 +78,4 @@ def _as_expected(size: int, workload: Workload) -> Rival:
     def reset() -> None:
         args[:] = deepcopy(given)
 
-    return Rival(lambda: expected(*args), reset, lambda: None, reset, may_drop=True)
+    return Rival(lambda: expected(*args), reset, lambda: None, reset, **_ON_THE_HOST)
