@@ -187,7 +187,8 @@ class Vectorized(source.Wrapper):
             whole.computed(each, name) if isinstance(each, Array) else each
             for each, name in zip(args, names, strict=True)
         ]
-        tables = self._tables(args, keywords, queue) if out is not None else []
+        has_tables = out is not None and not _is_tableless(form, args)
+        tables = self._tables(args, keywords, queue) if has_tables else []
         outputs, launch = self._launch(args, keywords, targets, tables, results, queue, placement)
         if key is not None and launch is not None and not (results.is_tuple or form.hidden):
             kernel, passages, nest = launch
@@ -308,7 +309,7 @@ class Vectorized(source.Wrapper):
                 shapes[k] = array.shape
         arguments = form, tuple(types), doubles, lambda position, axis: shapes[position][axis]
         found = form, self._elementwise.results(*arguments)
-        if not form.hidden and all(isinstance(v, Array) or type(v) in SCALARS for v in args):
+        if _is_tableless(form, args):
             self._typed[key] = found
         return found
 
@@ -337,6 +338,11 @@ def _copier() -> Vectorized:
         return value
 
     return vectorize(copy)
+
+
+def _is_tableless(form: PythonForm, args: Sequence[Any]) -> bool:
+    """Whether a call has only numbers, and arrays that are broadcast."""
+    return not form.hidden and all(isinstance(v, Array) or type(v) in SCALARS for v in args)
 
 
 def _goes_whole(value: Any) -> bool:

@@ -23,6 +23,7 @@ from hetmem._execute.engine import Engine
 from hetmem._execute.host_arrays import host_array, is_on_a_device
 from hetmem._memory.layout import dense_strides
 from hetmem._memory.operand import Operand
+from hetmem._plan.slots import overlap
 
 _CONVERTED = (list, tuple, range, int, float, complex)
 _PLAIN = {bool, int, float, complex}
@@ -190,11 +191,10 @@ def output_of(value: Any, dtype: np.dtype[Any] | None, function: str, queue: Any
 
 
 def meet(a: Array, b: Array) -> bool:
-    """Whether two arrays may share memory."""
+    """Whether two arrays share memory."""
     if Home.DASK in (a.home, b.home):
         return False
-    x, y = (each.operand or plain(each.value) for each in (a, b))
-    return bool(x.start < y.stop and y.start < x.stop)
+    return overlap(a.operand or plain(a.value), b.operand or plain(b.value))
 
 
 def new_array(
