@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import ceil, inf, log2, sqrt
 from typing import Literal, NamedTuple
 
@@ -443,7 +444,9 @@ def _fit(
 
 def explain(problem: Problem, profile: Profile, choice: Choice) -> list[str]:
     """For each argument, why it is placed so, with the launch's estimate under each placement."""
-    reasons = []
+    reasons, besides = [], ""
+    if problem.unified:  # the kernel takes as long wherever its data is, and would hide the rest
+        profile, besides = replace(profile, device_rate=inf), ", each plus the kernel's time"
     for n, (array, route) in enumerate(zip(problem.arrays, choice.routes, strict=True)):
         free = array._replace(placement="auto")
         times: dict[Placement, float] = {}
@@ -458,7 +461,7 @@ def explain(problem: Problem, profile: Profile, choice: Choice) -> list[str]:
             f"{name} {'does not fit' if seconds == inf else time_text(seconds)}"
             for name, seconds in sorted(times.items(), key=lambda item: item[1])
         )
-        reasons.append("; ".join([*_facts(array, route), f"estimates: {estimates}"]))
+        reasons.append("; ".join([*_facts(array, route), f"estimates: {estimates}{besides}"]))
     return reasons
 
 

@@ -202,6 +202,20 @@ def test_each_reason_has_its_estimates(gpu):
         assert all(name in decision.reason for name in ("copy", "zero_copy", "stream"))
 
 
+def test_estimates_for_shared_memory_leave_the_kernel_out():
+    @hm.kernel
+    def repeated(i, x, y, count):
+        for _ in range(count):
+            y[i] += x[i]
+
+    x, y = np.ones((2, 1024), "f4")
+    with hm.trace() as t:
+        for count in (2, 2000):
+            hm.accelerator("multicore").queue.parallel_for(1024, repeated, x, y, count)
+    (estimates,) = {decision.reason.split("estimates: ")[1] for decision in t.decisions[::2]}
+    assert estimates.startswith("zero_copy") and estimates.endswith("plus the kernel's time")
+
+
 @pytest.mark.parametrize("wrap", [np.asarray, hm.Buffer])
 def test_data_four_times_the_limit_runs_within_it(acc, wrap):
     acc = doubles.wrap(acc)[0] if acc.type != "discrete_gpu" else acc
