@@ -12,9 +12,10 @@ if _typing.TYPE_CHECKING:
     from hetmem._api.discovery import accelerator, accelerators
     from hetmem._api.event import Event
     from hetmem._api.graph import Graph
+    from hetmem._api.hardware import default_queue
     from hetmem._api.image import Image
     from hetmem._api.pinned import empty, empty_like, pinned_arrays
-    from hetmem._api.queue import Queue, default_queue
+    from hetmem._api.queue import Queue
     from hetmem._api.vectorized import vectorize
     from hetmem._errors import (
         AcceleratorNotFoundError,
@@ -127,7 +128,8 @@ _MODULES = {
     "_api.graph": "Graph",
     "_api.image": "Image",
     "_api.pinned": "empty empty_like pinned_arrays",
-    "_api.queue": "Queue default_queue",
+    "_api.hardware": "default_queue",
+    "_api.queue": "Queue",
     "_api.vectorized": "vectorize",
     "_execute.tracing": "trace",
 }

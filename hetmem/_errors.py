@@ -39,8 +39,11 @@ class KernelWarning(UserWarning):
 
 def is_interrupt(error: BaseException) -> bool:
     """Whether an exception came from a signal handler, and not from the code that it stopped."""
-    if not isinstance(error, Exception):
-        return True
+    return not isinstance(error, Exception) or is_from_a_handler(error)
+
+
+def is_from_a_handler(error: BaseException) -> bool:
+    """`is_interrupt`, for code that may raise `SystemExit` itself. Ctrl-C's handler is not seen."""
     handlers = map(signal.getsignal, signal.valid_signals())
     installed = {getattr(handler, "__code__", None) for handler in handlers}
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))

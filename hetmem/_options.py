@@ -9,6 +9,8 @@ from typing import Any, Literal, SupportsIndex, cast, get_args
 import numpy as np
 from numpy.typing import DTypeLike
 
+from hetmem._errors import is_interrupt
+
 Mode = Literal["read", "write", "read_write", "discard_write"]
 Placement = Literal["auto", "copy", "zero_copy", "stream"]
 AUTO = cast(Placement, "AUTO".lower())
@@ -46,7 +48,9 @@ def as_shape(value: Any, name: str = "shape") -> tuple[int, ...]:
         return value
     try:
         shape = tuple(map(operator.index, value if np.iterable(value) else (value,)))
-    except TypeError:
+    except TypeError as error:
+        if is_interrupt(error):
+            raise
         raise TypeError(f"{name} must be an int or a sequence of ints, not {value!r}") from None
     if any(length < 0 for length in shape):
         raise ValueError(f"{name} cannot be negative: {shape}")

@@ -16,21 +16,20 @@ from hetmem._api.accelerator import Accelerator
 from hetmem._api.accessor import Accessor
 from hetmem._api.allocation import Allocation
 from hetmem._api.buffer import Buffer
+from hetmem._api.lazy import PLUGIN_NAME, assigned
 from hetmem._kernel.language import Kernel
 from hetmem._kernel.native import NativeKernel
 from hetmem._options import as_dtype
 
 try:
     import dask.array as da
-    from distributed import WorkerPlugin, get_worker
+    from distributed import WorkerPlugin
 except ImportError as error:
     raise ImportError(
         f'hetmem.dask needs Dask ({error}). Install it: pip install "dask[array,distributed]"'
     ) from error
 
 __all__ = ["AcceleratorPlugin", "current_accelerator", "map_blocks"]
-
-_NAME = "hetmem"
 
 
 def map_blocks(kernel: Kernel | NativeKernel, *args: Any, dtype: DTypeLike | None = None) -> Any:
@@ -104,15 +103,7 @@ def _read_only(value: Any) -> Any:
 
 def current_accelerator() -> Accelerator:
     """In a task, the accelerator that `AcceleratorPlugin` gave its worker; else the default."""
-    return discovery.accelerator(_assigned())
-
-
-def _assigned() -> str | None:
-    try:
-        plugin = get_worker().plugins.get(_NAME)
-    except ValueError:
-        plugin = None
-    return None if plugin is None else plugin._chosen  # noqa: SLF001
+    return discovery.accelerator(assigned())
 
 
 class AcceleratorPlugin(WorkerPlugin):  # type: ignore[misc]
@@ -122,14 +113,15 @@ class AcceleratorPlugin(WorkerPlugin):  # type: ignore[misc]
     and any other GPUs of that type. The default is `HETMEM_ACCELERATOR`, else the best backend.
     """
 
-    name = _NAME
+    name = PLUGIN_NAME
 
     def __init__(self, *selectors: str) -> None:
         for selector in selectors:
             if not isinstance(selector, str):
                 raise TypeError(f'a selector is a string such as "cuda:0", not {selector!r}')
         self._selectors = selectors
-        self._chosen: str | None = None
+        self.__hetmem__: str | None = None
+        """The id of its worker's accelerator."""
 
     async def setup(self, worker: Any) -> None:
         # Starting a driver takes seconds, in which the worker must keep answering the scheduler.
@@ -139,7 +131,7 @@ class AcceleratorPlugin(WorkerPlugin):  # type: ignore[misc]
         )
         if reply["status"] != "OK":
             raise RuntimeError(f"the scheduler gave no accelerator: {reply['exception_text']}")
-        self._chosen = reply["result"]
+        self.__hetmem__ = reply["result"]
 
     def __repr__(self) -> str:
         return f"hetmem.dask.AcceleratorPlugin({', '.join(map(repr, self._selectors))})"
@@ -162,6 +154,6 @@ def _claim(address: str, offered: list[str], dask_scheduler: Any) -> str:
     """Runs on the scheduler, so claims are made one at a time, and each ends with its worker."""
     me = dask_scheduler.workers[address]
     others = [w for w in dask_scheduler.workers.values() if w.host == me.host and w is not me]
-    taken = Counter(worker.extra.get(_NAME) for worker in others)
-    me.extra[_NAME] = chosen = min(offered, key=taken.__getitem__)
+    taken = Counter(worker.extra.get(PLUGIN_NAME) for worker in others)
+    me.extra[PLUGIN_NAME] = chosen = min(offered, key=taken.__getitem__)
     return chosen

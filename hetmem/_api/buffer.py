@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hetmem._api.event import Event
-from hetmem._api.queue import Queue, latest_of
+from hetmem._api.queue import Queue
 from hetmem._api.views import View
 from hetmem._execute import access, copying, lifetime, spares
 from hetmem._execute.host_arrays import host_array
@@ -101,7 +101,7 @@ class Buffer(View):
 def new_result(queue: Queue, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
     """A buffer that this queue's next work on it is to overwrite."""
     buffer = object.__new__(Buffer)
-    buffer.__hetmem__ = spares.take(latest_of(queue), id(queue), shape, dtype, buffer)
+    buffer.__hetmem__ = spares.take(queue.__hetmem__.latest(), id(queue), shape, dtype, buffer)
     return buffer
 
 

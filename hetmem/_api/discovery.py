@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from hetmem._api.accelerator import Accelerator
 from hetmem._api.provenance import fingerprint
-from hetmem._errors import AcceleratorNotFoundError
+from hetmem._errors import AcceleratorNotFoundError, is_from_a_handler
 from hetmem._kernel import programs
 from hetmem._memory import process
 from hetmem._options import SELECTED_TYPES, as_list, as_word
@@ -88,6 +88,8 @@ def _start(name: str, point: EntryPoint) -> Finding:
     except AcceleratorNotFoundError as error:
         return Finding(name, problem=str(error))
     except (Exception, SystemExit) as error:
+        if is_from_a_handler(error):
+            raise
         cause = f"{type(error).__name__}: {error}"
         return Finding(
             name,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 from numpy.typing import DTypeLike
 
@@ -10,10 +10,11 @@ from hetmem import _terminal
 from hetmem._api.buffer import Buffer
 from hetmem._api.event import Event
 from hetmem._api.graph_text import explain
-from hetmem._api.queue import After, Queue, _tasks_of, ids_of
+from hetmem._api.queue import After, Queue, tasks_of
 from hetmem._execute.engine import Engine
 from hetmem._execute.graphs import Runner
 from hetmem._fleet.graphs import FleetRunner
+from hetmem._fleet.router import Router
 from hetmem._kernel.language import Kernel
 from hetmem._kernel.native import NativeKernel
 from hetmem._options import AUTO, Mode, Placement, ShapeLike, as_dtype, as_shape
@@ -32,14 +33,9 @@ class _Temporary(Buffer):
         return f"<hetmem.Buffer {self._describe()}, a graph's temporary>"
 
 
-def _runner_for(queue: Queue) -> Runner | FleetRunner:
-    """All that a graph asks of its queue."""
-    if not isinstance(queue, Queue):
-        raise TypeError(
-            f"Graph takes a Queue, not {type(queue).__name__}. For an accelerator, pass acc.queue."
-        )
-    where, backlog = queue._where, queue._backlog  # noqa: SLF001
-    return Runner(where, backlog) if isinstance(where, Engine) else FleetRunner(where)
+class _Parts(NamedTuple):
+    router: Router
+    recording: Any
 
 
 class Graph:
@@ -49,8 +45,16 @@ class Graph:
     """
 
     def __init__(self, queue: Queue) -> None:
-        self.__hetmem__, self._queue = _runner_for(queue), queue
-        self._recording = self.__hetmem__.recording
+        if not isinstance(queue, Queue):
+            raise TypeError(
+                f"Graph takes a Queue, not {type(queue).__name__}. "
+                "For an accelerator, pass acc.queue."
+            )
+        router = queue.__hetmem__
+        where, backlog = router.where, router.backlog
+        self._runner = Runner(where, backlog) if isinstance(where, Engine) else FleetRunner(where)
+        self._recording = self._runner.recording
+        self.__hetmem__ = _Parts(router, self._recording)
 
     def parallel_for(
         self,
@@ -83,15 +87,15 @@ class Graph:
 
         Plain arrays hold their results on return. With `progress`, it shows a bar and waits.
         """
-        tasks = None if after is _NO_EVENTS else _tasks_of(after)
+        tasks = None if after is _NO_EVENTS else tasks_of(after)
         if not progress:
-            return Event(self.__hetmem__.run(tasks, None))
+            return Event(self._runner.run(tasks, None))
         with _terminal.share_done("graph") as show:
-            return Event(self.__hetmem__.run(tasks, show))
+            return Event(self._runner.run(tasks, show))
 
     def explain(self) -> str:
         """What is fused, what streams together, and what forces each break. Nothing runs."""
-        runner = self.__hetmem__
+        runner = self._runner
         if isinstance(runner, FleetRunner):
             return runner.explain(explain)
         return explain(runner.schedule(), runner.engine.id)
@@ -107,9 +111,5 @@ class Graph:
         raise TypeError("a Graph cannot be pickled. Pass the function that records it.")
 
     def __repr__(self) -> str:
-        where = ", ".join(ids_of(self._queue))
+        where = ", ".join(self.__hetmem__.router.ids)
         return f"<hetmem.Graph of {len(self._recording.calls)} calls on {where}>"
-
-
-def queue_of(graph: Graph) -> Queue:
-    return graph._queue  # noqa: SLF001

@@ -1,4 +1,4 @@
-"""Which accelerators the default queue uses: one for each device, though several may reach it."""
+"""The default queue. It uses one accelerator for each device, though several may reach it."""
 
 from __future__ import annotations
 
@@ -7,8 +7,36 @@ from collections.abc import Sequence
 
 from hetmem._api.accelerator import Accelerator
 from hetmem._api.discovery import accelerator, accelerators, find, select
+from hetmem._api.queue import Queue
 from hetmem._execute import checking
 from hetmem._fleet.fleet import hardware_of
+from hetmem._fleet.router import Router
+
+_defaults: dict[str | None, Queue] = {}
+"""By the value of HETMEM_ACCELERATOR."""
+
+
+def default_queue() -> Queue:
+    """A queue over all the hardware here, or over what HETMEM_ACCELERATOR selects.
+
+    Functions of whole arrays use it, unless they are given another.
+    """
+    selector = os.environ.get("HETMEM_ACCELERATOR")
+    if selector not in _defaults:
+        _defaults.setdefault(selector, queue_among(selected()))
+    return _defaults[selector]
+
+
+def queue_among(found: Sequence[Accelerator]) -> Queue:
+    """The default queue of a machine that has just these."""
+    if len(found) == 1:
+        return found[0].queue
+    chosen, reserves = (
+        tuple(acc.__hetmem__ for acc in each) for each in one_for_each_device(found)
+    )
+    queue = object.__new__(Queue)
+    queue.__hetmem__ = Router(chosen, reserves, False)
+    return queue
 
 
 def selected() -> list[Accelerator]:

@@ -13,10 +13,13 @@ import numpy as np
 
 from hetmem._api.broadcasting import broadcast
 from hetmem._api.discovery import accelerator
-from hetmem._api.queue import Queue, default_queue, ids_of
+from hetmem._api.hardware import default_queue
+from hetmem._api.queue import Queue
 from hetmem._api.views import View
 from hetmem._api.whole import Array, Home
 from hetmem._kernel.frontend.results import Results
+
+PLUGIN_NAME = "hetmem"
 
 
 class _Task:
@@ -33,7 +36,7 @@ class _Task:
     ) -> None:
         self.function, self.given, self.keywords = function, given, keywords
         self.results, self.placement, self.queue = results, placement, queue
-        self.ids = [] if queue is None else ids_of(queue)
+        self.ids = [] if queue is None else queue.__hetmem__.ids
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "queue": None}  # another process finds the accelerator by its id
@@ -55,11 +58,19 @@ class _Task:
         if self.ids:
             found = [] if self.queue else [accelerator(each) for each in self.ids]
             return self.queue or (Queue(found) if found[1:] else found[0].queue)
-        if "distributed" not in sys.modules:
-            return default_queue()
-        # It is a layer above this one, and needs `distributed`.
-        chosen = importlib.import_module("hetmem.dask")._assigned()  # noqa: SLF001
+        chosen = assigned()
         return default_queue() if chosen is None else accelerator(chosen).queue
+
+
+def assigned() -> str | None:
+    """In a task, the id of the accelerator that `hetmem.dask.AcceleratorPlugin` gave its worker."""
+    if "distributed" not in sys.modules:
+        return None
+    try:
+        plugin = importlib.import_module("distributed").get_worker().plugins.get(PLUGIN_NAME)
+    except ValueError:  # this is no worker
+        return None
+    return None if plugin is None else plugin.__hetmem__
 
 
 def apply(

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hetmem._errors import is_interrupt
 from hetmem._folders import fetch
 from hetmem.backend import Device
 
@@ -41,7 +42,9 @@ def fingerprint(point: EntryPoint, devices: Iterable[Device]) -> str:
 def _files(package: str) -> Iterator[Path]:
     try:
         spec = find_spec(package)
-    except ValueError:  # A module that was made in memory has no spec.
+    except ValueError as error:  # A module that was made in memory has no spec.
+        if is_interrupt(error):
+            raise
         return
     found = [Path(spec.origin)] if spec and spec.origin else []
     for folder in (spec and spec.submodule_search_locations) or ():

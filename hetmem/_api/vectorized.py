@@ -14,7 +14,8 @@ import numpy as np
 from hetmem._api import broadcasting, labels, lazy, pinned, whole
 from hetmem._api.broadcasting import Nest, Passage
 from hetmem._api.buffer import Buffer, new_result
-from hetmem._api.queue import Queue, default_queue, engines_of, pinning_of
+from hetmem._api.hardware import default_queue
+from hetmem._api.queue import Queue
 from hetmem._api.signatures import SCALARS, geometry, signature
 from hetmem._api.views import View
 from hetmem._api.whole import Array, Home
@@ -77,7 +78,7 @@ class Vectorized(source.Wrapper):
         if not named and (found := signature(args, out)) is not None:
             queue = default_queue() if queue is None else queue
             if isinstance(queue, Queue):
-                shape, key = found[0], (engines_of(queue), found[1])
+                shape, key = found[0], (queue.__hetmem__.engines, found[1])
                 if shape is not None:
                     call = self._calls.get(key, _UNKNOWN)
                     if call is _UNKNOWN or (call is not None and not is_current(call.form)):
@@ -97,7 +98,9 @@ class Vectorized(source.Wrapper):
             home, in_place = Home.HOST if on_host else Home.DEVICE, placement == "zero_copy"
             result = whole.new_array(shape, dtype, home, queue, nest.order, in_place).value
         elif on_host:
-            result = pinned.result(pinning_of(queue), shape, dtype, None, placement == "zero_copy")
+            result = pinned.result(
+                queue.__hetmem__.pinning(), shape, dtype, None, placement == "zero_copy"
+            )
         else:
             result = new_result(queue, shape, dtype)
         if not passages:

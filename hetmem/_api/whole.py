@@ -13,14 +13,16 @@ import numpy as np
 from hetmem._api import pinned
 from hetmem._api.broadcasting import Geometry, Nest, Shape
 from hetmem._api.buffer import Buffer, new_result
-from hetmem._api.graph import Graph, queue_of
-from hetmem._api.queue import Queue, default_queue, engines_of, likeliest_of, pinning_of
+from hetmem._api.graph import Graph
+from hetmem._api.hardware import default_queue
+from hetmem._api.queue import Queue
 from hetmem._api.views import View
 from hetmem._errors import UnsupportedError
 from hetmem._execute import refusals
 from hetmem._execute.arrays import operand_of, plain
 from hetmem._execute.engine import Engine
 from hetmem._execute.host_arrays import host_array, is_on_a_device
+from hetmem._fleet.router import Router
 from hetmem._memory.layout import dense_strides
 from hetmem._memory.operand import Operand
 from hetmem._plan.slots import overlap
@@ -93,13 +95,17 @@ def is_graph(queue: Any) -> bool:
     return isinstance(queue, Graph)
 
 
-def engines(queue: Any) -> tuple[Engine, ...]:
+def _router(queue: Queue | Graph) -> Router:
+    return queue.__hetmem__ if isinstance(queue, Queue) else queue.__hetmem__.router
+
+
+def engines(queue: Queue | Graph) -> tuple[Engine, ...]:
     """Where the work may run, best first."""
-    return engines_of(queue if isinstance(queue, Queue) else queue_of(queue))
+    return _router(queue).engines
 
 
-def likeliest(queue: Any, arrays: Sequence[Any]) -> Engine:
-    return likeliest_of(queue if isinstance(queue, Queue) else queue_of(queue), arrays)
+def likeliest(queue: Queue | Graph, arrays: Sequence[Any]) -> Engine:
+    return _router(queue).likeliest(arrays)
 
 
 def has_doubles(queue: Any) -> bool:
@@ -213,7 +219,7 @@ def new_array(
     if is_graph(queue) or home is Home.DEVICE:
         value = new_buffer(queue, shape, dtype, order)
         return Array(value, shape, strides, dtype, True, Home.DEVICE, value.__hetmem__)
-    array = pinned.result(pinning_of(queue), shape, dtype, strides, in_place)
+    array = pinned.result(queue.__hetmem__.pinning(), shape, dtype, strides, in_place)
     return Array(array, shape, strides, dtype, True, Home.HOST)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import hetmem as hm
-from hetmem._api.queue import queue_among
+from hetmem._api.hardware import queue_among
 from hetmem._bench.arrays import Array
 from hetmem._bench.case import Arena, Data
 from hetmem._bench.display import Block, Cell, Line, Table

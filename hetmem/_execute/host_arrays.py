@@ -76,7 +76,9 @@ def _unwrap(value: Any, name: str) -> np.ndarray[Any, Any]:
         return _own_or_read_only(lambda: _converted(value, name))
     try:
         return np.asarray(memoryview(value))
-    except TypeError:
+    except TypeError as error:
+        if is_interrupt(error):
+            raise
         raise refusals.not_an_array(value, name) from None
 
 

@@ -142,6 +142,7 @@ def close(storage: Storage | None) -> None:
         return
     with gate():
         pools = [site.pool for site in storage.sites if not site.on_device]
+        owners = [storage.owner]  # to drop another library's memory under `LOCK` could block all
         try:
             while storage.exposed and not storage.closed:
                 _write_back_and_close(storage)
@@ -158,6 +159,7 @@ def close(storage: Storage | None) -> None:
         finally:
             for pool in pools:
                 pool.collect()
+            owners.clear()
 
 
 def close_all(storages: list[Storage]) -> None:

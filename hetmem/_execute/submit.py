@@ -168,7 +168,9 @@ def call(
     known: dict[object, list[Recipe]] = form.recipes if guessed is None else guessed
     try:
         recipes = known.get(key)
-    except TypeError:  # what cannot be hashed is no placement, as the recipe will say
+    except TypeError as error:  # what cannot be hashed is no placement, as the recipe will say
+        if is_interrupt(error):
+            raise
         recipes = None
     frame, k = None, 0
     while frame is None and recipes is not None and k < len(recipes):

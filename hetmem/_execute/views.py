@@ -7,6 +7,7 @@ from typing import Any, Final
 
 import numpy as np
 
+from hetmem._errors import is_interrupt
 from hetmem._execute import host
 from hetmem._memory.layout import as_ndarray, runs_of
 from hetmem._memory.operand import Operand
@@ -42,8 +43,9 @@ def reshape(operand: Operand, shape: Any, order: Any) -> Operand:
     array = _stand_in(operand)
     try:
         return _kept(operand, key, _view(operand, array.reshape(*shape, order=order, copy=False)))
-    except ValueError:
-        pass
+    except ValueError as error:
+        if is_interrupt(error):
+            raise
     # Every shape of its size fits a broadcast array, so this raises only for wrong arguments.
     wanted = np.broadcast_to(False, array.shape).reshape(*shape, order=order).shape
     check_rank(len(wanted))
@@ -79,7 +81,9 @@ def ravel(operand: Operand, order: Any) -> Operand:
     np.empty(0).ravel(order)  # raises for a wrong order
     try:
         flat = array.reshape(-1, order=order, copy=False)
-    except ValueError:
+    except ValueError as error:
+        if is_interrupt(error):
+            raise
         raise _needs_copy(operand, "ravel()") from None
     if not flat.flags.c_contiguous:
         raise ValueError(

@@ -87,14 +87,6 @@ def is_simple(segments: Region, start: int, stop: int, most: int) -> bool:
     )
 
 
-def covering(segments: Region, start: int, stop: int) -> Any:
-    """The value of the one segment that holds this whole range, or None."""
-    at = bisect_right(segments, start, key=_stop)
-    if at < len(segments) and segments[at][0] <= start and stop <= segments[at][1]:
-        return segments[at][2]
-    return None
-
-
 def intersect(first: Region, second: Region) -> bool:
     return True in values(first, second)
 

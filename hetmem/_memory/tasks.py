@@ -71,8 +71,6 @@ class Task(Work):
     timeline: Timeline | None = None
     commands: int = 0
     """How many may have reached the driver."""
-    keep: object = None
-    """What must outlive its commands."""
     sources: list[Task] | None = None
     """The tasks whose failure is this one's too."""
     blockers: dict[Task, None] | None = None

@@ -20,7 +20,8 @@ LONG: Final = 5e-4
 BRIEFEST: Final = LONG / 64
 MOST_SECONDS: Final = 0.2
 """How much work may be queued, apart from what is running and what came last."""
-_MOST_WORKS: Final = 512
+_MOST_WEIGHT: Final = 512
+"""How many works may be queued, each counted by its `Cost.weight`."""
 _SHARED: Final = 4
 _LEAST_SCRATCH: Final = 64 << 10
 _MAIN_THREAD: Final = threading.main_thread().ident
@@ -43,10 +44,16 @@ class Failure:
 
 
 class Cost:
-    """The seconds that one kind of launch takes. Until it is measured, it is taken to be slow."""
+    """The seconds that one kind of launch takes. Until it is measured, it is taken to be slow.
 
-    def __init__(self) -> None:
+    If data decides how long its loops are, its time `varies`, and the next launch may take far
+    longer than the last. Fewer of those are queued, and fewer pass between two fences.
+    """
+
+    def __init__(self, varies: bool) -> None:
         self.seconds = MOST_SECONDS / 8
+        self.least = LONG / 4 if varies else BRIEFEST
+        self.weight = 32 if varies else 1
 
 
 class Work:
@@ -56,6 +63,10 @@ class Work:
     number: int = 0
     seconds: float = BRIEFEST
     cost: Cost | None = None
+    weight_before: int = 0
+    """That of all the works before it on its timeline."""
+    keep: object = None
+    """What must outlive its commands."""
 
     def finish(self) -> None:
         """Called under `LOCK` once the commands have ended, and again if that is interrupted."""
@@ -98,6 +109,7 @@ class Timeline:
         self._follows: dict[Timeline, int] | None = None
         self._total = 0.0
         """The expected seconds of all work so far."""
+        self._weight = 0
         self._fenced = 0.0
         self._retired = 0.0
         self._began = 0.0
@@ -123,7 +135,8 @@ class Timeline:
         if self._total == self._fenced:
             self._began = perf_counter()
         self._total += work.seconds
-        work.number = self.fences + 1
+        work.number, work.weight_before = self.fences + 1, self._weight
+        self._weight += 1 if work.cost is None else work.cost.weight
         if work.seconds >= LONG:
             self.busy_until = work.number
         self._works.append(work)
@@ -192,13 +205,15 @@ class Timeline:
                     mark.fence.wait()
             except Exception as error:
                 mark.failure = _failure(error)
+            # To drop another library's array may call its driver, so that is left until after.
+            kept: list[object] = []
             with LOCK:
                 if self._marks and self._marks[0] is mark:
-                    self._retire(
-                        mark, waited and mark.number == reached and mark.total > self._retired
-                    )
+                    timed = waited and mark.number == reached and mark.total > self._retired
+                    self._retire(mark, timed, kept)
+            kept.clear()
 
-    def _retire(self, mark: _Mark, timed: bool) -> None:
+    def _retire(self, mark: _Mark, timed: bool, kept: list[object]) -> None:
         """A fence that was waited for is `timed`. Of any other, only a longest time is known."""
         now, expected = perf_counter(), max(mark.total - self._retired, BRIEFEST)
         scale = (now - mark.began) / expected
@@ -214,7 +229,8 @@ class Timeline:
             if work.number > mark.number:
                 break
             if work.cost is not None:
-                work.cost.seconds = max(work.seconds * scale, BRIEFEST)
+                work.cost.seconds = max(work.seconds * scale, work.cost.least)
+            kept.append(work.keep)
             work.finish()
             works.popleft()
         self.reached, self._retired, self._retired_at = mark.number, mark.total, now
@@ -263,10 +279,8 @@ class Timeline:
                 marks = self._marks
                 if len(marks) < 3:
                     return
-                if (
-                    marks[-2].total - marks[0].total < MOST_SECONDS
-                    and len(self._works) < _MOST_WORKS
-                ):
+                weight = self._weight - self._works[0].weight_before if self._works else 0
+                if marks[-2].total - marks[0].total < MOST_SECONDS and weight < _MOST_WEIGHT:
                     return
                 number = marks[0].number
             self.wait(number)

@@ -6,6 +6,7 @@ import json
 import math
 from dataclasses import asdict, dataclass, replace
 
+from hetmem._errors import is_interrupt
 from hetmem._units import time_text
 
 VERSION = 1
@@ -89,7 +90,9 @@ def loads(data: bytes, identity: dict[str, object]) -> Profile | None:
         if stored["version"] != VERSION or stored["device"] != identity:
             return None
         values = {name: type(guess)(stored[name]) for name, guess in asdict(Profile()).items()}
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        if is_interrupt(error):
+            raise
         return None
     figures = (value for value in values.values() if type(value) in (int, float))
     sane = all(math.isfinite(value) and 1e-15 < value < 1e18 for value in figures)

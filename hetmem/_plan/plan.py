@@ -8,6 +8,7 @@ from typing import Any
 
 from hetmem._memory.layout import Shape
 from hetmem._memory.operand import Operand
+from hetmem._memory.timeline import Cost
 from hetmem._placement import facts, model
 from hetmem._placement.facts import Situation
 from hetmem._placement.model import Array, Choice, Problem, Route
@@ -166,7 +167,8 @@ def commands_of(
     commands = None if written else recipe.commands.get(key)
     if commands is None:
         chunks = Chunks(recipe, *key, written)
-        commands = Commands(recipe.slots, routes, passing, chunks, recipe.splits or any(passing))
+        chunked, cost = recipe.splits or any(passing), Cost(recipe.operations is None)
+        commands = Commands(recipe.slots, routes, passing, chunks, chunked, cost)
     if not written:
         plan.commands[number] = commands = recipe.commands.setdefault(key, commands)
     return commands

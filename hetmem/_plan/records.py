@@ -72,7 +72,13 @@ class Commands:
     """One way to run a launch, as formulas in the frame's numbers. `chunks` has the details."""
 
     def __init__(
-        self, slots: list[Slot], routes: list[Any], passing: list[Any], chunks: Any, chunked: bool
+        self,
+        slots: list[Slot],
+        routes: list[Any],
+        passing: list[Any],
+        chunks: Any,
+        chunked: bool,
+        cost: Cost,
     ) -> None:
         self.routes = routes
         """For each slot. So too for `passing`."""
@@ -88,7 +94,7 @@ class Commands:
         self.whole = chunks.whole
         self.chunked = chunked
         """Whether it is carried a chunk at a time, or else is one `whole` launch."""
-        self.cost = Cost()
+        self.cost = cost
 
 
 class Plan:
@@ -217,7 +223,7 @@ class Recipe:
         self.modes = modes
         self.stale = stale
         """The name and the positions of each input that overlaps an output."""
-        self.cost = Cost()
+        self.cost = Cost(False)
         """That of the commands that ran last."""
         self._frames: list[Frame] = []
         self._oldest = 0

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from hetmem._api import whole
 from hetmem._api.broadcasting import Shape
 from hetmem._api.buffer import Buffer, new_result
-from hetmem._api.queue import Queue, default_queue, engines_of
+from hetmem._api.hardware import default_queue
+from hetmem._api.queue import Queue
 from hetmem._execute import spares
 from hetmem._execute.copying import element_bytes
 from hetmem.ops._call import Call, Step, same, stepping
@@ -30,7 +31,7 @@ _known: dict[object, _Known] = {}
 
 def _key(name: str, a: Buffer, axis: int | None, queue: Queue) -> object:
     operand = a.__hetmem__
-    return name, operand.kind, operand.shape, operand.strides, axis, engines_of(queue)
+    return name, operand.kind, operand.shape, operand.strides, axis, queue.__hetmem__.engines
 
 
 def again(name: str, a: Any, axis: Any, out: Any, queue: Any) -> Any:

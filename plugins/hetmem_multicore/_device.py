@@ -46,7 +46,10 @@ def _physical_memory() -> int:
 
 
 def _processor() -> str:
-    with suppress(OSError), open("/proc/cpuinfo", encoding="ascii", errors="replace") as file:
+    with (
+        suppress(FileNotFoundError, PermissionError),
+        open("/proc/cpuinfo", encoding="ascii", errors="replace") as file,
+    ):
         if found := re.search(r"^model name\s*: (.+)", file.read(1024), re.MULTILINE):
             return found[1]
     return f"{platform.machine()} processor"

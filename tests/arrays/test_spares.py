@@ -82,7 +82,9 @@ def test_large_results_are_kept_only_on_the_host_and_within_a_total():
     for shorter in range(1, 6):
         times(x[shorter:], 2, queue=queue)
     queue.wait()
-    assert sum(each.nbytes for _, each in queue._where.spares) == (240 << 20) - 4 * (3 + 4 + 5)
+    assert sum(each.nbytes for _, each in queue.__hetmem__.where.spares) == (240 << 20) - 4 * (
+        3 + 4 + 5
+    )
     hm.accelerator("multicore").trim()
     apart = hm.accelerator("cpu:1").queue
     assert len({times(x[: 1 << 19], k, queue=apart)._storage for k in range(3)}) == 3

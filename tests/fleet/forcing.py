@@ -16,7 +16,7 @@ def gpus(count, base="cpu:1", **claims):
 
 @contextmanager
 def forced(queue, choose):
-    fleet = queue._where.fleet
+    fleet = queue.__hetmem__.where.fleet
     fleet.force = choose
     try:
         yield queue

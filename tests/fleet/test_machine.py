@@ -25,7 +25,7 @@ def add_columns(i, x, sums):
 class Shared(Coherence):
     def new_queue(self, acc, in_order):
         queue = hm.Queue([acc, *self.accelerators], in_order)
-        queue._where.fleet.force = forcing.at_random(self.random, self.choices)
+        queue.__hetmem__.where.fleet.force = forcing.at_random(self.random, self.choices)
         return queue
 
     def pair(self, x_shape, y_shape):

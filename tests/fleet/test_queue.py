@@ -10,7 +10,6 @@ import pytest
 import hetmem as hm
 from hetmem import ops
 from hetmem._api import hardware
-from hetmem._api.queue import engines_of
 from hetmem._memory import tasks
 from tests.fleet.forcing import forced, gpus, on, places
 from tests.runtime import doubles
@@ -279,7 +278,7 @@ class TestTheDefaultQueue:
         chosen, reserves = hardware.one_for_each_device([*ours, *twins, *integrated, *cpus])
         assert chosen == [*ours, *integrated, hm.accelerator("multicore")]
         assert set(reserves) == {*twins, *cpus} - set(chosen)
-        assert hm.Queue(integrated)._where.fleet.hardware == dict.fromkeys(
+        assert hm.Queue(integrated).__hetmem__.where.fleet.hardware == dict.fromkeys(
             (acc._engine for acc in integrated), "integrated_gpu"
         )
 
@@ -296,7 +295,10 @@ class TestTheDefaultQueue:
         monkeypatch.setenv("HETMEM_ACCELERATOR", " CPU:1 ")
         assert hm.default_queue() is hm.accelerator("cpu:1").queue
         monkeypatch.setenv("HETMEM_ACCELERATOR", "multicore, cpu:1")
-        assert [engine.id for engine in engines_of(hm.default_queue())] == ["multicore:0", "cpu:1"]
+        assert [engine.id for engine in hm.default_queue().__hetmem__.engines] == [
+            "multicore:0",
+            "cpu:1",
+        ]
         assert hm.accelerator().id == "multicore:0"
 
     def test_an_integrated_gpu_is_reached_through_the_backend_that_needs_no_copy(self):

@@ -74,7 +74,9 @@ def test_work_left_to_helpers_does_not_pile_up_between_other_work():
     for _ in range(40):
         acc.queue.parallel_for(8, increment, streamed, placement="stream")
         acc.queue.copy(other, third)
-        longest = max(longest, sum(not task.issued for task in list(acc.queue._backlog.tasks)))
+        longest = max(
+            longest, sum(not task.issued for task in list(acc.queue.__hetmem__.backlog.tasks))
+        )
     assert streamed[0] == 40
     assert longest <= 8
 
@@ -85,5 +87,5 @@ def test_repeats_between_other_work_are_still_retired():
     for n in range(400):
         queue.parallel_for(8, increment, counter, placement="copy")
         other[0] = n
-    assert len(queue._backlog.tasks) < 200
+    assert len(queue.__hetmem__.backlog.tasks) < 200
     assert counter[0] == 400

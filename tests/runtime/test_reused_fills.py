@@ -118,7 +118,7 @@ def test_a_fill_survives_eviction(wrapped, x, reused):
 
 
 def test_the_fill_does_not_hold_up_a_reduction(queue, x, reused, monkeypatch):
-    if queue._engines[0].info.dialect is None:
+    if queue.__hetmem__.engines[0].info.dialect is None:
         pytest.skip("the interpreter has no combiner")
     s, launches = reused(1), []
 
@@ -126,7 +126,7 @@ def test_the_fill_does_not_hold_up_a_reduction(queue, x, reused, monkeypatch):
         launches.append(len(bound[1]))
         launch(stream, bound)
 
-    for timeline in queue._engines[0].timelines.every:
+    for timeline in queue.__hetmem__.engines[0].timelines.every:
         monkeypatch.setattr(timeline, "launch", launch.__get__(timeline.stream))
     queue.parallel_for(ITEMS, total, x, s)
     assert launches == [3, 1, 2]  # by their blocks: the kernel, the fill and the combiner
