@@ -26,7 +26,8 @@ _MACHINES |= {"aarch64": "-mcpu=native", "arm64": "-mcpu=native"}
 _FIX = "Get one with: pip install ziglang"
 
 # Arithmetic must be exact. That nothing reads errno or traps lets branches and `sqrt` vectorise.
-_EXACT = ["-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"]
+_EXACT = ["-fno-fast-math", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
+_LANGUAGE = ["-std=gnu11", "-fno-strict-aliasing", "-fno-sanitize=all"]
 _PLAIN = ["-fPIC", "-fvisibility=hidden", "-fno-stack-protector", "-fno-lto", "-g0", "-w", "-pipe"]
 _FAST = ["-O3", "-fopenmp-simd"]
 _GCC_X86 = ["-mprefer-vector-width=512"]
@@ -39,8 +40,17 @@ _LINK = ["-shared", "-s", "-nostdlib"] if _LINUX else ["-shared"]
 _SUFFIX = ".dll" if sys.platform == "win32" else ".so"
 _VECTOR_MATH = "libmvec.so.1"
 
-_PROBE = "#ifdef _WIN32\n__declspec(dllexport)\n#endif\n"
-_PROBE += '__attribute__((visibility("default"))) int hm_probe;\n'
+_PROBE = """\
+#ifdef __cplusplus
+#error it compiles C++
+#elif __FLT_EVAL_METHOD__ == 2 || __FINITE_MATH_ONLY__ || (defined __GCC_IEC_559 && !__GCC_IEC_559)
+#error its options make arithmetic inexact
+#endif
+#ifdef _WIN32
+__declspec(dllexport)
+#endif
+__attribute__((visibility("default"))) int hm_probe;
+"""
 
 
 class Library:
@@ -80,7 +90,7 @@ class Compiler:
     """
 
     def __init__(self, command: Sequence[str], target: str) -> None:
-        self._command = [*command, target, *_EXACT, *_PLAIN]
+        self._command = [*command, target, *_EXACT, *_LANGUAGE, *_PLAIN]
         self._libraries: list[str] = []
         with ExitStack() as stack:
             listing = stack.enter_context(self._start(["-dM", "-E", "-x", "c", os.devnull]))
@@ -160,7 +170,8 @@ def _commands() -> Iterator[list[str]]:
     """The compilers that are installed, best first. `CC` stands in for the system's."""
     named = os.environ.get("CC", "")
     try:
-        chosen = shlex.split(named, posix=sys.platform != "win32")
+        is_path = shutil.which(named) is not None
+        chosen = [named] if is_path else shlex.split(named, posix=sys.platform != "win32")
     except ValueError as error:  # A lone quote may be part of a path.
         if is_interrupt(error):
             raise
@@ -170,7 +181,7 @@ def _commands() -> Iterator[list[str]]:
             yield [path, *options]
     spec = importlib.util.find_spec("ziglang")
     if spec and spec.origin and (zig := shutil.which("zig", path=os.path.dirname(spec.origin))):
-        yield [zig, "cc", "-fno-sanitize=undefined"]
+        yield [zig, "cc"]
 
 
 def find_compiler() -> Compiler:
@@ -178,20 +189,23 @@ def find_compiler() -> Compiler:
         raise AcceleratorNotFoundError(
             f"it runs on x86-64 and 64-bit Arm, and this machine is {platform.machine()}."
         )
-    problem = ""
+    problem, named = "", os.environ.get("CC", "").strip()
+    unset = f"CC is `{named}`: try without it. " if named else ""
     for command in _commands():
         try:
             return Compiler(command, target)
         except KernelError as error:
-            cause = str(error).splitlines()[0]
-            problem = problem or f"the C compiler {command[0]} does not work ({cause}). {_FIX}"
+            stated = re.search(r"error: (?:#error )?(.+)", str(error))
+            cause = stated[1] if stated else str(error).splitlines()[0]
+            problem = (
+                problem or f"the C compiler {command[0]} does not work ({cause}). {unset}{_FIX}"
+            )
         except (OSError, ValueError) as error:
             if is_interrupt(error):
                 raise
             problem = problem or (
-                f"what {command[0]} builds cannot be run ({error}). Set TMPDIR to a folder that "
-                "allows programs to be written and run."
+                f"what {command[0]} builds cannot be run ({error}). {unset}Set TMPDIR to a folder "
+                "that allows programs to be written and run."
             )
-    named = os.environ.get("CC", "").strip()
     absent = f"CC names `{named}`, which is not there" if named else "there is no C compiler"
     raise AcceleratorNotFoundError(problem or f"{absent}. {_FIX}")

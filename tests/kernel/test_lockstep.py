@@ -120,14 +120,16 @@ def is_in_lockstep(acc, kernel, extent, *arguments):
     return "hm_lane" in kernel.explain(extent, *arguments, on=acc)
 
 
-def check(acc, seeds):
+def check(acc, seeds, extent=(3, COLUMNS), order="C"):
     """Gives the share of the kernels that ran in lockstep."""
     generator, stepped = np.random.default_rng(0), 0
-    inputs, extent = (generator.normal(size=COLUMNS), generator.integers(0, 9, 40), 4), (3, COLUMNS)
+    inputs = generator.normal(size=COLUMNS), generator.integers(0, 9, 40), 4
     for seed in seeds:
         source = Loops(seed).source()
         function = define(source, halvings=halvings, clipped=clipped)
-        expected, found = ([np.ones((*extent, 2), "i8"), np.zeros(extent)] for _ in range(2))
+        expected, found = (
+            [np.ones((*extent, 2), "i8", order), np.zeros(extent, order=order)] for _ in range(2)
+        )
         for i in np.ndindex(extent):
             function(i, *inputs, *expected)
         kernel = hm.kernel(function)
@@ -139,6 +141,12 @@ def check(acc, seeds):
 
 def test_random_loops(acc):
     assert check(acc, range(8)) > 0.5
+
+
+@pytest.mark.parametrize(("columns", "order"), [(3, "C"), (17, "F")])
+def test_random_loops_with_lanes_along_the_first_axis(acc, monkeypatch, columns, order):
+    monkeypatch.setattr("hetmem._kernel.emit.variants.LARGE", 1)
+    assert check(acc, range(4), (19, columns), order) > 0
 
 
 @pytest.mark.long

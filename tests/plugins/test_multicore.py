@@ -138,6 +138,8 @@ except hm.KernelError as error:
         ({"CC": "no-such-compiler"}, "`no-such-compiler`, which is not there"),
         pytest.param({"CC": "false"}, "false does not work", marks=linux),
         ({"CC": "gcc '"}, "`gcc '`, which is not there"),
+        pytest.param({"CC": "cc -x c++"}, "CC is `cc -x c++`: try without it", marks=linux),
+        pytest.param({"CC": "gcc -fsingle-precision-constant"}, "inexact", marks=linux),
     ],
 )
 def test_with_no_compiler_the_reference_serves_and_doctor_gives_the_command(
@@ -151,6 +153,28 @@ def test_with_no_compiler_the_reference_serves_and_doctor_gives_the_command(
     (problem,) = (each["problem"] for each in backends if each["name"] == "multicore")
     assert cause in problem
     assert problem.endswith("pip install ziglang")
+
+
+@hm.kernel
+def delicate(i, x, out):
+    out[i] = -1 if np.isnan(x[i]) else (x[i] + 1e16) - 1e16
+
+
+@linux
+@pytest.mark.parametrize("options", ["-ffast-math", "-Ofast -std=c89 -fsanitize=undefined"])
+def test_options_in_cc_do_not_change_results(acc, no_zig, monkeypatch, options):
+    monkeypatch.setenv("CC", f"{' '.join(next(_compiler._commands()))} {options}")
+    x, out = np.array([0.5, np.nan]), np.empty(2)
+    found = hm.Accelerator("multicore", 0, hetmem_backend().discover()[0])
+    found.queue.parallel_for(2, delicate, x, out)
+    assert out.tolist() == [0, -1]
+
+
+@linux
+def test_cc_may_be_a_path_with_a_space(acc, no_zig, tmp_path, monkeypatch):
+    (path := tmp_path / "my compiler").symlink_to(next(_compiler._commands())[0])
+    monkeypatch.setenv("CC", str(path))
+    assert list(_compiler._commands()) == [[str(path)]]
 
 
 @linux

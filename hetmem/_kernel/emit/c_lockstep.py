@@ -81,6 +81,11 @@ class LockstepWriter(BodyWriter):
     _segment: int | None = None
     """The number of the segment that is being written."""
 
+    @property
+    def _fastest(self) -> ir.Coordinate:
+        """The one part of the index in which lanes differ."""
+        return ir.Coordinate("index", self._grid.axes_of(self._program.rank)[-1])
+
     def _has_private_arrays(self) -> bool:
         return any(
             array.space != "global" and array.position is None for array in self._program.arrays
@@ -131,7 +136,7 @@ class LockstepWriter(BodyWriter):
         """Whether it does little but go along a row for each lane, which one item does faster."""
         if not isinstance(loop, ir.For):
             return False
-        fastest, nodes = ir.Coordinate("index", self._program.rank - 1), list(ir.walk(*loop.body))
+        fastest, nodes = self._fastest, list(ir.walk(*loop.body))
         origins, walked = self._dependence.origins, set()
         for element in (node for node in nodes if isinstance(node, ir.Element)):
             axis, indices = self._memory.unit_axis(element.array), element.indices
@@ -172,7 +177,7 @@ class LockstepWriter(BodyWriter):
 
     def _is_same(self, *values: ir.Expression) -> bool:
         """Whether all lanes get the same, and it is safe to work out even if none is running."""
-        fastest = ir.Coordinate("index", self._program.rank - 1)
+        fastest = self._fastest
         return not any(
             isinstance(node, ir.Load)
             or node == fastest

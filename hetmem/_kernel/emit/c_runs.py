@@ -2,12 +2,14 @@
 
 Such compilers vectorise only innermost loops. The loop over the run is one, unless the kernel has
 loops of its own. Then `c_lockstep` takes whole vectors of items first, and that loop has the rest.
+A run lies along the grid's fastest axis, and its items go through the grid's `inner` axes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from contextlib import ExitStack
+from math import prod
 
 from hetmem._kernel import ir
 from hetmem._kernel.analysis.survey import Given
@@ -19,10 +21,12 @@ from hetmem._kernel.emit.c_memory import Storage
 from hetmem._kernel.emit.grid import Grid
 from hetmem.backend import Dialect
 
+_LARGEST_UNROLLED = 2000
+"""In nodes, over all of an item's inner places."""
 
-def writer_for(dialect: Dialect, grid: Grid) -> type[Writer]:
-    takes_runs = "hm_run_length" in dialect.prelude and not (grid.group or grid.folded or grid.pace)
-    return RunWriter if takes_runs else Writer
+
+def takes_runs(dialect: Dialect, grid: Grid) -> bool:
+    return "hm_run_length" in dialect.prelude and not (grid.group or grid.folded or grid.pace)
 
 
 class RunWriter(LockstepWriter, Writer):
@@ -42,9 +46,8 @@ class RunWriter(LockstepWriter, Writer):
         self._goes_on = True
 
     def _locate_item(self, loops: ExitStack) -> None:
-        *slower, fastest = range(self._program.rank)
-        for axis in slower:
-            place = self._dialect.global_id[fastest - axis]
+        *slower, fastest = self._grid.axes_of(self._program.rank)
+        for axis, place in zip(slower[::-1], self._dialect.global_id[1:], strict=False):
             self._say(f"if ({place} >= {self._count(axis, ir.UINT64)}) return;")
             self._name_index(axis, place)
         self._say(f"hm_int64 hm_start = {self._dialect.global_id[0]};")
@@ -52,15 +55,27 @@ class RunWriter(LockstepWriter, Writer):
         self._say(f"const hm_int64 hm_stop = {end} < {count} ? {end} : {count};")
 
         if stepped := self._gains_from_lockstep():
-            with self._braces(f"for (; hm_start + {LANES} <= hm_stop; hm_start += {LANES})"):
+            vectors = f"for (; hm_start + {LANES} <= hm_stop; hm_start += {LANES})"
+            with self._braces(vectors), ExitStack() as inner:
+                self._enter_inner_axes(inner, unrolled=False)
                 self._write_lockstep(lambda lane: self._name_index(fastest, f"hm_start + {lane}"))
         # The promise of independence would cover a private array, or a fault's record, too.
-        if stepped or self._checks.wanted or self._has_private_arrays():
+        if one_by_one := stepped or self._checks.wanted or self._has_private_arrays():
             header = "for (hm_int64 hm_item = hm_start; hm_item < hm_stop; hm_item++)"
         else:
             header = "hm_independent(hm_item, hm_start, hm_stop)"
         loops.enter_context(self._braces(header))
         self._name_index(fastest, "hm_item")
+        size = prod(self._grid.inner) * self._size(*self._program.body)
+        self._enter_inner_axes(loops, unrolled=not one_by_one and size <= _LARGEST_UNROLLED)
+
+    def _enter_inner_axes(self, loops: ExitStack, unrolled: bool) -> None:
+        inner = self._grid.inner
+        for axis, length in enumerate(inner, self._program.rank - len(inner)):
+            at = f"hm_inner_{axis}"
+            self._say(f"#pragma GCC unroll {length if unrolled else 1}")
+            loops.enter_context(self._braces(f"for (hm_int64 {at} = 0; {at} < {length}; {at}++)"))
+            self._name_index(axis, at)
 
     def _name_index(self, axis: int, place: str) -> None:
         first = "" if axis else f"{self._first(ir.INT64)} + "

@@ -38,6 +38,10 @@ class Grid(NamedTuple):
     pace: int = 0
     square: bool = False
     """Whether its groups are tiles, for a kernel that goes down the columns of an array."""
+    axes: Shape = ()
+    """The extent's axes that it has, the fastest last, if those are not just all in their order."""
+    inner: Shape = ()
+    """The lengths of the extent's last axes, if it leaves them to each work-item."""
 
     @classmethod
     def choose(cls, info: DeviceInfo, call: Call, pace: int) -> Grid:
@@ -70,6 +74,9 @@ class Grid(NamedTuple):
     def lines_per_layer(self) -> int:
         return min(self.max_groups[1], 1 << 15)
 
+    def axes_of(self, rank: int) -> Shape:
+        return self.axes or tuple(range(rank))
+
     def counts(self, call: Call, rows: int) -> Shape:
         """The work-items, or with a `group` the groups, on each axis of the extent."""
         if self.pace:
@@ -100,7 +107,8 @@ class Grid(NamedTuple):
         if not self.folded:
             if group is not None:
                 return _triple(counts[::-1]), group
-            x, y, z = lengths = _triple(counts[::-1])
+            laid = tuple(counts[axis] for axis in self.axes) or counts
+            x, y, z = lengths = _triple(laid[::-1])
             group = self._default_group(lengths, max_group_size)
             return (
                 ceil_quotient(x, group[0]),

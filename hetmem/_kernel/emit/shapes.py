@@ -1,12 +1,14 @@
-"""What a CPU's code gains from a launch's shapes: short lengths as constants, and square groups."""
+"""What a CPU's code gains from a launch's shapes: short lengths as constants, and a better grid."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from math import prod
 from typing import NamedTuple
 
 from hetmem._kernel import ir
 from hetmem._kernel.analysis.dependence import dependence
+from hetmem._kernel.contract import Shape
 
 SHORT = 16
 """A loop of up to this many iterations is worth unrolling, and a row this long is worth knowing."""
@@ -54,6 +56,23 @@ def uses_of(program: ir.Program) -> Uses:
     )
     bounds = inputs(end for loop in loops for end in (loop.start, loop.stop))
     return Uses(bounds, tuple(dict.fromkeys(followers)))
+
+
+def contiguous_axis(uses: Uses, rank: int, unit_axes: Mapping[int, int | None]) -> int:
+    """The index's axis along which all the matrices that follow it are contiguous, or its last."""
+    found = set[int]()
+    for position, axes in uses.followers:
+        if len(axes) > 1 and (unit := unit_axes.get(position)) is not None:
+            found |= axes[unit]
+    return found.pop() if len(found) == 1 else rank - 1
+
+
+def short_axes(extent: Shape) -> Shape:
+    """The lengths of the last axes, as far as those together would not fill a vector."""
+    for first in range(1, len(extent)):
+        if prod(extent[first:]) < SHORT:
+            return extent[first:]
+    return ()
 
 
 def is_transposed(uses: Uses, rank: int, unit_axes: Mapping[int, int | None]) -> bool:

@@ -20,13 +20,22 @@ from hetmem._kernel.analysis.survey import Given
 from hetmem._kernel.contract import ArrayLayout, Call, Check, Code, Options, Shape, Specialisation
 from hetmem._kernel.emit.c_checks import REPORT_FORMAT, checks_of
 from hetmem._kernel.emit.c_combine import combining_groups, left_to_combiner, write_combiner
-from hetmem._kernel.emit.c_kernel import Emitted
+from hetmem._kernel.emit.c_kernel import Emitted, Writer
 from hetmem._kernel.emit.c_memory import Storage
-from hetmem._kernel.emit.c_runs import writer_for
+from hetmem._kernel.emit.c_runs import RunWriter, takes_runs
 from hetmem._kernel.emit.c_textures import is_dense
 from hetmem._kernel.emit.c_tiles import TiledWriter
 from hetmem._kernel.emit.grid import Grid
-from hetmem._kernel.emit.shapes import LARGE, MOST_SPECIALISED, SHORT, Uses, is_transposed, uses_of
+from hetmem._kernel.emit.shapes import (
+    LARGE,
+    MOST_SPECIALISED,
+    SHORT,
+    Uses,
+    contiguous_axis,
+    is_transposed,
+    short_axes,
+    uses_of,
+)
 from hetmem._kernel.emit.tiling import Scheme, spread
 from hetmem._kernel.ir import LIMITS
 from hetmem.backend import DeviceInfo, Dialect, Source, Triple
@@ -202,7 +211,13 @@ def _classify(
     if grid.cpu and scheme is None:
         units = {position: each.unit_axis for position, each in storage.items()}
         grid = grid._replace(square=is_transposed(variants.uses, program.rank, units))
-    if grid.cpu and (short := _short_values(variants, call, options, values)):
+        if takes_runs(dialect, grid) and program.rank > 1:
+            grid = _along_memory(grid, call, contiguous_axis(variants.uses, program.rank, units))
+    inner = short_axes(call.extent) if takes_runs(dialect, grid) and not grid.axes else ()
+    if grid.cpu and (short := _short_values(variants, call, options, values, inner)):
+        if inner:
+            axes = tuple(range(program.rank - len(inner)))
+            grid = grid._replace(axes=axes, inner=tuple(map(index, inner)), square=False)
         for name, value in short.items():
             if isinstance(name, ir.Argument):
                 scalars[name] = value, value
@@ -210,7 +225,7 @@ def _classify(
             what, position, axis = name
             if what == "length":
                 shapes[position] = _with(shapes[position], axis, (value, value))
-            else:
+            elif what == "stride":
                 strides = storage[position].strides or (None,) * len(shapes[position])
                 storage[position] = storage[position]._replace(strides=_with(strides, axis, value))
     extent = _length_classes(call.extent)
@@ -218,16 +233,30 @@ def _classify(
     return _Class(dialect, grid, checks, extent, *parts, scheme)
 
 
+def _along_memory(grid: Grid, call: Call, axis: int) -> Grid:
+    """The grid with this axis as its fastest, if it is long enough for vectors."""
+    rank = len(call.extent)
+    if axis == rank - 1 or call.extent[axis] < SHORT:
+        return grid
+    slower = (other for other in reversed(range(rank)) if other != axis)
+    return grid._replace(axes=(*slower, axis), square=False)
+
+
 def _with(items: tuple[Any, ...], position: int, item: object) -> tuple[Any, ...]:
     return (*items[:position], item, *items[position + 1 :])
 
 
 def _short_values(
-    variants: _Variants, call: Call, options: Options, scalars: Mapping[ir.Argument, int]
+    variants: _Variants,
+    call: Call,
+    options: Options,
+    scalars: Mapping[ir.Argument, int],
+    inner: Shape,
 ) -> dict[Any, int]:
-    """The short loop bounds and row strides that are to be constants in a launch's code."""
+    """The short loop bounds, row strides and `inner` axes that are to be constants in the code."""
     bounds = variants.uses.bounds
     found: dict[Any, int] = {a: n for a, n in scalars.items() if a in bounds and a.dtype != ir.BOOL}
+    found |= {("extent", None, axis): length for axis, length in enumerate(inner)}
     for array in variants.program.arrays:
         if array.position is None or array.space == "local":
             continue
@@ -262,7 +291,8 @@ def _write(variants: _Variants, key: _Class) -> _Variant:
         return kind(program, emitted._replace(source=source), key.grid)
 
     if scheme is None:
-        made = variant(_Variant, writer_for(key.dialect, key.grid)(*common, key.checks).finish())
+        writer = RunWriter if takes_runs(key.dialect, key.grid) else Writer
+        made = variant(_Variant, writer(*common, key.checks).finish())
     else:
         made = variant(_Tiled, TiledWriter(*common, key.checks, scheme).finish())
         if scheme.targets:
