@@ -20,7 +20,7 @@ from hetmem._execute.lifetime import reserve
 from hetmem._locks import gate, is_held
 from hetmem._memory import process
 from hetmem._memory.layout import Layout, as_ndarray, dense_strides
-from hetmem._memory.pool import LEAST_FOUND
+from hetmem._memory.pool import LEAST_FOUND, array_capacity
 from hetmem._memory.process import LOCK, STATE
 from hetmem._options import ShapeLike, as_dtype, as_shape
 
@@ -76,8 +76,8 @@ def empty_like(a: Any, on: Accelerator | None = None) -> np.ndarray[Any, Any]:
     return empty(a.shape, a.dtype, on)
 
 
-def _take(engine: Engine, from_driver: bool, nbytes: int) -> tuple[object, int] | None:
-    """What NumPy's allocator calls: an owner and an address, or None for ordinary memory.
+def _take(engine: Engine, from_driver: bool, nbytes: int) -> tuple[object, int, int] | None:
+    """What NumPy's allocator calls: an owner, address and capacity, or None for ordinary memory.
 
     `from_driver` allows the driver's own memory, where it cannot pin the process's.
     """
@@ -88,7 +88,7 @@ def _take(engine: Engine, from_driver: bool, nbytes: int) -> tuple[object, int] 
         return None
     with gate():
         site = engine.pool.allocate_for_array(nbytes, None if engine.shares else engine.staging)
-    return None if site is None else (site, site.origin)
+    return None if site is None else (site, site.origin, array_capacity(nbytes))
 
 
 def result(
@@ -115,7 +115,7 @@ def result(
 
 @contextmanager
 def _allocating(engine: Engine) -> Iterator[None]:
-    if not HOOKED:
+    if not HOOKED or engine.everywhere is not None:  # a CPU uses any memory at full speed
         yield
         return
     before = _allocator.swap(_allocator.handler(partial(_take, engine, True), LEAST_FOUND))

@@ -31,8 +31,8 @@ typedef struct {
 static PyObject *(*set_handler)(PyObject *);
 static Handler *ordinary;
 static unsigned long main_thread;
-/* By address, the owner and size of each block that an array has. It is never cleared, so an array
-   that outlasts every module keeps its memory. The GIL guards it. */
+/* By address, the owner and capacity of each block that an array has. It is never cleared, so an
+   array that outlasts every module keeps its memory. The GIL guards it. */
 static PyObject *loans;
 
 /* NumPy may call with the GIL released, or with an exception pending. */
@@ -78,10 +78,12 @@ static void *borrow(Pooled *pooled, size_t size) {
     if (size < pooled->least || size > PY_SSIZE_T_MAX) return NULL;
     Saved saved = enter();
     PyObject *owner, *address, *loan = NULL;
+    Py_ssize_t capacity;
     PyObject *taken = PyObject_CallFunction(pooled->take, "n", (Py_ssize_t)size);
     void *pointer = NULL;
-    if (taken && taken != Py_None && PyArg_ParseTuple(taken, "OO!", &owner, &PyLong_Type, &address))
-        loan = Py_BuildValue("On", owner, (Py_ssize_t)size);
+    if (taken && taken != Py_None &&
+        PyArg_ParseTuple(taken, "OO!n", &owner, &PyLong_Type, &address, &capacity))
+        loan = Py_BuildValue("On", owner, capacity);
     if (loan && !PyDict_SetItem(loans, address, loan)) pointer = PyLong_AsVoidPtr(address);
     if (PyErr_Occurred()) defer_error();
     Py_XDECREF(loan);
@@ -90,7 +92,7 @@ static void *borrow(Pooled *pooled, size_t size) {
     return pointer;
 }
 
-/* The size of a borrowed block, or 0 for any other. With `ends`, the block is given back. */
+/* The capacity of a borrowed block, or 0 for any other. With `ends`, the block is given back. */
 static size_t look_up(void *pointer, int ends) {
     if (!pointer || (uintptr_t)pointer % 4096) return 0;
     Saved saved = enter();
@@ -118,6 +120,7 @@ static void *pooled_calloc(void *context, size_t count, size_t size) {
 static void *pooled_realloc(void *context, void *old, size_t size) {
     size_t had = look_up(old, 0);
     if (!had) return ordinary->realloc(ordinary->context, old, size);
+    if (size <= had && size > had / 2) return old;
     void *pointer = borrow(context, size);
     if (!pointer) pointer = ordinary->realloc(ordinary->context, NULL, size);
     if (pointer) {
@@ -175,7 +178,7 @@ static PyObject *call_with(PyObject *module, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"handler", handler, METH_VARARGS,
-     "An allocator that calls take(size), for an owner and an address, from `least` bytes up."},
+     "From `least` bytes up, it calls take(size) for an owner, an address and a capacity."},
     {"swap", swap, METH_O, "Give NumPy an allocator for this context, and return the last one."},
     {"call_with", call_with, METH_VARARGS,
      "Call a function under an allocator. No interrupt can leave that in place."},

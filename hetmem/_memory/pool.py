@@ -26,6 +26,12 @@ _KINDS: Final[dict[str, int]] = {"device": 0, "host": 2, "pinned": 4, "shared": 
 _ONE_BYTE: Final = ctypes.c_char()
 
 
+def array_capacity(nbytes: int) -> int:
+    """The size of the block that `Pool.allocate_for_array` gives for so many bytes."""
+    step = max(mmap.PAGESIZE, 1 << max(0, nbytes.bit_length() - 4))
+    return -(-nbytes // step) * step
+
+
 class Site:
     """A block as commands use it. Host address `origin` corresponds to its first byte."""
 
@@ -140,8 +146,7 @@ class Pool:
 
         With no `kind` it is ordinary memory that the driver has pinned, so it outlasts the driver.
         """
-        step = max(mmap.PAGESIZE, 1 << max(0, nbytes.bit_length() - 4))
-        nbytes = -(-nbytes // step) * step
+        nbytes = array_capacity(nbytes)
         if nbytes > min(self.pinned_limit, self._limits.max_allocation):
             return None
         shelf = self._array_shelves.get((kind, nbytes))

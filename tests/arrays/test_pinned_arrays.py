@@ -97,8 +97,22 @@ def test_a_round_trip_in_the_block_needs_no_copy(anywhere):
     with hm.trace() as t:
         affine(x, out=y, queue=anywhere.queue)
     assert (y == 3).all() and x.flags.owndata and not is_pooled(anywhere, small)
-    assert is_pooled(anywhere, x) == is_pooled(anywhere, y) == bool(engine.shares or engine.staging)
+    gains = bool(engine.shares or engine.staging) and engine.everywhere is None
+    assert is_pooled(anywhere, x) == is_pooled(anywhere, y) == gains
     assert not (engine.reaches_host and t.transfers)
+
+
+@hooked
+def test_an_array_that_grows_little_by_little_seldom_moves(gpu):
+    with hm.pinned_arrays(gpu[0]):
+        x, addresses = np.ones(COUNT, "f4"), set()
+        for step in range(100):
+            x.resize(len(x) + 500, refcheck=False)
+            assert not x[-500:].any()
+            x[-500:] = step
+            addresses.add(x.ctypes.data)
+    assert len(addresses) == 2 and is_pooled(gpu[0], x)
+    assert (x[:COUNT] == 1).all() and (x[COUNT:] == np.arange(100).repeat(500)).all()
 
 
 @hooked
@@ -201,7 +215,7 @@ def test_arrays_outlast_a_fork_and_the_exit():
 @pytest.mark.long
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
 def test_arrays_outlast_a_fork_and_each_drivers_exit(acc):
-    if acc.id == "cpu:1":
+    if acc.id == "cpu:1" or acc._engine.everywhere is not None:
         pytest.skip("it pins nothing")
     fork_and_exit(acc)
 

@@ -9,9 +9,11 @@ import threading
 import time
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 
 import hetmem as hm
+from hetmem._api import discovery
 from tests.runtime.work import finish_program, start_program
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -215,3 +217,37 @@ def test_a_daemon_thread_that_finds_its_buffer_closed_by_exit_ends_quietly(tmp_p
         lifetime.run_at_exit()  # which puts hetmem's handler first
         """
     finish_program(start_program(tmp_path, hm.accelerator("cpu:0"), program))
+
+
+@contextmanager
+def raised_by_a_handler(kind):
+    """Gives a function that makes a handler raise, and checks that the block ends with that."""
+    error = kind("from a handler")
+
+    def handler(*_):
+        raise error
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(kind) as caught:
+            yield lambda *_: signal.raise_signal(signal.SIGUSR1)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert caught.value is error
+
+
+@pytest.mark.parametrize("kind", [TimeoutError, SystemExit])
+def test_a_handlers_error_while_a_backend_starts_does_not_mark_it_broken(monkeypatch, kind):
+    monkeypatch.setattr(discovery, "_findings", {})
+    with monkeypatch.context() as patch, raised_by_a_handler(kind) as interrupt:
+        patch.setattr(discovery, "_describe", interrupt)
+        hm.accelerator("cpu")
+    assert hm.accelerator("cpu").id == "cpu:0"
+
+
+@pytest.mark.parametrize("kind", [TypeError, ValueError])
+def test_a_handlers_error_is_not_taken_for_a_wrong_shape(kind):
+    for use in (hm.empty, hm.Buffer(np.ones(4)).reshape):
+        with raised_by_a_handler(kind) as interrupt:
+            calls = iter([interrupt, lambda: None])
+            use((type("Length", (), {"__index__": lambda _, c=calls: next(c)() or 4})(),))

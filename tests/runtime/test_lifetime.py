@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 import hetmem as hm
 from hetmem._execute import lifetime
+from hetmem._locks import is_held
 from hetmem._memory.process import LOCK
 from tests.runtime.work import delay, f, finish_program, increment, ints, slow_copy, start_program
 
@@ -151,6 +152,37 @@ def test_work_that_helpers_issue_does_not_pile_up(monkeypatch):
     events = [queue.parallel_for(8, increment, b, placement="stream") for _ in range(60)]
     assert sum(not event.done() for event in events) <= 17
     assert b[0] == 60
+
+
+def test_quick_launches_do_not_let_many_slow_ones_of_their_kernel_pile_up():
+    @hm.kernel
+    def advance(i, x, end):
+        t = 0.0
+        while t < end:
+            x[i], t = np.sin(x[i]) + 1, t + 1
+
+    queue, x = hm.Queue(hm.accelerator("multicore")), hm.Buffer(np.zeros(64))
+    for _ in range(5):
+        queue.parallel_for(64, advance, x, 1.0).wait()
+    longest = 0
+    for _ in range(40):
+        queue.parallel_for(64, advance, x, 4000.0)
+        longest = max(longest, len(queue.__hetmem__.backlog.tasks))
+    queue.wait()
+    assert longest <= 20
+
+
+@pytest.mark.parametrize("written", [True, False])
+def test_a_buffers_array_is_not_freed_under_the_lock(anywhere, written):
+    """Another library's memory calls its driver as it goes, and that may wait for a device."""
+    array, held = ints(), []
+    weakref.finalize(array, lambda: held.append(is_held(LOCK)))
+    with hm.Buffer(array) as b, hm.Buffer(ints()) as other:
+        del array
+        anywhere.queue.parallel_for(8, f, *((other, b) if written else (b, other)))
+    del b
+    anywhere.trim()
+    assert held == [False]
 
 
 def test_a_closed_buffer_keeps_no_host_memory(anywhere):
