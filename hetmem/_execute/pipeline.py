@@ -14,6 +14,7 @@ from hetmem._memory.pool import Site
 from hetmem._memory.process import reraise
 from hetmem._memory.tasks import Task
 from hetmem._placement.tuning import DEPTH
+from hetmem._plan.recipe import is_light
 from hetmem._plan.records import Commands, Frame, Recipe, Steps
 
 _BYPASS_RING_FROM: Final = 32 << 20
@@ -120,7 +121,7 @@ def carry(
     # An interpreter that faults must not be followed by the download of what it left unwritten.
     careful = not engine.mover.keeps_bound
     in_turn = count > 1 and chunks.in_turn
-    brief = not careful and recipe.operations is not None and recipe.operations < 1e8 * count
+    brief = not careful and is_light(recipe, count)
     serial = count > 1 and bool(chunks.serial)
     launched: list[Any] = []
 

@@ -92,9 +92,9 @@ def make_recipe(
     return recipe
 
 
-def is_light(recipe: Recipe) -> bool:
-    """Whether it is known to do so little that an interrupt can wait for it."""
-    return recipe.operations is not None and recipe.operations < _BRIEF_OPERATIONS
+def is_light(recipe: Recipe, chunks: int = 1) -> bool:
+    """Whether each of so many chunks is known to do so little that an interrupt can wait for it."""
+    return recipe.operations is not None and recipe.operations < _BRIEF_OPERATIONS * chunks
 
 
 def complete(recipe: Recipe, operands: Sequence[Operand], profile: Profile) -> None:
