@@ -114,14 +114,14 @@ class AcceleratorPlugin(WorkerPlugin):  # type: ignore[misc]
     """
 
     name = PLUGIN_NAME
+    __hetmem__: str | None = None
+    """The id of its worker's accelerator."""
 
     def __init__(self, *selectors: str) -> None:
         for selector in selectors:
             if not isinstance(selector, str):
                 raise TypeError(f'a selector is a string such as "cuda:0", not {selector!r}')
         self._selectors = selectors
-        self.__hetmem__: str | None = None
-        """The id of its worker's accelerator."""
 
     async def setup(self, worker: Any) -> None:
         # Starting a driver takes seconds, in which the worker must keep answering the scheduler.

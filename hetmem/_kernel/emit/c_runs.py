@@ -21,6 +21,8 @@ from hetmem._kernel.emit.c_memory import Storage
 from hetmem._kernel.emit.grid import Grid
 from hetmem.backend import Dialect
 
+_OWN_VECTOR = 8
+"""An inner axis this long is vectorised itself. Clang would gather its elements across items."""
 _LARGEST_UNROLLED = 2000
 """In nodes, over all of an item's inner places."""
 
@@ -57,26 +59,36 @@ class RunWriter(LockstepWriter, Writer):
         if stepped := self._gains_from_lockstep():
             vectors = f"for (; hm_start + {LANES} <= hm_stop; hm_start += {LANES})"
             with self._braces(vectors), ExitStack() as inner:
-                self._enter_inner_axes(inner, unrolled=False)
+                self._enter_inner_axes(inner, unrolled=False, vector=False)
                 self._write_lockstep(lambda lane: self._name_index(fastest, f"hm_start + {lane}"))
         # The promise of independence would cover a private array, or a fault's record, too.
-        if one_by_one := stepped or self._checks.wanted or self._has_private_arrays():
-            header = "for (hm_int64 hm_item = hm_start; hm_item < hm_stop; hm_item++)"
-        else:
-            header = "hm_independent(hm_item, hm_start, hm_stop)"
-        loops.enter_context(self._braces(header))
-        self._name_index(fastest, "hm_item")
-        size = prod(self._grid.inner) * self._size(*self._program.body)
-        self._enter_inner_axes(loops, unrolled=not one_by_one and size <= _LARGEST_UNROLLED)
-
-    def _enter_inner_axes(self, loops: ExitStack, unrolled: bool) -> None:
+        one_by_one = stepped or self._checks.wanted or self._has_private_arrays()
         inner = self._grid.inner
-        for axis, length in enumerate(inner, self._program.rank - len(inner)):
-            at = f"hm_inner_{axis}"
-            self._say(f"#pragma GCC unroll {length if unrolled else 1}")
-            loops.enter_context(self._braces(f"for (hm_int64 {at} = 0; {at} < {length}; {at}++)"))
+        size = prod(inner) * self._size(*self._program.body)
+        unrolls = not inner or (inner[-1] < _OWN_VECTOR and size <= _LARGEST_UNROLLED)
+        across_runs = unrolls and not one_by_one
+        if not unrolls:
+            self._say("#pragma clang loop vectorize(disable)")
+        loops.enter_context(self._braces(_loop("hm_item", "hm_start", "hm_stop", across_runs)))
+        self._name_index(fastest, "hm_item")
+        self._enter_inner_axes(loops, unrolled=across_runs, vector=not (unrolls or one_by_one))
+
+    def _enter_inner_axes(self, loops: ExitStack, unrolled: bool, vector: bool) -> None:
+        """With `vector`, the last is the loop to be vectorised."""
+        rank, inner = self._program.rank, self._grid.inner
+        for axis, length in enumerate(inner, rank - len(inner)):
+            at, independent = f"hm_inner_{axis}", vector and axis == rank - 1
+            if not independent:
+                self._say(f"#pragma GCC unroll {length if unrolled else 1}")
+            loops.enter_context(self._braces(_loop(at, 0, length, independent)))
             self._name_index(axis, at)
 
     def _name_index(self, axis: int, place: str) -> None:
         first = "" if axis else f"{self._first(ir.INT64)} + "
         self._name("index", axis, ir.INT64, f"{first}(hm_int64)({place})")
+
+
+def _loop(counter: str, start: object, stop: object, independent: bool) -> str:
+    if independent:
+        return f"hm_independent({counter}, {start}, {stop})"
+    return f"for (hm_int64 {counter} = {start}; {counter} < {stop}; {counter}++)"
