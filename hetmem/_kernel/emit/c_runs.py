@@ -58,8 +58,8 @@ class RunWriter(LockstepWriter, Writer):
 
         if stepped := self._gains_from_lockstep():
             vectors = f"for (; hm_start + {LANES} <= hm_stop; hm_start += {LANES})"
-            with self._braces(vectors), ExitStack() as inner:
-                self._enter_inner_axes(inner, unrolled=False, vector=False)
+            with self._braces(vectors), ExitStack() as within:
+                self._enter_inner_axes(within, unrolled=False, vector=False)
                 self._write_lockstep(lambda lane: self._name_index(fastest, f"hm_start + {lane}"))
         # The promise of independence would cover a private array, or a fault's record, too.
         one_by_one = stepped or self._checks.wanted or self._has_private_arrays()
