@@ -129,15 +129,27 @@ def _calibrate(
             figures = measure(profile)
             profile = replace(profile, measured=(*profile.measured, *figures), **figures)
     usual = first_guess(engine.info.type, engine.unified)
-    delay = max(
-        profile.launch_latency / usual.launch_latency, profile.copy_latency / usual.copy_latency
-    )
-    busy = not thorough and delay > _BUSY
+    busy = not thorough and _was_disturbed(profile, usual, engine.info.type)
     profile = usual if busy else profile
     _adopt(engine, profile)
     # Figures from a device that is squeezed, or busy with other work, would mislead later programs.
     if nbytes >= _QUICK_BYTES and not busy:
         store(profile_path(engine), profiles.dumps(profile, _identity(engine)))
+
+
+def _was_disturbed(profile: Profile, usual: Profile, device_type: str) -> bool:
+    """Whether the probes waited behind other work: all of them, or so that figures disagree."""
+    delay = max(
+        profile.launch_latency / usual.launch_latency, profile.copy_latency / usual.copy_latency
+    )
+    if delay > _BUSY:
+        return True
+    if device_type != "discrete_gpu" or "in_place_duplex_rate" not in profile.measured:
+        return False
+    # Both ways together, a bus carries one to two times what its slower way does alone.
+    both = profile.in_place_duplex_rate
+    alone = min(profile.in_place_read_rate, profile.in_place_write_rate)
+    return not alone / 2 < both < min(3 * alone, profile.device_rate)
 
 
 class _Probe:

@@ -313,6 +313,25 @@ def test_figures_from_a_busy_device_are_not_kept(uncalibrated, monkeypatch):
     assert not calibration.profile_path(acc._engine).exists()
 
 
+@pytest.mark.parametrize(
+    ("rates", "kept"),
+    [
+        ((51, 52, 79, 3700), True),
+        ((3, 11, 5, 80), True),
+        ((14, 53, 79, 3700), False),
+        ((51, 52, 12, 3700), False),
+        ((51, 52, 79, 55), False),
+    ],
+)
+def test_a_gpus_figures_that_disagree_are_not_kept(uncalibrated, monkeypatch, rates, kept):
+    names = ["in_place_read_rate", "in_place_write_rate", "in_place_duplex_rate", "device_rate"]
+    figures = {name: 1e9 * rate for name, rate in zip(names, rates, strict=True)}
+    monkeypatch.setattr(calibration._Probe, "steps", lambda *_: [("kernels", lambda _: figures)])
+    engine = doubles.wrap(hm.accelerator("cpu:1"), type="discrete_gpu")[0]._engine
+    profile = calibration.calibrate(engine, thorough=False)
+    assert bool(profile.measured) == calibration.profile_path(engine).exists() == kept
+
+
 def test_an_unwritable_cache_stops_nothing(uncalibrated, tmp_path):
     (tmp_path / "profiles").write_text("a file where the folder should be")
     acc = uncalibrated()
