@@ -52,8 +52,8 @@ class Cost:
 
     def __init__(self, varies: bool) -> None:
         self.seconds = MOST_SECONDS / 8
-        self.least = LONG / 4 if varies else BRIEFEST
-        self.weight = 32 if varies else 1
+        self.least = LONG / 8 if varies else BRIEFEST
+        self.weight = 16 if varies else 1
 
 
 class Work:

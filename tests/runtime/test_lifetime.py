@@ -165,11 +165,11 @@ def test_quick_launches_do_not_let_many_slow_ones_of_their_kernel_pile_up():
     for _ in range(5):
         queue.parallel_for(64, advance, x, 1.0).wait()
     longest = 0
-    for _ in range(40):
+    for _ in range(70):
         queue.parallel_for(64, advance, x, 4000.0)
         longest = max(longest, len(queue.__hetmem__.backlog.tasks))
     queue.wait()
-    assert longest <= 20
+    assert longest <= 40
 
 
 @pytest.mark.parametrize("written", [True, False])

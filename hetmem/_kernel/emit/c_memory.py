@@ -134,6 +134,11 @@ class Memory:
             self._declare_local_block()
         return f"({spaced(self._numbers.dialect.local_space)}hm_uint8 *)hm_local + {start}"
 
+    @property
+    def all_typed(self) -> bool:
+        """Whether no array's elements have to be put together from their bytes."""
+        return all(place.typed for place in self._places.values())
+
     def unit_axis(self, array: ir.Array) -> int | None:
         """The axis along which an argument's elements are neighbours in memory, if there is one."""
         storage = None if array.position is None else self._storage.get(array.position)

@@ -23,7 +23,7 @@ from hetmem.backend import Dialect
 
 _OWN_VECTOR = 8
 """An inner axis this long is vectorised itself. Clang would gather its elements across items."""
-_LARGEST_UNROLLED = 2000
+_LARGEST_UNROLLED = 1500
 """In nodes, over all of an item's inner places."""
 
 
@@ -63,15 +63,21 @@ class RunWriter(LockstepWriter, Writer):
                 self._write_lockstep(lambda lane: self._name_index(fastest, f"hm_start + {lane}"))
         # The promise of independence would cover a private array, or a fault's record, too.
         one_by_one = stepped or self._checks.wanted or self._has_private_arrays()
-        inner = self._grid.inner
-        size = prod(inner) * self._size(*self._program.body)
-        unrolls = not inner or (inner[-1] < _OWN_VECTOR and size <= _LARGEST_UNROLLED)
+        unrolls = not self._grid.inner or self._is_worth_unrolling()
         across_runs = unrolls and not one_by_one
         if not unrolls:
             self._say("#pragma clang loop vectorize(disable)")
         loops.enter_context(self._braces(_loop("hm_item", "hm_start", "hm_stop", across_runs)))
         self._name_index(fastest, "hm_item")
         self._enter_inner_axes(loops, unrolled=across_runs, vector=not (unrolls or one_by_one))
+
+    def _is_worth_unrolling(self) -> bool:
+        inner, body = self._grid.inner, self._program.body
+        if inner[-1] >= _OWN_VECTOR or prod(inner) * self._size(*body) > _LARGEST_UNROLLED:
+            return False
+        # GCC spends many seconds on copies of float16's conversions, or of accesses by bytes.
+        dtypes = {getattr(node, "dtype", None) for node in ir.walk(*body)}
+        return self._memory.all_typed and ir.FLOAT16 not in dtypes
 
     def _enter_inner_axes(self, loops: ExitStack, unrolled: bool, vector: bool) -> None:
         """With `vector`, the last is the loop to be vectorised."""

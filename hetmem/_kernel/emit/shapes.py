@@ -59,12 +59,14 @@ def uses_of(program: ir.Program) -> Uses:
 
 
 def contiguous_axis(uses: Uses, rank: int, unit_axes: Mapping[int, int | None]) -> int:
-    """The index's axis along which all the matrices that follow it are contiguous, or its last."""
-    found = set[int]()
+    """An axis of the index along which every access is contiguous or stays put; else the last."""
+    along, across = set[int](), set[int]()
     for position, axes in uses.followers:
-        if len(axes) > 1 and (unit := unit_axes.get(position)) is not None:
-            found |= axes[unit]
-    return found.pop() if len(found) == 1 else rank - 1
+        for k, used in enumerate(axes):
+            (along if k == unit_axes.get(position) and len(used) == 1 else across).update(used)
+    # Neighbours whose loops have different bounds cannot go in lockstep.
+    across.update(node.axis for node in uses.bounds if isinstance(node, ir.Coordinate))
+    return max(along - across, default=rank - 1) if rank - 1 in across else rank - 1
 
 
 def short_axes(extent: Shape) -> Shape:

@@ -234,9 +234,9 @@ def _classify(
 
 
 def _along_memory(grid: Grid, call: Call, axis: int) -> Grid:
-    """The grid with this axis as its fastest, if it is long enough for vectors."""
+    """The grid with this axis as its fastest, if it and the launch are long enough to gain."""
     rank = len(call.extent)
-    if axis == rank - 1 or call.extent[axis] < SHORT:
+    if axis == rank - 1 or call.extent[axis] < SHORT or prod(call.extent) < LARGE:
         return grid
     slower = (other for other in reversed(range(rank)) if other != axis)
     return grid._replace(axes=(*slower, axis), square=False)
