@@ -99,12 +99,15 @@ class Alarm:
     def _judge(self):
         if self._caught is not None and not self._raised:
             raise self._caught
-        due = []
+        due, lost = [], [r.exc_value for r in self._unraisable if r.exc_value in self._raised]
         for error, place in zip(self._raised, self.places, strict=True):
-            if any(report.exc_value is error for report in self._unraisable):
+            if error in lost:
                 self.dropped[place] += 1
+            elif any(second.__context__ is error for second in lost):
+                self.dropped[f"replaced there by a second: {place}"] += 1
             else:
                 due.append((error, place))
+        lost.clear()
         self.check_finalisers()
         # Of two interrupts, only one can reach the caller.
         if any(self._caught is error for error, _ in due):
